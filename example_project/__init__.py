@@ -1,0 +1,1 @@
+"""A small project that uses queuety. `make demo` runs it."""

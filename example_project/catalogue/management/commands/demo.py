@@ -1,0 +1,66 @@
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from django.conf import settings
+from django.core.management import call_command
+from django.core.management.base import BaseCommand, CommandError
+
+import queuety
+from example_project.catalogue.models import Product, StagedProduct
+from example_project.catalogue.workflows import data_import
+from queuety.models import Job
+
+PATIENCE = 40
+
+
+class Command(BaseCommand):
+    help = "Run one import that completes and one that misses its deadline, on a real worker."
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        call_command("migrate", verbosity=0)
+        self.say("Starting a worker. It checks deadlines every second, not every minute.")
+        self.worker = subprocess.Popen(
+            [sys.executable, settings.BASE_DIR / "manage.py", "queuety_work"],
+            env=os.environ | {"DEADLINE_CHECK_INTERVAL": "1"},
+        )
+        try:
+            self.say("1. An import with 24 hours to spare")
+            self.follow(data_import.dispatch(), "completed")
+            self.stdout.write(f"The catalogue has {Product.objects.count()} products.")
+
+            self.say("2. An import that needs 12 seconds, and has 3")
+            slow = data_import.dispatch({"seconds_per_row": 1}, deadline=timedelta(seconds=3))
+            self.follow(slow, "failed")
+            left = StagedProduct.objects.filter(workflow_id=slow).count()
+            self.stdout.write(f"Its handler sent the mail above, and left {left} staged rows.")
+        finally:
+            self.worker.terminate()
+            self.worker.wait()
+        python = os.path.relpath(sys.executable)
+        self.say("To see both in the admin, at http://127.0.0.1:8000/")
+        self.stdout.write(f"  {python} manage.py createsuperuser\n  {python} manage.py runserver")
+
+    def say(self, heading: str) -> None:
+        self.stdout.write(self.style.MIGRATE_HEADING(f"\n{heading}"))
+        self.stdout.flush()
+
+    def follow(self, workflow_id: int, expected: str) -> None:
+        unfinished = Job.objects.filter(workflow=workflow_id, status__in=["pending", "processing"])
+        self.wait_until(lambda: not unfinished.exists())
+        run = queuety.workflow_status(workflow_id)
+        outcome = f"{run.status}: {run.error_message}" if run.error_message else run.status
+        if run.status != expected:
+            raise CommandError(f"Import #{run.id} was expected to be {expected}, but is {outcome}")
+        self.stdout.write(self.style.SUCCESS(f"Import #{run.id} {outcome}"))
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        give_up_at = time.monotonic() + PATIENCE
+        while not condition():
+            if self.worker.poll() is not None or time.monotonic() > give_up_at:
+                raise CommandError("The worker did not finish the import.")
+            time.sleep(0.1)

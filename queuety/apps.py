@@ -1,0 +1,13 @@
+from django.apps import AppConfig
+from django.core import checks
+
+from queuety.checks import check_database, check_settings
+
+
+class QueuetyConfig(AppConfig):
+    name = "queuety"
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        checks.register(check_settings)
+        checks.register(check_database)

@@ -1,0 +1,41 @@
+"""System checks. None of them connects to a database."""
+
+from typing import Any
+
+from django.core.checks import CheckMessage, Error, Warning
+from django.db import DEFAULT_DB_ALIAS
+
+from queuety import conf
+from queuety.db import database
+from queuety.exceptions import InvalidContext
+
+
+def check_settings(**kwargs: Any) -> list[CheckMessage]:
+    return [Error(problem, id="queuety.E001") for problem in conf.problems()]
+
+
+def check_database(**kwargs: Any) -> list[CheckMessage]:
+    try:
+        db = database()
+    except InvalidContext as unsupported:
+        return [Error(str(unsupported), id="queuety.E002")]
+    messages: list[CheckMessage] = []
+    if db.alias != DEFAULT_DB_ALIAS:
+        messages.append(
+            Warning(
+                f"queuety's tables are in the database {db.alias!r}, so dispatch is not atomic "
+                "with transactions on 'default'.",
+                hint="Dispatch from transaction.on_commit(), and silence this check.",
+                id="queuety.W001",
+            )
+        )
+    if advice := db.better_settings():
+        messages.append(
+            Warning(
+                f"With its present settings, the database {db.alias!r} may report 'database is "
+                "locked' while a worker runs.",
+                hint=advice,
+                id="queuety.W002",
+            )
+        )
+    return messages

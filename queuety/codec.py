@@ -1,0 +1,266 @@
+"""State as ASCII JSON. A value comes back equal and of its own type, or is refused.
+
+A value that JSON lacks is an object with one tag for its key: `{"$decimal": "1.50"}`.
+A user's key that starts with `$` is given a second one.
+"""
+
+import json
+import math
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterator, Set
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from django.db.models import Model, QuerySet
+from django.utils.datastructures import MultiValueDict
+from django.utils.functional import Promise
+
+from queuety.conf import settings
+from queuety.exceptions import InvalidState
+from queuety.text import brief
+
+State = dict[str, Any]
+
+EMPTY = "{}"
+MAX_DEPTH = 100
+
+_PLAIN_INT = 2**2000  # Python may refuse to read longer ones in base 10.
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # JSON would fuse the two.
+_SPELLED_KEY = "$~"
+
+_dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_load = json.JSONDecoder().raw_decode
+
+
+def encode(value: object, label: str = "the state") -> str:
+    """Raise InvalidState, naming the path of the value at fault, if it cannot be kept."""
+    limit = settings().max_state_bytes
+    try:
+        packed = _Packer(limit).pack(value, MAX_DEPTH)
+    except _Refused as refused:
+        raise InvalidState(refused.explain(label)) from None
+    except _TooLarge:
+        raise _too_large(label, limit) from None
+    return _within(limit, _dump(packed), label)
+
+
+def decode(text: str) -> Any:
+    return (_load_tagged if '"$' in text else _load)(text)[0]
+
+
+def merge(state: str, output: str) -> str:
+    if output == EMPTY:
+        return state
+    merged = _load(state)[0]
+    merged.update(_load(output)[0])
+    return _within(settings().max_state_bytes, _dump(merged), "the state")
+
+
+def public(state: State) -> State:
+    return {key: value for key, value in state.items() if not key.startswith("_")}
+
+
+def _within(limit: int, text: str, label: str) -> str:
+    if len(text) > limit:
+        raise _too_large(label, limit)
+    return text
+
+
+def _too_large(label: str, limit: int) -> InvalidState:
+    size = f"{limit // 2**20} MiB" if limit % 2**20 == 0 else f"{limit:,} bytes"
+    return InvalidState(
+        f"Cannot store {label}: it is over the limit of {size} (QUEUETY['MAX_STATE_BYTES']). "
+        "Keep large data in a file or a model, and pass its name or id."
+    )
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _Refused(Exception):
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        self.path: list[str | int] = []  # Innermost first.
+
+    def explain(self, label: str) -> str:
+        parts = [
+            f".{part}" if isinstance(part, str) and part.isidentifier() else f"[{brief(part)}]"
+            for part in reversed(self.path)
+        ]
+        path = "".join(parts[:12]).removeprefix(".") + ("..." if parts[12:] else "")
+        return f"Cannot store {label}: {path or 'it'} {self.reason}."
+
+
+class _Packer:
+    """Turns a value into JSON's types, giving up as soon as it cannot fit in `room` bytes."""
+
+    __slots__ = ("room",)
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+
+    def pack(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind is str:
+            self.room -= len(value)
+            if value.isascii() or not _SURROGATE_PAIR.search(value):
+                return value
+            return {"$str": _spell(value)}
+        if kind is int and -_PLAIN_INT < value < _PLAIN_INT:
+            return value
+        if kind is dict:
+            return self._pack_dict(value, depth)
+        if kind is list:
+            return self._pack_list(value, depth)
+        if value is None or kind is bool or (kind is float and math.isfinite(value)):
+            return value
+        return self._pack_other(value, depth)
+
+    def _enter(self, size: int, depth: int) -> None:
+        if depth == 0:
+            raise _Refused(f"is nested more than {MAX_DEPTH} levels deep, or contains itself")
+        self.room -= size
+        if self.room < 0:
+            raise _TooLarge
+
+    def _pack_dict(self, value: dict[Any, Any], depth: int) -> State:
+        self._enter(4 * len(value), depth)
+        packed = {}
+        for key, item in value.items():
+            name = key if type(key) is str and key.isascii() and key[:1] != "$" else _pack_key(key)
+            self.room -= len(name)
+            try:
+                packed[name] = self.pack(item, depth - 1)
+            except _Refused as refused:
+                refused.path.append(key)
+                raise
+        if self.room < 0:
+            raise _TooLarge
+        return packed
+
+    def _pack_list(self, value: list[Any] | tuple[Any, ...], depth: int) -> list[Any]:
+        self._enter(len(value), depth)
+        packed: list[Any] = []
+        try:
+            for item in value:
+                packed.append(self.pack(item, depth - 1))
+                if self.room < 0:
+                    raise _TooLarge
+        except _Refused as refused:
+            refused.path.append(len(packed))
+            raise
+        return packed
+
+    def _pack_other(self, value: Any, depth: int) -> Any:
+        if isinstance(value, Enum):
+            return self.pack(value.value, depth)
+        if isinstance(value, float | Decimal) and not Decimal(value).is_finite():
+            raise _Refused(f"is {value}; pass a finite number, None or a string")
+        if isinstance(value, MultiValueDict):
+            raise _Refused("has several values for each key; pass its .dict() or dict(it.lists())")
+        for base, to_base in _BASES:
+            if isinstance(value, base) and type(value) is not int:
+                return self.pack(to_base(value), depth)
+        for base, tag, write in _WRITERS:
+            if isinstance(value, base):
+                return {tag: self.pack(write(value), MAX_DEPTH)}
+        raise _Refused(f"is of type {type(value).__name__}; pass {_substitute(value)} instead")
+
+
+def _substitute(value: object) -> str:
+    if isinstance(value, Model):
+        return "its primary key"
+    if isinstance(value, QuerySet):
+        return "a list of primary keys"
+    if isinstance(value, Set | Iterator | range):
+        return "a list"
+    if isinstance(value, bytearray | memoryview):
+        return "bytes"
+    return "a dict, list, string, number, Decimal, UUID, date, time, timedelta or bytes"
+
+
+def _pack_key(key: object) -> str:
+    if isinstance(key, Promise):
+        key = str(key)
+    elif isinstance(key, Enum):
+        key = key.value
+    if not isinstance(key, str):
+        raise _Refused(f"has the key {brief(key)}, which is not a string; pass str(key) instead")
+    if _SURROGATE_PAIR.search(key):
+        return _SPELLED_KEY + _spell(key)
+    return "$" * key.startswith("$") + str.__str__(key)
+
+
+def _unpack_key(key: str) -> str:
+    return _unspell(key[2:]) if key.startswith(_SPELLED_KEY) else key.removeprefix("$")
+
+
+def _unpack(packed: State) -> Any:
+    for key in packed:
+        if key[:1] == "$":
+            if read := _READERS.get(key):
+                return read(packed[key])
+            return {_unpack_key(key): value for key, value in packed.items()}
+    return packed
+
+
+def _spell(text: str) -> str:
+    return text.encode("unicode_escape").decode()
+
+
+def _unspell(text: str) -> str:
+    return text.encode().decode("unicode_escape")
+
+
+def _clock_writer(isoformat: Callable[[Any], str]) -> Callable[[Any], list[Any]]:
+    # The zone and fold are kept so that arithmetic across a clock change still comes out right.
+    return lambda value: [isoformat(value), value.fold, getattr(value.tzinfo, "key", None)]
+
+
+def _clock_reader(parse: Callable[[str], Any]) -> Callable[[list[Any]], Any]:
+    def read(packed: list[Any]) -> Any:
+        text, fold, zone = packed
+        value = parse(text)
+        return value.replace(fold=fold, tzinfo=ZoneInfo(zone) if zone else value.tzinfo)
+
+    return read
+
+
+# These tables hold the real date classes, where freezegun does not replace them.
+_BASES: tuple[tuple[type, Callable[[Any], Any]], ...] = (
+    (tuple, list),
+    (list, list),
+    (dict, lambda value: dict(value.items())),
+    (str, str.__str__),
+    (int, int.__index__),
+    (float, float.__float__),
+    (Promise, str),
+)
+_WRITERS: tuple[tuple[type, str, Callable[[Any], Any]], ...] = (
+    (datetime, "$datetime", _clock_writer(datetime.isoformat)),
+    (date, "$date", date.isoformat),
+    (time, "$time", _clock_writer(time.isoformat)),
+    (timedelta, "$timedelta", lambda span: [span.days, span.seconds, span.microseconds]),
+    (Decimal, "$decimal", Decimal.__str__),
+    (UUID, "$uuid", UUID.__str__),
+    (bytes, "$bytes", lambda value: b64encode(value).decode()),
+    (int, "$int", hex),
+)
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "$datetime": _clock_reader(datetime.fromisoformat),
+    "$date": date.fromisoformat,
+    "$time": _clock_reader(time.fromisoformat),
+    "$timedelta": lambda parts: timedelta(*parts),
+    "$decimal": Decimal,
+    "$uuid": UUID,
+    "$bytes": b64decode,
+    "$int": lambda digits: int(digits, 16),
+    "$str": _unspell,
+}
+_load_tagged = json.JSONDecoder(object_hook=_unpack).raw_decode

@@ -1,0 +1,37 @@
+"""Set-based statements on queuety's tables. The only package that knows the vendor.
+
+Locks are taken in one order: workflows by id, then their jobs. Whoever locks a job without its
+workflow (a claim, or a retry falling due) skips locked rows and then waits for nothing.
+"""
+
+from django.db import connections, router
+
+from queuety.db.base import Database
+from queuety.db.mariadb import MariaDB
+from queuety.db.postgresql import PostgreSQL
+from queuety.db.sqlite import SQLite
+from queuety.db.tables import RUNS
+from queuety.exceptions import InvalidContext
+
+__all__ = ["VENDORS", "Database", "database", "dedicated_database"]
+
+VENDORS: dict[str, type[Database]] = {"postgresql": PostgreSQL, "sqlite": SQLite, "mysql": MariaDB}
+
+
+def database() -> Database:
+    """This thread's connection to the database that queuety writes to. Reads go there too."""
+    connection = connections[router.db_for_write(RUNS.model)]
+    if connection.vendor not in VENDORS:
+        raise InvalidContext(
+            f"queuety needs SQLite, PostgreSQL or MariaDB, but the database {connection.alias!r} "
+            f"is {connection.display_name}."
+        )
+    return VENDORS[connection.vendor](connection)
+
+
+def dedicated_database() -> Database:
+    """Give this thread, which must run no user code, a connection set up for the engine."""
+    shared = database()
+    connection = type(shared.connection)(shared.dedicated_settings(), shared.alias)
+    connections[shared.alias] = connection
+    return type(shared)(connection, dedicated=True)

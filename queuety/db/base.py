@@ -1,0 +1,292 @@
+"""What the engine asks of a database. Each vendor's module fills in its SQL."""
+
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from datetime import datetime
+from enum import Enum, auto
+from functools import cache
+from typing import Any, ClassVar, TypeVar
+
+from django.apps import apps
+from django.db import Error, InterfaceError, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.utils import CursorWrapper
+
+from queuety.db.records import Row
+from queuety.db.tables import Kind, R, Table
+
+T = TypeVar("T")
+
+CONTENTION_RETRIES = 8
+PRIMARY = "PRIMARY"
+
+
+class Lock(Enum):
+    NONE = auto()
+    LATEST = auto()  # No lock is needed, but a caller's old snapshot will not do.
+    WAIT = auto()
+    SKIP = auto()
+
+
+@dataclass(slots=True)
+class Column:
+    """The values to write to one column: one for each row, or a single one for them all."""
+
+    name: str
+    kind: Kind
+    values: Sequence[Any]
+
+    @property
+    def is_constant(self) -> bool:
+        return len(self.values) == 1
+
+    def part(self, start: int, stop: int) -> "Column":
+        return self if self.is_constant else Column(self.name, self.kind, self.values[start:stop])
+
+
+class Database(ABC):
+    """One thread's connection. A `dedicated` one belongs to the engine, and runs no user code."""
+
+    NOW: ClassVar[str]
+    #: Turns an instant into ISO text in UTC, which is quicker to read than a driver's datetime.
+    INSTANT_AS_TEXT: ClassVar[str]
+    #: How many characters of the offset `+00:00` to drop from an instant that is written.
+    OFFSET_LENGTH: ClassVar[int] = 6
+    ROWS_PER_STATEMENT: ClassVar[int]
+    #: Seconds between the queries of an idle worker that nothing can notify.
+    POLL_INTERVAL: ClassVar[float] = 0.1
+
+    def __init__(self, connection: BaseDatabaseWrapper, *, dedicated: bool = False) -> None:
+        self.connection = connection
+        self.alias: str = connection.alias
+        self.dedicated = dedicated
+
+    # Statements
+
+    def execute(self, sql: str, params: Sequence[Any] = ()) -> None:
+        with self._cursor() as cursor:
+            cursor.execute(sql, params or None)
+
+    def fetch(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Row]:
+        with self._cursor() as cursor:
+            cursor.execute(sql, params or None)
+            rows: Sequence[Row] = cursor.fetchall()
+        return rows
+
+    def _cursor(self) -> CursorWrapper:
+        cursor = self.connection.cursor()
+        if self.connection.queries_logged and not self.connection.force_debug_cursor:
+            # DEBUG would keep whole batches of state in memory, and log their private keys.
+            return self.connection.make_cursor(cursor.cursor)
+        return cursor
+
+    def instant(self, moment: datetime) -> str:
+        """A UTC datetime as a parameter."""
+        return moment.isoformat(" ")[: -self.OFFSET_LENGTH or None]
+
+    def among(self, ids: Iterable[int]) -> str:
+        """The SQL that follows a column to test it against some ids."""
+        return f"IN ({','.join(map(int.__repr__, ids))})"
+
+    def now(self) -> datetime:
+        """The database's clock, by which workers are judged alive."""
+        return datetime.fromisoformat(
+            self.fetch(f"SELECT {self.INSTANT_AS_TEXT.format(self.NOW)}")[0][0]
+        )
+
+    # Records
+
+    def select(
+        self,
+        table: Table[R],
+        index: str,
+        where: str,
+        params: Sequence[Any] = (),
+        lock: Lock = Lock.NONE,
+    ) -> list[R]:
+        source = f"{_select_all(table, self.INSTANT_AS_TEXT)} {self.index_hint(index)}"
+        return table.read(self.fetch(f"{source} WHERE {where} {self.locking(lock)}", params))
+
+    def get(self, table: Table[R], ids: Iterable[int], lock: Lock = Lock.NONE) -> list[R]:
+        if not (ordered := sorted(ids)):
+            return []
+        return self.select(table, PRIMARY, f"id {self.among(ordered)} ORDER BY id", (), lock)
+
+    def insert(self, table: Table[R], records: Sequence[R], **constants: Any) -> None:
+        """Give the records their ids. `constants` fill the columns that the records lack."""
+        if not records:
+            return
+        values = dict(
+            zip(table.columns, zip(*map(table.row_of, records), strict=True), strict=True)
+        )
+        del values["id"]
+        values.update((name, (value,)) for name, value in constants.items())
+        columns = [self._column(table, name, column) for name, column in values.items()]
+        for start, stop in self._parts(len(records), columns):
+            ids = self._insert(table.name, [c.part(start, stop) for c in columns], stop - start)
+            for record, new_id in zip(records[start:stop], ids, strict=True):
+                record.id = new_id
+
+    def save(self, table: Table[R], records: Iterable[R]) -> None:
+        """Write what has changed since the records were read."""
+        changed = [(row, r.stored) for r in records if (row := table.row_of(r)) != r.stored]
+        if not changed:
+            return
+        new, old = (list(zip(*rows, strict=True)) for rows in zip(*changed, strict=True))
+        columns = [
+            self._column(table, name, after)
+            for name, after, before in zip(table.columns, new, old, strict=True)
+            if after != before
+        ]
+        for start, stop in self._parts(len(changed), columns):
+            self._update(table.name, [c.part(start, stop) for c in columns], new[0][start:stop])
+
+    def delete(self, table: Table[R], records: Sequence[R]) -> None:
+        if records:
+            self.execute(f"DELETE FROM {table.name} WHERE id {self.among(r.id for r in records)}")
+
+    def _column(self, table: Table[R], name: str, values: Sequence[Any]) -> Column:
+        kind = table.kinds[name]
+        if values[0] == values[-1] and values.count(values[0]) == len(values):
+            values = values[:1]
+        if kind is Kind.INSTANT:
+            texts = {moment: moment and self.instant(moment) for moment in set(values)}
+            values = list(map(texts.__getitem__, values))
+        elif name in table.words:
+            values = list(map(str, values))
+        return Column(name, kind, values)
+
+    def _parts(self, count: int, columns: list[Column]) -> Iterator[tuple[int, int]]:
+        """The ranges of rows that fit in one statement each."""
+        for start in range(0, count, self.ROWS_PER_STATEMENT):
+            yield start, min(start + self.ROWS_PER_STATEMENT, count)
+
+    # Transactions
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """A transaction of the engine's own, or a savepoint in the caller's."""
+        outermost = not self.in_transaction
+        with transaction.atomic(self.alias):
+            self._begin(outermost)
+            yield
+
+    def transact(self, work: Callable[[], T]) -> T:
+        """Run `work` in a transaction. If that is not the caller's, contention is retried."""
+        for attempt in range(0 if self.in_transaction else CONTENTION_RETRIES):
+            try:
+                with self.transaction():
+                    return work()
+            except Error as error:
+                if not self._is_deadlock(error):
+                    raise
+            time.sleep(random.uniform(0, 0.002 * 2**attempt))
+        with self.transaction():
+            return work()
+
+    @property
+    def in_transaction(self) -> bool:
+        return self.connection.in_atomic_block or not self.connection.get_autocommit()
+
+    def is_transient(self, error: BaseException) -> bool:
+        """Whether the trouble is the database's, so that the same work may succeed later."""
+        if isinstance(error, InterfaceError):
+            return True
+        return isinstance(error, Error) and (self._is_deadlock(error) or self._is_outage(error))
+
+    def is_contention(self, error: BaseException) -> bool:
+        """Whether it only lost to another transaction, which is routine."""
+        return isinstance(error, Error) and self._is_deadlock(error)
+
+    def disconnect(self) -> None:
+        with suppress(Error):
+            self.connection.close()
+
+    def is_migrated(self) -> bool:
+        self.connection.ensure_connection()
+        tables = [model._meta for model in apps.get_app_config("queuety").get_models()]
+        columns = ", ".join(f"{t.db_table}.{field.column}" for t in tables for field in t.fields)
+        try:
+            self.fetch(f"SELECT {columns} FROM {', '.join(t.db_table for t in tables)} LIMIT 0")
+        except Error as error:
+            if self.is_transient(error):
+                raise
+            return False
+        return True
+
+    # For vendors to fill in
+
+    @abstractmethod
+    def locking(self, lock: Lock) -> str:
+        """The clause that ends a SELECT."""
+
+    @abstractmethod
+    def has_raw_transaction(self) -> bool:
+        """Whether the open connection is in a transaction, even one that Django does not know."""
+
+    @abstractmethod
+    def _insert(self, table: str, columns: list[Column], count: int) -> Iterable[int]: ...
+
+    @abstractmethod
+    def _update(self, table: str, columns: list[Column], ids: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def _begin(self, outermost: bool) -> None: ...
+
+    @abstractmethod
+    def _is_deadlock(self, error: Error) -> bool: ...
+
+    @abstractmethod
+    def _is_outage(self, error: Error) -> bool: ...
+
+    def dedicated_settings(self) -> dict[str, Any]:
+        """The settings of a dedicated connection."""
+        return deepcopy(self.connection.settings_dict) | {"AUTOCOMMIT": True}
+
+    @property
+    def is_private(self) -> bool:
+        """Whether other processes cannot open this database."""
+        return False
+
+    def better_settings(self) -> str | None:
+        """Advice for a database that is set up badly for workers."""
+        return None
+
+    def index_hint(self, index: str) -> str:
+        """What follows a table's name to keep the planner on an index."""
+        return ""
+
+    def reserve_writing(self) -> None:
+        """Make sure that this transaction, which may read first, will be allowed to write."""
+        return
+
+    @contextmanager
+    def inserting_key(self, digest: str) -> Iterator[None]:
+        """Surrounds the insertion of a unique key that others may be inserting too."""
+        yield
+
+    def notify(self) -> None:
+        """Wake idle workers when this transaction commits, where the database can."""
+        return
+
+    def listen(self, on_notice: Callable[[], None]) -> int | None:
+        """Subscribe to `notify`. Returns a descriptor to wait on before `read_notices`, if any."""
+        return None
+
+    def read_notices(self) -> None:
+        """Discard what made the descriptor from `listen` readable."""
+        return
+
+
+@cache
+def _select_all(table: Table[Any], instant_as_text: str) -> str:
+    columns = (
+        instant_as_text.format(name) if table.kinds[name] is Kind.INSTANT else name
+        for name in table.columns
+    )
+    return f"SELECT {', '.join(columns)} FROM {table.name}"

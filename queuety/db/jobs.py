@@ -1,0 +1,163 @@
+"""Queries that find jobs.
+
+A probe for any one row has an ORDER BY, without which PostgreSQL may scan the table in the hope
+of an early match.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from queuety.db.base import Database, Lock
+from queuety.db.records import JobRecord
+from queuety.db.tables import JOBS, RUNS, WAITS
+from queuety.statuses import JobStatus, Lane, Role, WorkflowStatus
+
+READY = "queuety_job_ready"
+CLAIMED = "queuety_job_worker"
+OF_WORKFLOW = "queuety_job_workflow"
+
+#: Hooks are on no user's queue, so every worker serves them.
+HOOK_QUEUE = ""
+HOOKS_OWED = {
+    READY: f"ready = TRUE AND lane IN ('{Lane.HOOKS}', '{Lane.ALONE}') "
+    f"AND queue = '{HOOK_QUEUE}' ORDER BY lane",
+    CLAIMED: f"worker_id IS NOT NULL AND queue = '{HOOK_QUEUE}' ORDER BY worker_id",
+}
+
+#: The queues that a worker serves. None stands for all of them.
+Queues = Sequence[str] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """What there is to do."""
+
+    heads: dict[str, int]  # The highest priority that is ready on each queue that has any.
+    next_retry: datetime | None
+    next_timer: datetime | None
+    waits_due: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """How a claimed job and its workflow stand now."""
+
+    token: int | None
+    workflow_status: WorkflowStatus
+    deadline_at: datetime | None
+
+
+def survey(db: Database, lane: Lane, queues: Queues) -> Survey:
+    """One query for an idle worker, and one more for each queue that it discovers."""
+    ready = f"FROM {JOBS.name} {db.index_hint(READY)} WHERE ready = TRUE AND lane = '{lane}'"
+    first = "ORDER BY queue, priority DESC LIMIT 1"
+    if queues is None:
+        probes = [f"(SELECT {column} {ready} {first})" for column in ("queue", "priority")]
+    else:
+        probes = [f"(SELECT priority {ready} AND queue = %s {first})"] * len(queues)
+    timers = [
+        db.INSTANT_AS_TEXT.format(f"(SELECT MIN(wake_at) FROM {table} WHERE wake_at IS NOT NULL)")
+        for table in (JOBS.name, RUNS.name)
+    ]
+    waits = f"({_due_wait()} LIMIT 1)"
+    [(retry, timer, wait, *found)] = db.fetch(
+        f"SELECT {', '.join([*timers, waits, *probes])}", queues or ()
+    )
+    heads = {}
+    if queues is not None:
+        heads = {queue: head for queue, head in zip(queues, found, strict=True) if head is not None}
+    else:
+        queue, head = found
+        while queue is not None:
+            heads[queue] = head
+            rows = db.fetch(f"SELECT queue, priority {ready} AND queue > %s {first}", [queue])
+            queue, head = rows[0] if rows else (None, None)
+    return Survey(
+        heads,
+        next_retry=retry and datetime.fromisoformat(retry),
+        next_timer=timer and datetime.fromisoformat(timer),
+        waits_due=wait is not None,
+    )
+
+
+def next_ready(db: Database, lane: Lane, queue: str, count: int, lock: Lock) -> list[JobRecord]:
+    where = (
+        f"ready = TRUE AND lane = '{lane}' AND queue = %s "
+        f"ORDER BY priority DESC, run_at, id LIMIT {count:d}"
+    )
+    return db.select(JOBS, READY, where, [queue], lock)
+
+
+def done_sleeping(db: Database, now: datetime, count: int) -> list[JobRecord]:
+    where = f"wake_at <= %s ORDER BY wake_at LIMIT {count:d}"
+    return db.select(JOBS, "queuety_job_wake", where, [db.instant(now)], Lock.SKIP)
+
+
+def unfinished_steps(db: Database, workflow_ids: Collection[int], lock: Lock) -> list[JobRecord]:
+    return db.select(JOBS, OF_WORKFLOW, _unfinished(db, workflow_ids), (), lock)
+
+
+def unfinished_step_ids(db: Database, workflow_ids: Collection[int]) -> dict[int, int]:
+    """The workflow of each of those jobs, whether or not it is locked."""
+    source = f"{JOBS.name} {db.index_hint(OF_WORKFLOW)}"
+    return dict(
+        db.fetch(f"SELECT id, workflow_id FROM {source} WHERE {_unfinished(db, workflow_ids)}")
+    )
+
+
+def _unfinished(db: Database, workflow_ids: Collection[int]) -> str:
+    return (
+        f"workflow_id {db.among(workflow_ids)} AND role = '{Role.STEP}' "
+        f"AND status <> '{JobStatus.COMPLETED}'"
+    )
+
+
+def tokens(db: Database, job_ids: Collection[int]) -> dict[int, int | None]:
+    """Leaves out jobs that do not exist. Takes no lock."""
+    return dict(db.fetch(f"SELECT id, token FROM {JOBS.name} WHERE id {db.among(job_ids)}"))
+
+
+def held_by(db: Database, worker_id: int) -> Iterator[list[JobRecord]]:
+    """A few at a time, since hooks carry whole states."""
+    sql = f"SELECT id FROM {JOBS.name} {db.index_hint(CLAIMED)} WHERE worker_id = {worker_id:d}"
+    ids = sorted(job_id for (job_id,) in db.fetch(sql))
+    for start in range(0, len(ids), 50):
+        yield [job for job in db.get(JOBS, ids[start : start + 50]) if job.worker_id == worker_id]
+
+
+def standings(db: Database, job_ids: Collection[int]) -> dict[int, Standing]:
+    rows = db.fetch(
+        f"SELECT job.id, job.token, run.status, {db.INSTANT_AS_TEXT.format('run.deadline_at')} "
+        f"FROM {JOBS.name} job JOIN {RUNS.name} run ON run.id = job.workflow_id "
+        f"WHERE job.id {db.among(job_ids)}"
+    )
+    return {
+        job_id: Standing(token, WorkflowStatus(status), at and datetime.fromisoformat(at))
+        for job_id, token, status, at in rows
+    }
+
+
+def anything_left(db: Database, queues: Queues, now: datetime) -> bool:
+    """Whether anything for these queues is due or claimed, judged in one snapshot."""
+    names = [] if queues is None else [*queues, HOOK_QUEUE]
+    served = f" AND queue IN ({', '.join(['%s'] * len(names))})" if names else ""
+    ready = f"FROM {JOBS.name} {db.index_hint(READY)} WHERE ready = TRUE"
+    probes = [
+        f"SELECT 1 {ready} AND lane IN {tuple(map(str, Lane))}{served} ORDER BY lane, queue",
+        f"SELECT 1 FROM {JOBS.name} {db.index_hint(CLAIMED)} "
+        f"WHERE worker_id IS NOT NULL{served} ORDER BY worker_id",
+        f"SELECT 1 FROM {JOBS.name} WHERE wake_at <= %s{served} ORDER BY wake_at",
+        f"SELECT 1 FROM {RUNS.name} WHERE wake_at <= %s ORDER BY wake_at",
+        _due_wait(),
+    ]
+    moment = db.instant(now)
+    [found] = db.fetch(
+        "SELECT " + ", ".join(f"({probe} LIMIT 1)" for probe in probes),
+        [*names, *names, moment, *names, moment],
+    )
+    return any(found)
+
+
+def _due_wait() -> str:
+    return f"SELECT 1 FROM {WAITS.name} WHERE due IS NOT NULL ORDER BY due"

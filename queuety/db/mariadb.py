@@ -1,0 +1,125 @@
+"""MariaDB. A statement must fit in one packet, and locks may reach beyond their rows."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+from django.db import Error
+
+from queuety.conf import settings
+from queuety.db.base import Column, Database, Lock
+from queuety.db.tables import Kind
+from queuety.exceptions import InvalidState
+
+_DEADLOCKS = (1020, 1213)
+# Disk or table full, too many connections, shutdown, lock wait, read-only, killed, timed out.
+_OUTAGES = (1021, 1114, 1040, 1053, 1205, 1290, 1836, 1317, 1927, 1969, 4031)
+_CONNECTION_ERRORS = (*range(1152, 1162), *range(2000, 3000))
+_SMALLEST_PACKET = 2**20  # What any server in real use allows.
+_ROW_MARGIN = 2**17  # For all of a row but its one large value.
+
+
+class MariaDB(Database):
+    NOW = "UTC_TIMESTAMP(6)"
+    INSTANT_AS_TEXT = "CONCAT({}, 'Z')"
+    ROWS_PER_STATEMENT = 250  # FIELD() searches its arguments for each row.
+
+    def locking(self, lock: Lock) -> str:
+        if lock is Lock.LATEST:
+            return "" if self._reads_committed else "LOCK IN SHARE MODE"
+        return {Lock.WAIT: "FOR UPDATE", Lock.SKIP: "FOR UPDATE SKIP LOCKED"}.get(lock, "")
+
+    def index_hint(self, index: str) -> str:
+        # On a small table it would rather scan, and so wait for rows that are not its business.
+        return f"FORCE INDEX ({index})"
+
+    @property
+    def _reads_committed(self) -> bool:
+        level = self.connection.settings_dict["OPTIONS"].get("isolation_level", "read committed")
+        return str(level).lower() == "read committed"
+
+    def _insert(self, table: str, columns: list[Column], count: int) -> Iterable[int]:
+        values = [list(c.values) * count if c.is_constant else c.values for c in columns]
+        row = f"({','.join(['%s'] * len(columns))})"
+        rows = self.fetch(
+            f"INSERT INTO {table} ({', '.join(column.name for column in columns)}) "
+            f"VALUES {','.join([row] * count)} RETURNING id",
+            list(chain.from_iterable(zip(*values, strict=True))),
+        )
+        return [new_id for (new_id,) in rows]
+
+    def _update(self, table: str, columns: list[Column], ids: Sequence[int]) -> None:
+        keys = ",".join(map(str, ids))
+        by_id = f"ELT(FIELD(id, {keys}), {','.join(['%s'] * len(ids))})"
+        changes = ", ".join(f"{c.name} = {'%s' if c.is_constant else by_id}" for c in columns)
+        self.execute(
+            f"UPDATE {table} FORCE INDEX (PRIMARY) SET {changes} WHERE id IN ({keys})",
+            [value for column in columns for value in column.values],
+        )
+
+    def _parts(self, count: int, columns: list[Column]) -> Iterator[tuple[int, int]]:
+        texts = [column for column in columns if column.kind is Kind.TEXT]
+        for start, stop in super()._parts(count, columns):
+            yield from self._fitting(texts, start, stop)
+
+    def _fitting(self, texts: list[Column], start: int, stop: int) -> Iterator[tuple[int, int]]:
+        parts = [column.part(start, stop) for column in texts]
+        characters = sum(
+            sum(map(len, filter(None, part.values))) * (stop - start if part.is_constant else 1)
+            for part in parts
+        )
+        if 4 * characters + _ROW_MARGIN > _SMALLEST_PACKET:
+            if stop - start > 1:
+                middle = (start + stop) // 2
+                yield from self._fitting(texts, start, middle)
+                yield from self._fitting(texts, middle, stop)
+                return
+            self._refuse_oversized(max((part.values[0] or "" for part in parts), key=len))
+        yield start, stop
+
+    def _refuse_oversized(self, text: str) -> None:
+        # The server would close the connection, and with it the caller's transaction.
+        [(limit,)] = self.fetch("SELECT @@max_allowed_packet")
+        size = len(text) + sum(map(text.count, "\\\"'"))
+        if size + _ROW_MARGIN > limit:
+            raise InvalidState(
+                f"Cannot store a value of {size:,} bytes: MariaDB's max_allowed_packet is "
+                f"{limit:,} bytes. Raise that limit, or keep large data out of the state."
+            )
+
+    def _begin(self, outermost: bool) -> None:
+        if outermost and not self._reads_committed:
+            self.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+
+    @contextmanager
+    def inserting_key(self, digest: str) -> Iterator[None]:
+        # Two transactions that wait for the same uncommitted key deadlock if it is rolled back,
+        # so they queue here instead. If the wait runs out, the key's uniqueness still holds.
+        self.fetch("SELECT GET_LOCK(%s, @@innodb_lock_wait_timeout)", [digest])
+        try:
+            yield
+        finally:
+            self.fetch("SELECT RELEASE_LOCK(%s)", [digest])
+
+    def has_raw_transaction(self) -> bool:
+        return bool(self.fetch("SELECT @@in_transaction")[0][0])
+
+    def _is_deadlock(self, error: Error) -> bool:
+        return bool(error.args) and error.args[0] in _DEADLOCKS
+
+    def _is_outage(self, error: Error) -> bool:
+        return bool(error.args) and error.args[0] in _OUTAGES + _CONNECTION_ERRORS
+
+    def dedicated_settings(self) -> dict[str, Any]:
+        dedicated = super().dedicated_settings()
+        options = {"connect_timeout": 5, "read_timeout": 60} | dedicated["OPTIONS"]
+        # The timeout frees the locks of a worker that freezes while it holds them.
+        frozen = f"SET SESSION idle_transaction_timeout = {math.ceil(settings().worker_timeout)}"
+        commands = filter(None, [options.get("init_command", "").rstrip("; \n"), frozen])
+        dedicated["OPTIONS"] = options | {
+            "isolation_level": "read committed",
+            "init_command": "; ".join(commands),
+        }
+        return dedicated

@@ -1,0 +1,113 @@
+"""Rows as plain objects, which are cheaper than model instances and need no database.
+
+Each attribute is the column of the same name. `stored` is the row as it was read, so that saving
+writes only what has changed.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from queuety.statuses import Event, JobStatus, Lane, Role, StepStatus, WorkflowStatus
+
+Row = tuple[Any, ...]
+
+UNSAVED = 0
+
+
+@dataclass(slots=True)
+class Run:
+    """A workflow's row."""
+
+    id: int
+    definition_digest: str
+    created_at: datetime
+    encoded_state: str
+    state_size: int
+    deadline_at: datetime | None = None
+    expires_while_waiting: bool = False
+    overdue_at: datetime | None = None
+    status: WorkflowStatus = WorkflowStatus.RUNNING
+    step_index: int = 0
+    visit: int = 0
+    step_started_at: datetime | None = None
+    wake_at: datetime | None = None
+    deadline_exceeded: bool = False
+    unread_signals: int = 0
+    awaited: bool = False
+    finished_at: datetime | None = None
+    error_message: str | None = None
+    stored: Row = ()
+
+
+@dataclass(slots=True)
+class JobRecord:
+    id: int
+    workflow_id: int
+    visit: int
+    step_name: str
+    role: Role
+    lane: Lane
+    handler: str
+    options: str
+    queue: str
+    priority: int
+    created_at: datetime
+    run_at: datetime
+    payload: str | None = None
+    status: JobStatus = JobStatus.PENDING
+    attempts: int = 0
+    crashes: int = 0
+    ready: bool | None = True
+    wake_at: datetime | None = None
+    worker_id: int | None = None
+    token: int | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    error_message: str | None = None
+    stored: Row = ()
+
+
+@dataclass(slots=True)
+class StepRecord:
+    id: int
+    workflow_id: int
+    visit: int
+    step_index: int
+    name: str
+    status: StepStatus
+    started_at: datetime
+    finished_at: datetime
+    encoded_output: str
+    stored: Row = ()
+
+
+@dataclass(slots=True)
+class EventRecord:
+    id: int
+    workflow_id: int
+    event: Event
+    step_name: str
+    job_id: int | None
+    created_at: datetime
+    message: str
+    traceback: str
+    stored: Row = ()
+
+
+@dataclass(slots=True)
+class SignalRecord:
+    id: int
+    workflow_id: int
+    name: str
+    encoded_data: str
+    stored: Row = ()
+
+
+@dataclass(slots=True)
+class WaitRecord:
+    id: int
+    workflow_id: int
+    target_id: int
+    due: bool | None = True
+    stored: Row = ()

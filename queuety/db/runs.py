@@ -1,0 +1,141 @@
+"""Queries that find workflows."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+from queuety.db.base import Database, Lock
+from queuety.db.jobs import HOOKS_OWED
+from queuety.db.records import SignalRecord, StepRecord, WaitRecord
+from queuety.db.tables import JOBS, RUNS, SIGNALS, STEPS, WAITS
+from queuety.statuses import ACTIVE, WorkflowStatus
+
+BATCH_ROWS = 500
+BATCH_BYTES = 16 * 2**20
+MOST_DUE = 10_000
+
+#: The size of each workflow's state, by id: enough to plan batches without reading the states.
+Sizes = Mapping[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Overdue:
+    workflows: Sizes
+    hooks_owed: bool
+
+
+@dataclass(slots=True)
+class StepInput:
+    """What a claimed step needs of its workflow. `state` is None if it did not fit the batch."""
+
+    state: str | None
+    deadline_at: datetime | None
+
+
+def batches(sizes: Sizes, rows: int = BATCH_ROWS) -> Iterator[list[int]]:
+    """Group ids so that neither a transaction nor its memory grows with the backlog."""
+    batch: list[int] = []
+    weight = 0
+    for workflow_id, size in sizes.items():
+        if batch and (len(batch) == rows or weight + size > BATCH_BYTES):
+            yield batch
+            batch, weight = [], 0
+        batch.append(workflow_id)
+        weight += size
+    if batch:
+        yield batch
+
+
+def past_a_deadline(db: Database, now: datetime) -> Overdue:
+    """One statement, each part of which reads one range of an index."""
+    rows = db.fetch(*past_a_deadline_sql(db, now))
+    return Overdue(
+        workflows=dict(sorted(row for row in rows if row[0])),
+        hooks_owed=any(not row[0] for row in rows),
+    )
+
+
+def past_a_deadline_sql(db: Database, now: datetime) -> tuple[str, list[str]]:
+    expirable = [(WorkflowStatus.RUNNING, False), *((s, True) for s in sorted(ACTIVE))]
+    hard = f"SELECT id, state_size FROM {RUNS.name} {db.index_hint('queuety_workflow_deadline')}"
+    soft = f"SELECT id, state_size FROM {RUNS.name} {db.index_hint('queuety_workflow_overdue')}"
+    parts = [
+        f"{hard} WHERE status = '{status}' AND expires_while_waiting = {flag} "
+        f"AND deadline_at <= %s ORDER BY deadline_at LIMIT {MOST_DUE}"
+        for status, flag in expirable
+    ]
+    parts.append(
+        f"{soft} WHERE overdue_at <= %s AND status IN {tuple(map(str, sorted(ACTIVE)))} "
+        f"ORDER BY overdue_at LIMIT {MOST_DUE}"
+    )
+    params = [db.instant(now)] * len(parts)
+    parts += [
+        f"SELECT 0 AS id, 0 AS size FROM {JOBS.name} {db.index_hint(index)} WHERE {where} LIMIT 1"
+        for index, where in HOOKS_OWED.items()
+    ]
+    union = " UNION ALL ".join(f"SELECT * FROM ({part}) AS p{n}" for n, part in enumerate(parts))
+    return union, params
+
+
+def done_sleeping(db: Database, now: datetime) -> Sizes:
+    """Lock a batch of the workflows whose timers have run out."""
+    rows = db.fetch(
+        f"SELECT id, state_size FROM {RUNS.name} {db.index_hint('queuety_workflow_wake')} "
+        f"WHERE wake_at <= %s ORDER BY wake_at LIMIT {BATCH_ROWS} {db.locking(Lock.SKIP)}",
+        [db.instant(now)],
+    )
+    return dict(rows)
+
+
+def sizes_of(db: Database, ids: Collection[int]) -> Sizes:
+    """Leaves out ids that no workflow has. Takes no lock."""
+    if not ids:
+        return {}
+    return dict(db.fetch(f"SELECT id, state_size FROM {RUNS.name} WHERE id {db.among(ids)}"))
+
+
+def step_inputs(db: Database, ids: list[int]) -> dict[int, StepInput]:
+    """Large states are read for the first ids only, as far as one batch allows."""
+    if not ids:
+        return {}
+    rows = db.fetch(
+        f"SELECT id, state_size, {db.INSTANT_AS_TEXT.format('deadline_at')}, "
+        f"CASE WHEN state_size <= {BATCH_BYTES // BATCH_ROWS} THEN encoded_state END "
+        f"FROM {RUNS.name} WHERE id {db.among(ids)}"
+    )
+    inputs = {
+        workflow_id: StepInput(state, deadline and datetime.fromisoformat(deadline))
+        for workflow_id, _, deadline, state in rows
+    }
+    if large := {workflow_id: size for workflow_id, size, _, state in rows if state is None}:
+        first = next(batches({i: large[i] for i in ids if i in large}))
+        for run in db.get(RUNS, first):
+            inputs[run.id].state = run.encoded_state
+    return inputs
+
+
+def visit_record(db: Database, workflow_id: int, visit: int) -> StepRecord | None:
+    where = "workflow_id = %s AND visit = %s"
+    found = db.select(STEPS, "queuety_step_workflow", where, [workflow_id, visit], Lock.LATEST)
+    return found[0] if found else None
+
+
+def unread_signals(db: Database, workflow_id: int, name: str) -> list[SignalRecord]:
+    where = "workflow_id = %s AND name = %s ORDER BY id"
+    return db.select(SIGNALS, "queuety_signal_workflow", where, [workflow_id, name], Lock.LATEST)
+
+
+def due_waits(db: Database, after: int) -> list[WaitRecord]:
+    where = f"due = TRUE AND id > %s ORDER BY id LIMIT {BATCH_ROWS // 2}"
+    return db.select(WAITS, "queuety_wait_due", where, [after])
+
+
+def tell_waiters(db: Database, ended: list[int]) -> None:
+    """The caller holds the locks of the `ended` workflows, which guard these rows."""
+    if ended:
+        waits = db.select(
+            WAITS, "queuety_wait_target", f"target_id {db.among(ended)}", (), Lock.WAIT
+        )
+        for wait in waits:
+            wait.due = True
+        db.save(WAITS, waits)

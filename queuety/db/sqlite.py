@@ -1,0 +1,109 @@
+"""SQLite. It has one writer at a time, so the write lock stands in for every row lock."""
+
+import sqlite3
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+from django.db import Error
+
+from queuety.db.base import PRIMARY, Column, Database, Lock
+from queuety.db.tables import RUNS, Kind
+
+_OUTAGES = (
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_PROTOCOL,
+    sqlite3.SQLITE_CANTOPEN,
+)
+
+
+class SQLite(Database):
+    NOW = "strftime('%Y-%m-%d %H:%M:%f', 'now')"
+    INSTANT_AS_TEXT = "{} || 'Z'"
+    ROWS_PER_STATEMENT = 1000  # Keeps the widest table within 32,766 parameters.
+    POLL_INTERVAL = 0.05
+
+    def locking(self, lock: Lock) -> str:
+        return ""
+
+    def index_hint(self, index: str) -> str:
+        return "" if index == PRIMARY else f"INDEXED BY {index}"
+
+    def _insert(self, table: str, columns: list[Column], count: int) -> Iterable[int]:
+        values, source, params = _batch(columns, Column("id", Kind.INTEGER, range(count)))
+        with self._cursor() as cursor:
+            cursor.execute(
+                f"INSERT INTO {table} ({', '.join(column.name for column in columns)}) "
+                f"SELECT {', '.join(values)} FROM {source}",
+                params,
+            )
+            return range(cursor.lastrowid - count + 1, cursor.lastrowid + 1)
+
+    def _update(self, table: str, columns: list[Column], ids: Sequence[int]) -> None:
+        values, source, params = _batch(columns, Column("id", Kind.INTEGER, ids))
+        changes = ", ".join(f"{c.name} = {value}" for c, value in zip(columns, values, strict=True))
+        self.execute(f"UPDATE {table} SET {changes} FROM {source} WHERE id = column1", params)
+
+    def _begin(self, outermost: bool) -> None:
+        self.reserve_writing()
+
+    def reserve_writing(self) -> None:
+        # A transaction that reads first is refused the write lock at once, not after a wait.
+        if getattr(self.connection, "transaction_mode", None) not in ("IMMEDIATE", "EXCLUSIVE"):
+            self.execute(f"DELETE FROM {RUNS.name} WHERE 0")
+
+    def has_raw_transaction(self) -> bool:
+        return bool(self.connection.connection.in_transaction)
+
+    def _is_deadlock(self, error: Error) -> bool:
+        return False  # "Busy" comes only after the project's own timeout, which is respected.
+
+    def is_contention(self, error: BaseException) -> bool:
+        return _code(error) == sqlite3.SQLITE_BUSY
+
+    def _is_outage(self, error: Error) -> bool:
+        return _code(error) in _OUTAGES
+
+    def dedicated_settings(self) -> dict[str, Any]:
+        dedicated = super().dedicated_settings()
+        # The engine tries again by itself, and has other things to look at meanwhile.
+        dedicated["OPTIONS"] |= {"transaction_mode": "IMMEDIATE", "timeout": 1}
+        return dedicated
+
+    def better_settings(self) -> str | None:
+        options = self.connection.settings_dict["OPTIONS"]
+        immediate = str(options.get("transaction_mode")).upper() == "IMMEDIATE"
+        if self.is_private or (immediate and "wal" in options.get("init_command", "").lower()):
+            return None
+        return (
+            'Give it "OPTIONS": {"transaction_mode": "IMMEDIATE", "timeout": 30, '
+            '"init_command": "PRAGMA journal_mode=WAL"}.'
+        )
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.connection.is_in_memory_db())  # type: ignore[attr-defined]
+
+
+def _code(error: BaseException) -> int:
+    return int(getattr(error.__cause__, "sqlite_errorcode", 0)) & 0xFF
+
+
+def _batch(columns: list[Column], key: Column) -> tuple[list[str], str, list[Any]]:
+    """An expression for each column, the rows that they draw on, and the parameters of both."""
+    values, params, varying = [], [], [key.values]
+    for column in columns:
+        if not column.is_constant:
+            varying.append(column.values)
+            values.append(f"column{len(varying)}")
+        elif column.values[0] is None:
+            values.append("NULL")
+        else:
+            values.append("%s")
+            params.append(column.values[0])
+    params += chain.from_iterable(zip(*varying, strict=True))
+    row = f"({','.join(['%s'] * len(varying))})"
+    return values, f"(VALUES {','.join([row] * len(key.values))})", params

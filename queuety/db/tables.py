@@ -1,0 +1,114 @@
+"""Ties each kind of record to its model, which is looked up only once Django is set up."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+from datetime import datetime
+from enum import Enum, StrEnum
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from django.apps import apps
+from django.db.models import Model
+
+from queuety.db.records import (
+    EventRecord,
+    JobRecord,
+    Row,
+    Run,
+    SignalRecord,
+    StepRecord,
+    WaitRecord,
+)
+
+_parse_instant = datetime.fromisoformat
+
+
+class Record(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    id: int
+    stored: Row
+
+
+R = TypeVar("R", bound=Record)
+
+
+class Kind(Enum):
+    """How a column's values travel."""
+
+    INTEGER = "bigint"
+    BOOLEAN = "boolean"
+    INSTANT = "timestamptz"
+    TEXT = "text"
+
+
+_KINDS = {
+    "BooleanField": Kind.BOOLEAN,
+    "DateTimeField": Kind.INSTANT,
+    "CharField": Kind.TEXT,
+    "TextField": Kind.TEXT,
+}
+
+
+def table_name(model_name: str) -> str:
+    return str(apps.get_model("queuety", model_name)._meta.db_table)
+
+
+class Table(Generic[R]):
+    def __init__(self, model_name: str, record: type[R]) -> None:
+        self.model_name = model_name
+        self.record = record
+        types = {field.name: field.type for field in fields(record) if field.name != "stored"}
+        self.columns = tuple(types)
+        self.row_of: Callable[[R], Row] = attrgetter(*self.columns)
+        self.words = {
+            name: {word.value: word for word in kind}
+            for name, kind in types.items()
+            if isinstance(kind, type) and issubclass(kind, StrEnum)
+        }
+
+    @cached_property
+    def model(self) -> type[Model]:
+        return apps.get_model("queuety", self.model_name)
+
+    @cached_property
+    def name(self) -> str:
+        return self.model._meta.db_table
+
+    @cached_property
+    def kinds(self) -> dict[str, Kind]:
+        return {
+            field.attname: _KINDS.get(field.get_internal_type(), Kind.INTEGER)
+            for field in self.model._meta.fields
+        }
+
+    def read(self, rows: Iterable[Row]) -> list[R]:
+        """Make records of rows whose instants are ISO text. By column, which is the quicker way."""
+        columns: list[Iterable[Any]] = list(zip(*rows, strict=True))
+        if not columns:
+            return []
+        for position, convert in self._converters:
+            if any(columns[position]):
+                columns[position] = convert(columns[position])
+        record: Callable[..., R] = self.record
+        return [record(*row, row) for row in zip(*columns, strict=True)]
+
+    @cached_property
+    def _converters(self) -> list[tuple[int, Callable[[Iterable[Any]], Iterable[Any]]]]:
+        def converter(name: str) -> Callable[[Iterable[Any]], Iterable[Any]] | None:
+            if words := self.words.get(name):
+                return lambda column: map(words.__getitem__, column)
+            if self.kinds[name] is Kind.INSTANT:
+                return lambda column: [text and _parse_instant(text) for text in column]
+            return None
+
+        found = enumerate(map(converter, self.columns))
+        return [(position, convert) for position, convert in found if convert]
+
+
+RUNS = Table("Workflow", Run)
+JOBS = Table("Job", JobRecord)
+STEPS = Table("Step", StepRecord)
+EVENTS = Table("LogEvent", EventRecord)
+SIGNALS = Table("Signal", SignalRecord)
+WAITS = Table("Wait", WaitRecord)

@@ -1,0 +1,37 @@
+"""Every error that queuety raises."""
+
+
+class QueuetyError(Exception):
+    """The base of all of queuety's errors."""
+
+
+class InvalidValue(QueuetyError, ValueError, TypeError):
+    """An argument that queuety cannot accept. Nothing was written."""
+
+
+class InvalidDefinition(InvalidValue):
+    """A workflow that cannot be built as written."""
+
+
+class InvalidState(InvalidValue):
+    """A value that cannot be stored, or would not come back as it went in."""
+
+
+class WorkflowNotFound(QueuetyError, LookupError):
+    """No workflow has this id."""
+
+
+class InvalidTransition(QueuetyError):
+    """The workflow's status does not allow this call."""
+
+
+class InvalidContext(QueuetyError, RuntimeError):
+    """The call cannot work where it was made: in this transaction, thread or database."""
+
+
+class HandlerNotFound(QueuetyError):
+    """A handler's path does not lead to a handler."""
+
+
+class Fail(QueuetyError):
+    """Raise this in a step to fail the workflow without using its remaining attempts."""

@@ -1,0 +1,1 @@
+"""Jobs: one call of a handler, with its options, attempts and outcome."""

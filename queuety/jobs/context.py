@@ -1,0 +1,98 @@
+"""What a running handler can learn about its job."""
+
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from uuid import NAMESPACE_OID, uuid5
+
+from queuety import clock
+from queuety.db.records import JobRecord
+from queuety.exceptions import InvalidContext
+from queuety.jobs.options import Options
+
+#: A job's id and the token of its claim.
+ClaimKey = tuple[int, int | None]
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """A job that this process has the right to run, with its input."""
+
+    job: JobRecord
+    options: Options
+    state: str
+    deadline_at: datetime | None
+    #: The monotonic time after which a pause, cancel or expiry may have overtaken the claim.
+    start_by: float = math.inf
+    unwanted: bool = False
+    stopping: bool = False
+    #: Brings `unwanted` and `deadline_at` up to date, where no other thread does.
+    refresh: Callable[["Claim"], None] | None = None
+
+    @property
+    def key(self) -> ClaimKey:
+        return self.job.id, self.job.token
+
+
+running_claim: ContextVar[Claim] = ContextVar("queuety_claim")
+
+
+class Current:
+    """The attempt that is running."""
+
+    __slots__ = ("_claim",)
+
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
+
+    @property
+    def workflow_id(self) -> int:
+        return self._claim.job.workflow_id
+
+    @property
+    def job_id(self) -> int:
+        return self._claim.job.id
+
+    @property
+    def step_name(self) -> str:
+        """In a hook, the step that the workflow was on when the hook fell due."""
+        return self._claim.job.step_name
+
+    @property
+    def attempt(self) -> int:
+        """Counts from 1."""
+        return self._claim.job.attempts
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt and retry of this visit to the step, and on nothing else."""
+        job = self._claim.job
+        # With the time in it, two databases that reach the same id do not share a key.
+        return str(uuid5(NAMESPACE_OID, f"queuety:{job.id}:{job.created_at.isoformat()}"))
+
+    @property
+    def deadline_at(self) -> datetime | None:
+        return self._refreshed().deadline_at
+
+    def time_left(self) -> timedelta | None:
+        """Negative once the deadline has passed, and None if there is no deadline."""
+        deadline_at = self.deadline_at
+        return deadline_at - clock.now() if deadline_at else None
+
+    def should_stop(self) -> bool:
+        """Whether the result is no longer wanted, or the worker is shutting down."""
+        return self._claim.stopping or self._refreshed().unwanted
+
+    def _refreshed(self) -> Claim:
+        if self._claim.refresh:
+            self._claim.refresh(self._claim)
+        return self._claim
+
+
+def current() -> Current:
+    try:
+        return Current(running_claim.get())
+    except LookupError:
+        raise InvalidContext("queuety.current() works only inside a handler or a hook.") from None

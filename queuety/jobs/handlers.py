@@ -1,0 +1,132 @@
+"""Users' code, named by dotted paths so that another process can find it."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, Unpack
+
+from queuety.conf import settings
+from queuety.exceptions import HandlerNotFound, InvalidDefinition
+from queuety.jobs.options import StepOptions, valid_options
+from queuety.text import brief
+
+#: A function `f(state)`, a class with `handle(self, state)`, or a dotted path to either.
+Handler = Callable[..., Any] | str
+
+H = TypeVar("H", bound=Callable[..., Any])
+
+LONGEST_PATH = 1000
+
+_DECLARED = "_queuety_options"
+
+
+def step(**options: Unpack[StepOptions]) -> Callable[[H], H]:
+    """Give a handler its own options. Those given to `.then()` still win."""
+    declared = valid_options(options)
+
+    def declare(handler: H) -> H:
+        check_options_suit(handler, declared)
+        setattr(handler, _DECLARED, declared_options(handler) | declared)
+        return handler
+
+    return declare
+
+
+def declared_options(handler: object) -> dict[str, Any]:
+    return getattr(handler, _DECLARED, {})
+
+
+def path_of(handler: object) -> str:
+    """Refuses what a worker could not find or call. A path is not imported yet."""
+    if isinstance(handler, str):
+        parts = handler.split(".")
+        if len(parts) < 2 or not all(map(str.isidentifier, parts)) or len(handler) > LONGEST_PATH:
+            raise InvalidDefinition(
+                f"{brief(handler)} is not a dotted path. Write it as 'package.module.handler'."
+            )
+        return handler
+    name = getattr(handler, "__qualname__", None)
+    if name is None or not callable(handler) or inspect.ismethod(handler):
+        raise InvalidDefinition(
+            f"{brief(handler)} cannot be a handler. Pass a module-level function, or a class "
+            "(not an instance) with a handle(self, state) method. Put arguments in the state."
+        )
+    path = f"{handler.__module__}.{name}"
+    if "<" in name:
+        kind = "A lambda" if name.endswith("<lambda>") else f"{name}, defined inside a function,"
+        raise InvalidDefinition(
+            f"{kind} cannot be a handler, because a worker could not import it. "
+            "Define a module-level function or class, and put what it needs in the state."
+        )
+    found: object = sys.modules.get(handler.__module__)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if found is not handler:
+        raise InvalidDefinition(
+            f"A worker would not find this handler at {path}. Define it at module level under "
+            "that name, with any decorators on the definition."
+        )
+    check_callable(handler, path)
+    return path
+
+
+def check_callable(handler: object, path: str) -> None:
+    if not callable(handler):
+        raise InvalidDefinition(f"{path} is not a function or a class, so it cannot be a handler.")
+    if not isinstance(handler, type):
+        _check_accepts(handler, ["state"], f"{path} must take one argument, the state.")
+        return
+    handle = getattr(handler, "handle", None)
+    if not callable(handle):
+        raise InvalidDefinition(
+            f"{path} cannot be a handler. Give it a handle(self, state) method."
+        )
+    _check_accepts(handler, [], f"{path} is created with no arguments, so it must not need any.")
+    unbound = inspect.isfunction(inspect.getattr_static(handler, "handle"))
+    arguments = ["self", "state"] if unbound else ["state"]
+    _check_accepts(handle, arguments, f"{path}.handle must be handle(self, state).")
+
+
+def _check_accepts(function: Callable[..., Any], arguments: list[str], problem: str) -> None:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError:
+        raise InvalidDefinition(problem) from None
+    except ValueError:
+        pass  # Written in C, with no signature to check.
+
+
+def check_options_suit(handler: object, options: Mapping[str, Any]) -> None:
+    body = getattr(handler, "handle", None) if isinstance(handler, type) else handler
+    pausing = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if options.get("atomic") and any(test(body) for test in pausing):
+        raise InvalidDefinition(
+            f"atomic=True is refused on {getattr(handler, '__qualname__', handler)}: an async or "
+            "generator handler cannot run inside a transaction. Make it a plain function."
+        )
+
+
+def find(path: str) -> Callable[..., Any]:
+    """Import a handler. It is looked up afresh each time, so a test may patch it."""
+    current = settings().renamed.get(path, path)
+    module, _, name = current.rpartition(".")
+    handler = getattr(sys.modules.get(module), name, None)
+    if handler is None or _is_being_imported(module):
+        try:
+            handler = pkgutil.resolve_name(current)
+        except Exception as error:
+            raise HandlerNotFound(
+                f"Cannot import the handler {current} ({type(error).__name__}: {error}). "
+                "If it has moved, add it to QUEUETY['RENAMED']."
+            ) from error
+    found: Callable[..., Any] = handler
+    return found
+
+
+def _is_being_imported(module: str) -> bool:
+    return getattr(sys.modules[module].__spec__, "_initializing", False)
+
+
+def call(handler: Callable[..., Any], state: object) -> Any:
+    return handler().handle(state) if isinstance(handler, type) else handler(state)

@@ -1,0 +1,106 @@
+"""How a handler is queued, retried and limited."""
+
+import json
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any, TypedDict
+
+from queuety.durations import Seconds, positive, span
+from queuety.exceptions import InvalidDefinition
+from queuety.text import brief, valid_name
+
+DEFAULT_QUEUE = "default"
+FIRST_BACKOFF = 2
+LONGEST_BACKOFF = 3600
+
+
+class StepOptions(TypedDict, total=False):
+    queue: str
+    priority: int
+    max_attempts: int
+    backoff: Seconds | Sequence[Seconds]
+    timeout: Seconds | None
+    atomic: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """What a job's row says about running it. Its queue and priority have their own columns."""
+
+    max_attempts: int = 3
+    backoff: Sequence[float] = ()
+    timeout: float | None = None
+    atomic: bool | None = None  # None leaves it to the handler's own `@step`.
+
+    @property
+    def at_most_once(self) -> bool:
+        return self.max_attempts == 1
+
+    def wait_after(self, attempt: int) -> timedelta:
+        if self.backoff:
+            return timedelta(seconds=self.backoff[min(attempt, len(self.backoff)) - 1])
+        doubled = min(FIRST_BACKOFF * 2 ** min(attempt - 1, 20), LONGEST_BACKOFF)
+        return timedelta(seconds=doubled * random.uniform(0.8, 1))
+
+
+@lru_cache(maxsize=1024)
+def read_options(text: str) -> Options:
+    return Options(**json.loads(text))
+
+
+def write_options(given: Mapping[str, Any]) -> str:
+    kept = {name: value for name, value in given.items() if name not in ("queue", "priority")}
+    return json.dumps(kept, separators=(",", ":"), sort_keys=True)
+
+
+def valid_options(given: Mapping[str, object]) -> dict[str, Any]:
+    """The options that a user gave, in JSON's types."""
+    for name in given:
+        if name not in _VALIDATORS:
+            raise InvalidDefinition(
+                f"There is no option {name!r}. The options are {', '.join(_VALIDATORS)}."
+            )
+    return {name: _VALIDATORS[name](value) for name, value in given.items()}
+
+
+def _priority(value: object) -> int:
+    if isinstance(value, int) and not isinstance(value, bool) and -100 <= value <= 100:
+        return int(value)
+    raise InvalidDefinition(
+        f"priority must be a whole number from -100 to 100, not {brief(value)}."
+    )
+
+
+def _max_attempts(value: object) -> int:
+    if isinstance(value, int) and not isinstance(value, bool) and value > 0:
+        return min(int(value), 2**62)  # More than can ever be made, and within the counter.
+    raise InvalidDefinition(f"max_attempts must be a positive whole number, not {brief(value)}.")
+
+
+def _backoff(value: Any) -> list[float]:
+    given = value if isinstance(value, list | tuple) else [value]
+    waits = [span(wait, "backoff").total_seconds() for wait in given]
+    if waits and min(waits) >= 0:
+        return waits
+    raise InvalidDefinition(
+        f"backoff must be a number of seconds, zero or more, or a list of them, not {brief(value)}."
+    )
+
+
+def _atomic(value: object) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise InvalidDefinition(f"atomic must be True or False, not {brief(value)}.")
+
+
+_VALIDATORS: dict[str, Callable[[Any], object]] = {
+    "queue": lambda value: valid_name(value, "A queue's name"),
+    "priority": _priority,
+    "max_attempts": _max_attempts,
+    "backoff": _backoff,
+    "timeout": lambda value: None if value is None else positive(value, "timeout").total_seconds(),
+    "atomic": _atomic,
+}

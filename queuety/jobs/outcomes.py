@@ -1,0 +1,171 @@
+"""How an attempt can end, and what that means for its job. No I/O happens here."""
+
+import traceback
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import Enum, auto
+from typing import Self
+
+from queuety import codec
+from queuety.db.records import JobRecord
+from queuety.durations import Seconds, duration
+from queuety.exceptions import QueuetyError
+from queuety.jobs.options import read_options
+from queuety.statuses import JobStatus, Lane, Role
+from queuety.text import printable
+
+MESSAGE_LENGTH = 2000
+TRACEBACK_LENGTH = 20_000
+CRASHES_BEFORE_ISOLATION = 2
+
+
+class RetryLater(QueuetyError):
+    """Raise this in a step to run it again after a while, without using an attempt."""
+
+    def __init__(
+        self, seconds: Seconds = 0, minutes: float = 0, hours: float = 0, days: float = 0
+    ) -> None:
+        self.delay = duration(seconds, minutes, hours, days)
+        super().__init__(self.delay)
+
+
+class Ending(Enum):
+    SUCCEEDED = auto()
+    FAILED = auto()
+    FAILED_FOR_GOOD = auto()
+    OVERRAN = (
+        auto()
+    )  # Timed out but still running, so it must not start again while its process lives.
+    POSTPONED = auto()
+    UNSTARTED = auto()
+    INTERRUPTED = auto()  # Stopped or undone through no fault of its own.
+    CRASHED = auto()  # Its process died, whether or not it was the cause.
+
+
+FAILURES = frozenset({Ending.FAILED, Ending.FAILED_FOR_GOOD, Ending.OVERRAN})
+
+
+@dataclass(slots=True)
+class Outcome:
+    """The end of one attempt. `job` is the row as it was claimed, so it carries the token."""
+
+    job: JobRecord
+    ending: Ending
+    error: str = ""
+    traceback: str = ""
+    output: str = codec.EMPTY
+    delay: timedelta = timedelta(0)
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    recorded: bool = False  # An atomic step records its own success.
+
+    @classmethod
+    def of_error(cls, job: JobRecord, ending: Ending, error: BaseException) -> Self:
+        trace = "".join(traceback.format_exception(error))
+        return cls(job, ending, describe(error), printable(trace, TRACEBACK_LENGTH))
+
+    @classmethod
+    def of_timeout(cls, job: JobRecord, ending: Ending) -> Self:
+        timeout = read_options(job.options).timeout
+        return cls(job, ending, f"TimeoutError: The handler ran past its timeout of {timeout:g} s")
+
+    def belongs_to(self, job: JobRecord) -> bool:
+        """Only the owner of a claim may record its outcome."""
+        return job.token == self.job.token and job.worker_id == self.job.worker_id
+
+
+def describe(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except BaseException:
+        text = "(its text could not be read)"
+    name = type(error).__name__
+    return printable(f"{name}: {text}" if text else name, MESSAGE_LENGTH)
+
+
+def claim(job: JobRecord, worker_id: int, token: int, now: datetime) -> None:
+    job.status = JobStatus.PROCESSING
+    job.ready = None
+    job.attempts += 1
+    job.worker_id = worker_id
+    job.token = token
+    job.started_at = now
+
+
+def conclude(job: JobRecord, outcome: Outcome, now: datetime) -> None:
+    """Leave a claimed job completed, buried or pending."""
+    ending = outcome.ending
+    job.token = None
+    if ending is not Ending.OVERRAN:
+        job.worker_id = None
+    if outcome.started_at:
+        job.started_at = outcome.started_at
+    if ending is Ending.SUCCEEDED:
+        job.status = JobStatus.COMPLETED
+        job.finished_at = outcome.finished_at or now
+        job.error_message = None
+    elif ending in FAILURES:
+        final = ending is Ending.FAILED_FOR_GOOD or job.role is not Role.STEP
+        _use_attempt(job, outcome.error, now, final=final)
+    elif ending is Ending.POSTPONED:
+        _give_back(job, now + outcome.delay, now)
+    elif ending is Ending.UNSTARTED:
+        _give_back(job, job.run_at, now)
+    elif read_options(job.options).at_most_once:
+        bury(job, f"{outcome.error} (not run again, because max_attempts is 1)", now)
+    elif ending is Ending.CRASHED and job.lane is Lane.ALONE:
+        _use_attempt(job, outcome.error, now, final=False)
+    else:
+        job.crashes += ending is Ending.CRASHED
+        if job.crashes >= CRASHES_BEFORE_ISOLATION:
+            job.lane = Lane.ALONE
+        _give_back(job, job.run_at, now)
+
+
+def _use_attempt(job: JobRecord, error: str, now: datetime, *, final: bool) -> None:
+    options = read_options(job.options)
+    if final or job.attempts >= options.max_attempts:
+        bury(job, error, now)
+    else:
+        job.error_message = error
+        job.run_at = now + options.wait_after(job.attempts)
+        enqueue(job, now)
+
+
+def _give_back(job: JobRecord, run_at: datetime, now: datetime) -> None:
+    job.attempts -= 1
+    job.run_at = run_at
+    enqueue(job, now)
+
+
+def enqueue(job: JobRecord, now: datetime) -> None:
+    """Make it pending. While a process may still be running it, it is held instead of offered."""
+    job.status = JobStatus.PENDING
+    hold(job)
+    if job.worker_id is None:
+        if job.run_at <= now:
+            job.ready = True
+        else:
+            job.wake_at = job.run_at
+
+
+def hold(job: JobRecord) -> None:
+    job.ready = job.wake_at = None
+
+
+def bury(job: JobRecord, reason: str, now: datetime) -> None:
+    job.status = JobStatus.BURIED
+    job.error_message = reason
+    job.finished_at = now
+    hold(job)
+
+
+def refresh_attempts(job: JobRecord, now: datetime) -> None:
+    """Start the count again. An attempt that is under way becomes the first."""
+    if job.status is JobStatus.PROCESSING:
+        job.attempts = 1
+    else:
+        job.status = JobStatus.PENDING
+        job.attempts = 0
+        job.run_at = now
+        job.finished_at = None

@@ -1,0 +1,407 @@
+import django.db.models.deletion
+from django.db import migrations, models
+
+import queuety.models.fields
+import queuety.models.waiting
+
+
+class Migration(migrations.Migration):
+    initial = True
+
+    dependencies = []
+
+    operations = [
+        migrations.CreateModel(
+            name="Worker",
+            fields=[
+                ("id", models.BigIntegerField(primary_key=True, serialize=False)),
+                ("host", queuety.models.fields.MessageField()),
+                ("pid", models.IntegerField()),
+                (
+                    "heartbeat_at",
+                    queuety.models.fields.InstantField(help_text="By the database's clock."),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Definition",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("digest", queuety.models.fields.NameField(max_length=32)),
+                ("content", models.TextField()),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["digest"], name="queuety_definition_digest")],
+            },
+        ),
+        migrations.CreateModel(
+            name="Workflow",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", queuety.models.fields.NameField(max_length=150)),
+                ("definition_digest", queuety.models.fields.NameField(max_length=32)),
+                (
+                    "status",
+                    queuety.models.fields.NameField(
+                        choices=[
+                            ("running", "Running"),
+                            ("paused", "Paused"),
+                            ("waiting_for_signal", "Waiting for signal"),
+                            ("waiting_for_workflows", "Waiting for workflows"),
+                            ("completed", "Completed"),
+                            ("failed", "Failed"),
+                            ("cancelled", "Cancelled"),
+                        ],
+                        max_length=24,
+                    ),
+                ),
+                ("step_index", models.IntegerField()),
+                ("visit", models.BigIntegerField(help_text="How many steps it has left behind.")),
+                ("step_started_at", queuety.models.fields.InstantField(null=True)),
+                ("wake_at", queuety.models.fields.InstantField(null=True)),
+                (
+                    "deadline_at",
+                    queuety.models.fields.InstantField(null=True, verbose_name="deadline"),
+                ),
+                ("expires_while_waiting", models.BooleanField()),
+                ("deadline_exceeded", models.BooleanField()),
+                (
+                    "overdue_at",
+                    queuety.models.fields.InstantField(
+                        help_text="The soft deadline, while it can still fire.", null=True
+                    ),
+                ),
+                ("unread_signals", models.IntegerField()),
+                (
+                    "awaited",
+                    models.BooleanField(help_text="Whether another workflow waits for its end."),
+                ),
+                ("subject_type", queuety.models.fields.NameField(max_length=255, null=True)),
+                ("subject_id", queuety.models.fields.NameField(max_length=255, null=True)),
+                ("created_at", queuety.models.fields.InstantField()),
+                ("finished_at", queuety.models.fields.InstantField(null=True)),
+                ("error_message", queuety.models.fields.MessageField(null=True)),
+                ("state_size", models.IntegerField()),
+                ("encoded_state", models.TextField()),
+            ],
+            options={
+                "permissions": (("retry_workflow", "Can retry workflow"),),
+                "default_permissions": ("view",),
+                "indexes": [
+                    models.Index(
+                        fields=["status", "expires_while_waiting", "deadline_at"],
+                        name="queuety_workflow_deadline",
+                    ),
+                    queuety.models.fields.SparseIndex(
+                        fields=["overdue_at"], name="queuety_workflow_overdue"
+                    ),
+                    queuety.models.fields.SparseIndex(
+                        fields=["wake_at"], name="queuety_workflow_wake"
+                    ),
+                    queuety.models.fields.SparseIndex(
+                        fields=["subject_id", "subject_type"], name="queuety_workflow_subject"
+                    ),
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="IdempotencyKey",
+            fields=[
+                (
+                    "digest",
+                    queuety.models.fields.NameField(
+                        max_length=64, primary_key=True, serialize=False
+                    ),
+                ),
+                ("text", queuety.models.fields.MessageField()),
+                (
+                    "workflow",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="keys",
+                        to="queuety.workflow",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Wait",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("due", models.BooleanField(null=True)),
+                (
+                    "target",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=queuety.models.waiting.tell_waiter,
+                        related_name="waiters",
+                        to="queuety.workflow",
+                    ),
+                ),
+                (
+                    "workflow",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="waits",
+                        to="queuety.workflow",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [
+                    models.Index(fields=["workflow"], name="queuety_wait_workflow"),
+                    models.Index(fields=["target"], name="queuety_wait_target"),
+                    queuety.models.fields.SparseIndex(fields=["due"], name="queuety_wait_due"),
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="Step",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("visit", models.BigIntegerField()),
+                ("step_index", models.IntegerField()),
+                ("name", queuety.models.fields.NameField(max_length=150)),
+                (
+                    "status",
+                    queuety.models.fields.NameField(
+                        choices=[
+                            ("completed", "Completed"),
+                            ("failed", "Failed"),
+                            ("cancelled", "Cancelled"),
+                            ("late", "Late"),
+                        ],
+                        max_length=16,
+                    ),
+                ),
+                ("started_at", queuety.models.fields.InstantField()),
+                ("finished_at", queuety.models.fields.InstantField()),
+                ("encoded_output", models.TextField()),
+                (
+                    "workflow",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="steps",
+                        to="queuety.workflow",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ("id",),
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["workflow"], name="queuety_step_workflow")],
+            },
+        ),
+        migrations.CreateModel(
+            name="Signal",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", queuety.models.fields.NameField(max_length=150)),
+                ("encoded_data", models.TextField()),
+                (
+                    "workflow",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="signals",
+                        to="queuety.workflow",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["workflow"], name="queuety_signal_workflow")],
+            },
+        ),
+        migrations.CreateModel(
+            name="LogEvent",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "event",
+                    queuety.models.fields.NameField(
+                        choices=[
+                            ("workflow_started", "Workflow started"),
+                            ("workflow_completed", "Workflow completed"),
+                            ("workflow_failed", "Workflow failed"),
+                            ("workflow_paused", "Workflow paused"),
+                            ("workflow_resumed", "Workflow resumed"),
+                            ("workflow_retried", "Workflow retried"),
+                            ("workflow_cancelled", "Workflow cancelled"),
+                            ("workflow_deadline_exceeded", "Workflow deadline exceeded"),
+                            ("workflow_deadline_extended", "Workflow deadline extended"),
+                            ("workflow_overdue", "Workflow overdue"),
+                            ("signal_received", "Signal received"),
+                            ("attempt_failed", "Attempt failed"),
+                            ("attempt_interrupted", "Attempt interrupted"),
+                            ("hook_failed", "Hook failed"),
+                        ],
+                        max_length=32,
+                    ),
+                ),
+                ("step_name", queuety.models.fields.NameField(max_length=150)),
+                ("job_id", models.BigIntegerField(null=True)),
+                ("created_at", queuety.models.fields.InstantField()),
+                ("message", queuety.models.fields.MessageField()),
+                ("traceback", queuety.models.fields.MessageField()),
+                (
+                    "workflow",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="events",
+                        to="queuety.workflow",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ("id",),
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["workflow"], name="queuety_event_workflow")],
+            },
+        ),
+        migrations.CreateModel(
+            name="Job",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("visit", models.BigIntegerField()),
+                ("step_name", queuety.models.fields.NameField(max_length=150)),
+                (
+                    "role",
+                    queuety.models.fields.NameField(
+                        choices=[
+                            ("step", "Step"),
+                            ("on_deadline", "On deadline"),
+                            ("on_overdue", "On overdue"),
+                        ],
+                        max_length=16,
+                    ),
+                ),
+                (
+                    "lane",
+                    queuety.models.fields.NameField(
+                        choices=[("shared", "Shared"), ("hooks", "Hooks"), ("alone", "Alone")],
+                        max_length=8,
+                    ),
+                ),
+                ("queue", queuety.models.fields.NameField(max_length=150)),
+                ("priority", models.SmallIntegerField()),
+                (
+                    "status",
+                    queuety.models.fields.NameField(
+                        choices=[
+                            ("pending", "Pending"),
+                            ("processing", "Processing"),
+                            ("completed", "Completed"),
+                            ("buried", "Buried"),
+                        ],
+                        max_length=16,
+                    ),
+                ),
+                ("attempts", models.BigIntegerField()),
+                ("crashes", models.IntegerField()),
+                ("ready", models.BooleanField(null=True)),
+                ("run_at", queuety.models.fields.InstantField()),
+                ("wake_at", queuety.models.fields.InstantField(null=True)),
+                (
+                    "worker_id",
+                    models.BigIntegerField(
+                        help_text="The process that may be running it.", null=True
+                    ),
+                ),
+                (
+                    "token",
+                    models.BigIntegerField(
+                        help_text="The claim that may record its outcome.", null=True
+                    ),
+                ),
+                ("created_at", queuety.models.fields.InstantField()),
+                ("started_at", queuety.models.fields.InstantField(null=True)),
+                ("finished_at", queuety.models.fields.InstantField(null=True)),
+                ("handler", queuety.models.fields.MessageField()),
+                ("options", models.TextField()),
+                ("error_message", queuety.models.fields.MessageField(null=True)),
+                (
+                    "payload",
+                    models.TextField(
+                        help_text="For a hook, the state when it was owed.", null=True
+                    ),
+                ),
+                (
+                    "workflow",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="jobs",
+                        to="queuety.workflow",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [
+                    queuety.models.fields.SparseIndex(
+                        fields=["ready", "lane", "queue", "-priority", "run_at", "id"],
+                        name="queuety_job_ready",
+                    ),
+                    models.Index(fields=["workflow"], name="queuety_job_workflow"),
+                    queuety.models.fields.SparseIndex(fields=["wake_at"], name="queuety_job_wake"),
+                    queuety.models.fields.SparseIndex(
+                        fields=["worker_id"], name="queuety_job_worker"
+                    ),
+                ],
+            },
+        ),
+    ]

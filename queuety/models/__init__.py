@@ -1,0 +1,18 @@
+"""queuety's tables. Read them freely; change them only through queuety's functions."""
+
+from queuety.models.history import LogEvent, Step
+from queuety.models.job import Job, Worker
+from queuety.models.waiting import Signal, Wait
+from queuety.models.workflow import Definition, IdempotencyKey, Workflow
+
+__all__ = [
+    "Definition",
+    "IdempotencyKey",
+    "Job",
+    "LogEvent",
+    "Signal",
+    "Step",
+    "Wait",
+    "Worker",
+    "Workflow",
+]

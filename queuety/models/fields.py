@@ -1,0 +1,82 @@
+"""Fields and indexes that behave the same on every database, whatever the project's settings."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
+
+from django.conf import settings
+from django.db import models
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.utils import timezone
+
+if TYPE_CHECKING:
+    DateTimeField = models.DateTimeField[Any, Any]
+    CharField = models.CharField[Any, Any]
+    TextField = models.TextField[Any, Any]
+else:
+    from django.db.models import CharField, DateTimeField, TextField
+
+
+class InstantField(DateTimeField):
+    """A moment, stored in UTC and read as an aware datetime, whatever USE_TZ and TIME_ZONE say."""
+
+    def get_db_prep_value(
+        self, value: Any, connection: BaseDatabaseWrapper, prepared: bool = False
+    ) -> Any:
+        if not prepared:
+            value = self.get_prep_value(value)
+        if not isinstance(value, datetime):
+            return value
+        if timezone.is_naive(value):
+            value = timezone.make_aware(value, timezone.get_default_timezone())
+        value = value.astimezone(UTC)
+        return value if connection.features.supports_timezones else str(value.replace(tzinfo=None))
+
+    def select_format(self, compiler: Any, sql: str, params: Any) -> Any:
+        if compiler.connection.features.supports_timezones and not settings.USE_TZ:
+            # Django would hand over local time, which is ambiguous when the clocks go back.
+            sql = f"({sql} AT TIME ZONE 'UTC')"
+        return sql, params
+
+    def from_db_value(
+        self, value: datetime | None, expression: Any, connection: BaseDatabaseWrapper
+    ) -> datetime | None:
+        if value is None:
+            return None
+        if value.tzinfo and connection.features.supports_timezones:
+            return value.astimezone(UTC)
+        return value.replace(tzinfo=UTC)
+
+
+class NameField(CharField):
+    """Compared exactly. MariaDB would ignore case, accents and trailing spaces."""
+
+    def db_type(self, connection: BaseDatabaseWrapper) -> str:
+        return _collated(super().db_type(connection), "utf8mb4_nopad_bin", connection)
+
+
+class MessageField(TextField):
+    """Holds any character, even where a MariaDB database's own character set does not."""
+
+    def db_type(self, connection: BaseDatabaseWrapper) -> str:
+        return _collated(super().db_type(connection), "utf8mb4_general_ci", connection)
+
+
+def _collated(column_type: str | None, collation: str, connection: BaseDatabaseWrapper) -> str:
+    return (
+        f"{column_type} COLLATE {collation}" if connection.vendor == "mysql" else str(column_type)
+    )
+
+
+class SparseIndex(models.Index):
+    """Leaves out rows whose first field is null. On MariaDB they form a range of their own."""
+
+    def create_sql(self, model: Any, schema_editor: Any, using: str = "", **kwargs: Any) -> Any:
+        present = models.Q(**{f"{self.fields[0]}__isnull": False})
+        condition = present if schema_editor.connection.features.supports_partial_indexes else None
+        index = models.Index(fields=self.fields, name=self.name, condition=condition)
+        return index.create_sql(model, schema_editor, using, **kwargs)
+
+
+def choices(vocabulary: type[StrEnum]) -> list[tuple[str, str]]:
+    return [(word.value, word.value.replace("_", " ").capitalize()) for word in vocabulary]

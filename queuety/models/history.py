@@ -1,0 +1,57 @@
+"""What has happened to a workflow."""
+
+from django.db import models
+
+from queuety import codec
+from queuety.models.fields import InstantField, MessageField, NameField, choices
+from queuety.models.workflow import Workflow
+from queuety.statuses import Event, StepStatus
+from queuety.text import NAME_LENGTH
+
+
+class Step(models.Model):
+    """One visit to a step, written when it ends. The visit under way is on the workflow's row."""
+
+    workflow = models.ForeignKey(
+        Workflow, models.CASCADE, db_constraint=False, db_index=False, related_name="steps"
+    )
+    visit = models.BigIntegerField()
+    step_index = models.IntegerField()
+    name = NameField(max_length=NAME_LENGTH)
+    status = NameField(max_length=16, choices=choices(StepStatus))
+    started_at = InstantField()
+    finished_at = InstantField()
+    encoded_output = models.TextField()
+
+    class Meta:
+        ordering = ("id",)
+        indexes = (models.Index(fields=("workflow",), name="queuety_step_workflow"),)
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+    @property
+    def output(self) -> codec.State:
+        """The public keys of what the step returned."""
+        return codec.public(codec.decode(self.encoded_output))
+
+
+class LogEvent(models.Model):
+    workflow = models.ForeignKey(
+        Workflow, models.CASCADE, db_constraint=False, db_index=False, related_name="events"
+    )
+    event = NameField(max_length=32, choices=choices(Event))
+    step_name = NameField(max_length=NAME_LENGTH)
+    job_id = models.BigIntegerField(null=True)
+    created_at = InstantField()
+    message = MessageField()
+    traceback = MessageField()
+
+    class Meta:
+        ordering = ("id",)
+        indexes = (models.Index(fields=("workflow",), name="queuety_event_workflow"),)
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.event)

@@ -1,0 +1,70 @@
+"""Jobs, and the worker processes that claim them."""
+
+from django.db import models
+
+from queuety.models.fields import InstantField, MessageField, NameField, SparseIndex, choices
+from queuety.models.workflow import Workflow
+from queuety.statuses import JobStatus, Lane, Role
+from queuety.text import NAME_LENGTH
+
+
+class Job(models.Model):
+    """One call of a handler, with all its attempts.
+
+    A pending job is `ready`, or sleeps until `wake_at`, or is held and has neither.
+    """
+
+    workflow = models.ForeignKey(
+        Workflow, models.CASCADE, db_constraint=False, db_index=False, related_name="jobs"
+    )
+    visit = models.BigIntegerField()
+    step_name = NameField(max_length=NAME_LENGTH)
+    role = NameField(max_length=16, choices=choices(Role))
+    lane = NameField(max_length=8, choices=choices(Lane))
+    queue = NameField(max_length=NAME_LENGTH)
+    priority = models.SmallIntegerField()
+    status = NameField(max_length=16, choices=choices(JobStatus))
+    attempts = models.BigIntegerField()
+    crashes = models.IntegerField()
+    ready = models.BooleanField(null=True)
+    run_at = InstantField()
+    wake_at = InstantField(null=True)
+    worker_id = models.BigIntegerField(null=True, help_text="The process that may be running it.")
+    token = models.BigIntegerField(null=True, help_text="The claim that may record its outcome.")
+    created_at = InstantField()
+    started_at = InstantField(null=True)
+    finished_at = InstantField(null=True)
+    handler = MessageField()
+    options = models.TextField()
+    error_message = MessageField(null=True)
+    payload = models.TextField(null=True, help_text="For a hook, the state when it was owed.")
+
+    class Meta:
+        indexes = (
+            SparseIndex(
+                fields=("ready", "lane", "queue", "-priority", "run_at", "id"),
+                name="queuety_job_ready",
+            ),
+            models.Index(fields=("workflow",), name="queuety_job_workflow"),
+            SparseIndex(fields=("wake_at",), name="queuety_job_wake"),
+            SparseIndex(fields=("worker_id",), name="queuety_job_worker"),
+        )
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.handler} #{self.pk}"
+
+
+class Worker(models.Model):
+    """A process that may hold jobs. Those of a process with no row here are free to take."""
+
+    id = models.BigIntegerField(primary_key=True)
+    host = MessageField()
+    pid = models.IntegerField()
+    heartbeat_at = InstantField(help_text="By the database's clock.")
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.pid}"

@@ -1,0 +1,54 @@
+"""What ends a workflow's wait."""
+
+from typing import Any
+
+from django.db import models
+
+from queuety.models.fields import NameField, SparseIndex
+from queuety.models.workflow import Workflow
+from queuety.text import NAME_LENGTH
+
+
+class Signal(models.Model):
+    """A signal that no wait has consumed yet."""
+
+    workflow = models.ForeignKey(
+        Workflow, models.CASCADE, db_constraint=False, db_index=False, related_name="signals"
+    )
+    name = NameField(max_length=NAME_LENGTH)
+    encoded_data = models.TextField()
+
+    class Meta:
+        indexes = (models.Index(fields=("workflow",), name="queuety_signal_workflow"),)
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+
+def tell_waiter(collector: Any, field: Any, waits: Any, using: str) -> None:
+    """Deleting a workflow is news to those that wait for it."""
+    collector.add_field_update(field.model._meta.get_field("due"), True, waits)
+
+
+class Wait(models.Model):
+    """`workflow` waits for `target`. While the row is `due`, a worker has to look at both."""
+
+    workflow = models.ForeignKey(
+        Workflow, models.CASCADE, db_constraint=False, db_index=False, related_name="waits"
+    )
+    target = models.ForeignKey(
+        Workflow, tell_waiter, db_constraint=False, db_index=False, related_name="waiters"
+    )
+    due = models.BooleanField(null=True)
+
+    class Meta:
+        indexes = (
+            models.Index(fields=("workflow",), name="queuety_wait_workflow"),
+            models.Index(fields=("target",), name="queuety_wait_target"),
+            SparseIndex(fields=("due",), name="queuety_wait_due"),
+        )
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"#{self.workflow_id} waits for #{self.target_id}"

@@ -1,0 +1,100 @@
+"""Workflows, and the definitions and keys that they were dispatched with.
+
+Foreign keys to a workflow have no database constraint: checking one would lock the workflow for
+every row written. Deleting through the ORM still cascades.
+"""
+
+from typing import Self
+
+from django.db import models
+
+from queuety import codec
+from queuety.models.fields import InstantField, MessageField, NameField, SparseIndex, choices
+from queuety.statuses import WorkflowStatus
+from queuety.subjects import SUBJECT_LENGTH, Subject
+from queuety.text import NAME_LENGTH
+
+
+class WorkflowQuerySet(models.QuerySet["Workflow"]):
+    def about(self, subject: models.Model) -> Self:
+        """The workflows that were dispatched with this `subject`."""
+        named = Subject.of(subject)
+        return self.filter(subject_type=named.type, subject_id=named.id)
+
+
+class Workflow(models.Model):
+    name = NameField(max_length=NAME_LENGTH)
+    definition_digest = NameField(max_length=32)
+    status = NameField(max_length=24, choices=choices(WorkflowStatus))
+    step_index = models.IntegerField()
+    visit = models.BigIntegerField(help_text="How many steps it has left behind.")
+    step_started_at = InstantField(null=True)
+    wake_at = InstantField(null=True)
+    deadline_at = InstantField("deadline", null=True)
+    expires_while_waiting = models.BooleanField()
+    deadline_exceeded = models.BooleanField()
+    overdue_at = InstantField(null=True, help_text="The soft deadline, while it can still fire.")
+    unread_signals = models.IntegerField()
+    awaited = models.BooleanField(help_text="Whether another workflow waits for its end.")
+    subject_type = NameField(max_length=SUBJECT_LENGTH, null=True)
+    subject_id = NameField(max_length=SUBJECT_LENGTH, null=True)
+    created_at = InstantField()
+    finished_at = InstantField(null=True)
+    error_message = MessageField(null=True)
+    state_size = models.IntegerField()
+    encoded_state = models.TextField()
+
+    objects = WorkflowQuerySet.as_manager()
+
+    class Meta:
+        indexes = (
+            models.Index(
+                fields=("status", "expires_while_waiting", "deadline_at"),
+                name="queuety_workflow_deadline",
+            ),
+            SparseIndex(fields=("overdue_at",), name="queuety_workflow_overdue"),
+            SparseIndex(fields=("wake_at",), name="queuety_workflow_wake"),
+            SparseIndex(fields=("subject_id", "subject_type"), name="queuety_workflow_subject"),
+        )
+        default_permissions = ("view",)
+        permissions = (("retry_workflow", "Can retry workflow"),)
+
+    def __str__(self) -> str:
+        return f"{self.name} #{self.pk}"
+
+    @property
+    def state(self) -> codec.State:
+        """The public state."""
+        return codec.public(codec.decode(self.encoded_state))
+
+
+class Definition(models.Model):
+    """The steps and hooks that workflows were dispatched with, found by the digest of `content`.
+
+    The digest is not unique. Racing dispatchers may each store a copy, which is harmless, whereas
+    a unique key would make each wait for the other's transaction.
+    """
+
+    digest = NameField(max_length=32)
+    content = models.TextField()
+
+    class Meta:
+        indexes = (models.Index(fields=("digest",), name="queuety_definition_digest"),)
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.digest)
+
+
+class IdempotencyKey(models.Model):
+    """In a table of its own so that a repeated dispatch locks this row, not the workflow."""
+
+    digest = NameField(primary_key=True, max_length=64)
+    workflow = models.ForeignKey(Workflow, models.CASCADE, db_constraint=False, related_name="keys")
+    text = MessageField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.text)

@@ -1,0 +1,1 @@
+"""Read-only queries for the people who operate workflows."""

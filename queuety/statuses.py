@@ -1,0 +1,66 @@
+"""The fixed vocabularies that are stored in queuety's tables."""
+
+from enum import StrEnum, auto
+
+
+class WorkflowStatus(StrEnum):
+    RUNNING = auto()
+    PAUSED = auto()
+    WAITING_FOR_SIGNAL = auto()
+    WAITING_FOR_WORKFLOWS = auto()
+    COMPLETED = auto()
+    FAILED = auto()
+    CANCELLED = auto()
+
+
+WAITING = frozenset({WorkflowStatus.WAITING_FOR_SIGNAL, WorkflowStatus.WAITING_FOR_WORKFLOWS})
+ACTIVE = WAITING | {WorkflowStatus.RUNNING}
+FINAL = frozenset({WorkflowStatus.COMPLETED, WorkflowStatus.CANCELLED})
+ENDED = FINAL | {WorkflowStatus.FAILED}
+
+
+class StepStatus(StrEnum):
+    COMPLETED = auto()
+    FAILED = auto()
+    CANCELLED = auto()
+    LATE = auto()  # It succeeded after its workflow had ended, so its output was not merged.
+
+
+class JobStatus(StrEnum):
+    PENDING = auto()
+    PROCESSING = auto()
+    COMPLETED = auto()
+    BURIED = auto()
+
+
+class Role(StrEnum):
+    """What a job does for its workflow. All but a step are hooks."""
+
+    STEP = auto()
+    ON_DEADLINE = auto()
+    ON_OVERDUE = auto()
+
+
+class Lane(StrEnum):
+    """Which of a worker's processes takes a job."""
+
+    SHARED = auto()
+    HOOKS = auto()  # Never behind the backlog, nor beside a step that holds the GIL.
+    ALONE = auto()  # Suspected of killing its process.
+
+
+class Event(StrEnum):
+    WORKFLOW_STARTED = auto()
+    WORKFLOW_COMPLETED = auto()
+    WORKFLOW_FAILED = auto()
+    WORKFLOW_PAUSED = auto()
+    WORKFLOW_RESUMED = auto()
+    WORKFLOW_RETRIED = auto()
+    WORKFLOW_CANCELLED = auto()
+    WORKFLOW_DEADLINE_EXCEEDED = auto()
+    WORKFLOW_DEADLINE_EXTENDED = auto()
+    WORKFLOW_OVERDUE = auto()
+    SIGNAL_RECEIVED = auto()
+    ATTEMPT_FAILED = auto()
+    ATTEMPT_INTERRUPTED = auto()
+    HOOK_FAILED = auto()

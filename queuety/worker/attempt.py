@@ -1,0 +1,151 @@
+"""One attempt at a job: calls its handler, and turns whatever happens into an outcome."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from datetime import datetime
+from typing import Any
+
+from django.db import transaction
+
+from queuety import clock, codec
+from queuety.db import database
+from queuety.db.records import JobRecord
+from queuety.exceptions import Fail, InvalidState
+from queuety.jobs import handlers
+from queuety.jobs.context import Claim, running_claim
+from queuety.jobs.outcomes import Ending, Outcome, RetryLater, describe
+from queuety.statuses import Role
+from queuety.workflows.announcements import announce
+from queuety.workflows.settling import Unwanted, settle_with_its_writes
+
+Unfinished = Coroutine[Any, Any, Outcome]
+
+logger = logging.getLogger("queuety.jobs")
+
+
+class Interrupted(BaseException):
+    """Raised into a handler by a worker that cannot wait for it any longer."""
+
+
+class _Undo(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+def attempt(claim: Claim) -> Outcome | Unfinished:
+    """Call it in a context of its own. For an async handler, await what it returns."""
+    job, started_at = claim.job, clock.now()
+    running_claim.set(claim)
+    try:
+        handler = handlers.find(job.handler)
+        state = codec.decode(claim.state)
+        if job.role is not Role.STEP:
+            state = codec.public(state)
+        atomic = claim.options.atomic
+        if atomic or (atomic is None and handlers.declared_options(handler).get("atomic")):
+            outcome = _atomically(job, handler, state, started_at)
+        else:
+            result = handlers.call(handler, state)
+            if type(result) is not dict and result is not None and inspect.isawaitable(result):
+                return _await(claim, result, started_at)
+            outcome = _returned(job, result)
+    except BaseException as error:
+        outcome = _raised(job, error)
+    return _timed(outcome, started_at)
+
+
+async def _await(claim: Claim, result: Awaitable[object], started_at: datetime) -> Outcome:
+    running_claim.set(claim)
+    limit = asyncio.timeout(claim.options.timeout)
+    try:
+        async with limit:
+            outcome = _returned(claim.job, await result)
+    except BaseException as error:
+        outcome = _raised(claim.job, error)
+    if limit.expired():
+        outcome.ending = Ending.FAILED
+        outcome.error = Outcome.of_timeout(claim.job, Ending.FAILED).error
+    return _timed(outcome, started_at)
+
+
+def _atomically(
+    job: JobRecord, handler: Callable[..., Any], state: codec.State, started_at: datetime
+) -> Outcome:
+    db = database()
+    lost = Ending.UNSTARTED
+    try:
+        with transaction.atomic(db.alias):
+            db.reserve_writing()
+            lost = Ending.INTERRUPTED
+            try:
+                outcome = _timed(_returned(job, handlers.call(handler, state)), started_at)
+            except BaseException as error:
+                outcome = _raised(job, error)
+            if outcome.ending is not Ending.SUCCEEDED:
+                raise _Undo(outcome)
+            store = settle_with_its_writes(db, outcome)
+    except _Undo as undone:
+        return undone.outcome
+    except Unwanted:
+        return Outcome(job, Ending.INTERRUPTED, "Its writes were rolled back: it finished too late")
+    except InvalidState as refusal:
+        return Outcome(job, Ending.FAILED_FOR_GOOD, describe(refusal))
+    except Exception as error:
+        # If the commit did go through, the token is spent and this outcome will be ignored.
+        if db.is_transient(error):
+            return Outcome(job, lost, describe(error))
+        raise
+    announce(store)
+    outcome.recorded = True
+    return outcome
+
+
+def _returned(job: JobRecord, result: object) -> Outcome:
+    if result is None or job.role is not Role.STEP:
+        return Outcome(job, Ending.SUCCEEDED)
+    try:
+        if not isinstance(result, dict):
+            raise InvalidState(f"A step must return a dict or None, not {type(result).__name__}.")
+        return Outcome(job, Ending.SUCCEEDED, "", "", codec.encode(result, "the step's result"))
+    except InvalidState as refusal:
+        return Outcome(job, Ending.FAILED_FOR_GOOD, describe(refusal))
+
+
+def _raised(job: JobRecord, error: BaseException) -> Outcome:
+    if isinstance(error, Interrupted):
+        return Outcome(job, Ending.INTERRUPTED, "Its worker was stopped")
+    if isinstance(error, RetryLater) and job.role is Role.STEP:
+        return Outcome(job, Ending.POSTPONED, delay=error.delay)
+    deliberate = isinstance(error, Fail)
+    ending = Ending.FAILED_FOR_GOOD if deliberate else Ending.FAILED
+    _start_traceback_at_the_handler(error)
+    outcome = Outcome.of_error(job, ending, error)
+    logger.log(
+        logging.WARNING if job.role is Role.STEP else logging.ERROR,
+        "Workflow #%s: attempt %s of %s failed: %s",
+        job.workflow_id,
+        job.attempts,
+        job.step_name if job.role is Role.STEP else job.role,
+        outcome.error,
+        exc_info=None if deliberate else error,
+        extra=log_fields(job),
+    )
+    return outcome
+
+
+def _start_traceback_at_the_handler(error: BaseException) -> None:
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_globals.get("__name__") in (__name__, handlers.__name__):
+        entry = entry.tb_next
+    BaseException.with_traceback(error, entry)
+
+
+def log_fields(job: JobRecord) -> dict[str, int]:
+    return {"workflow_id": job.workflow_id, "job_id": job.id, "attempt": job.attempts}
+
+
+def _timed(outcome: Outcome, started_at: datetime) -> Outcome:
+    outcome.started_at, outcome.finished_at = started_at, clock.now()
+    return outcome

@@ -1,0 +1,141 @@
+"""The one thread of a child that talks to the database: it feeds the pool, turn after turn."""
+
+import math
+import time
+from datetime import datetime
+
+from queuety import clock
+from queuety.db import Database, jobs
+from queuety.jobs.context import Claim
+from queuety.jobs.outcomes import Ending, Outcome
+from queuety.statuses import Lane
+from queuety.worker.logs import Progress
+from queuety.worker.pool import Pool
+from queuety.worker.rota import Rota
+from queuety.worker.turn import Demand, Turn
+from queuety.worker.watching import WATCH_INTERVAL, refresh_claims
+from queuety.workflows import waking
+from queuety.workflows.settling import record
+
+#: A claim must start within this long, so that none starts 100 ms after a pause, cancel or expiry.
+CLAIM_LIFE = 0.09
+#: How soon to look again at work that is due but locked.
+RETRY_INTERVAL = 0.05
+#: While claims are prefetched, results do not wait for the last of them longer than this.
+COLLECT_INTERVAL = 0.02
+
+
+class Engine:
+    def __init__(
+        self, db: Database, pool: Pool, worker_id: int, lane: Lane, queues: jobs.Queues
+    ) -> None:
+        self._db = db
+        self._pool = pool
+        self._worker_id = worker_id
+        self._lane = lane
+        self._queues = queues
+        self._rota = Rota()
+        self._progress = Progress()
+        self._unrecorded: list[Outcome] = []
+        self._survey_at = 0.0
+        self._watch_at = 0.0
+        self._wants_room = False
+        self._slow_commits = 0
+        self.poll_interval = db.POLL_INTERVAL
+        self.jobs_run = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return self._pool.is_empty and not self._unrecorded
+
+    @property
+    def has_news(self) -> bool:
+        return self._wants_room and self._pool.room() > 0
+
+    def look(self) -> None:
+        """There may be new work. Any thread may say so."""
+        self._wants_room = True
+
+    def work(self, most_claims: float) -> float:
+        """Do whatever is due. Returns the monotonic time at which to be called again."""
+        now, pool = time.monotonic(), self._pool
+        pool.give_back(stale_at=now)
+        finished = pool.collect()
+        self.jobs_run += sum(outcome.ending is not Ending.UNSTARTED for outcome in finished)
+        self._progress.note(finished, now)
+        self._unrecorded += [outcome for outcome in finished if not outcome.recorded]
+        room = int(min(pool.room(), most_claims))
+        if finished or now >= self._survey_at or (room and self._wants_room):
+            self._survey_at = 0  # If this fails, it is still due.
+            self._survey_at = now + self._survey_and_act(room, now)
+        if pool.has_running and now >= self._watch_at:
+            self._watch_at = now + WATCH_INTERVAL
+            if long_running := pool.running_since(now - WATCH_INTERVAL / 4):
+                refresh_claims(self._db, long_running)
+        if pool.has_waiting:
+            return time.monotonic() + COLLECT_INTERVAL
+        return min(self._survey_at, math.inf if pool.is_empty else now + WATCH_INTERVAL)
+
+    def _survey_and_act(self, room: int, now: float) -> float:
+        """Returns the seconds until the next survey, if nothing happens meanwhile."""
+        self._wants_room = False
+        survey = jobs.survey(self._db, self._lane, self._queues)
+        self._rota.update(survey.heads, now)
+        owed = len(self._unrecorded)
+        claimed = self._take_turn(room) if owed or (room and survey.heads) else 0
+        until_timer = self._wake(survey) if self._lane is not Lane.HOOKS else math.inf
+        if claimed or len(self._unrecorded) < owed:
+            # Its threads will ring. Till then, only work that this turn left behind needs a look.
+            self._wants_room |= bool(survey.heads) or claimed < owed
+            return min(until_timer, RETRY_INTERVAL) if claimed else 0
+        self._wants_room |= bool(survey.heads) and not room
+        blocked = self._unrecorded or (survey.heads and room)
+        return min(until_timer, RETRY_INTERVAL if blocked else self.poll_interval)
+
+    def _wake(self, survey: jobs.Survey) -> float:
+        """Act on timers that are due. Returns the seconds until the next needs attention."""
+        db, now = self._db, clock.now()
+        retry, timer = _until(survey.next_retry, now), _until(survey.next_timer, now)
+        progress = [
+            retry <= 0 and waking.offer_due_retries(db),
+            timer <= 0 and waking.end_due_delays(db),
+            survey.waits_due and waking.resolve_due_waits(db),
+        ]
+        if any(progress):
+            return 0
+        soonest = min(retry, timer)
+        return RETRY_INTERVAL if soonest <= 0 or survey.waits_due else soonest
+
+    def _take_turn(self, room: int) -> int:
+        pool = self._pool
+        demand = Demand(
+            self._worker_id, self._lane, self._queues, room, pool.free_threads, pool.prefetch > 0
+        )
+        turn = Turn(self._db, demand, self._rota)
+        try:
+            self._unrecorded = turn.take(self._unrecorded)
+        except Exception as error:
+            # The commit may have gone through. If it did not, these outcomes will be ignored.
+            self._unrecorded += [Outcome(claim.job, Ending.UNSTARTED) for claim in turn.claims]
+            if self._db.is_transient(error) or not self._unrecorded:
+                raise
+            self._unrecorded = record(self._db, self._unrecorded)
+            turn = Turn(self._db, demand, self._rota)
+            turn.take([])
+        self._start(turn.claims, turn.committing_at)
+        return len(turn.claims)
+
+    def _start(self, claims: list[Claim], committing_at: float) -> None:
+        if not claims:
+            return
+        now = time.monotonic()
+        self._slow_commits = self._slow_commits + 1 if now - committing_at > CLAIM_LIFE / 2 else 0
+        # Where every commit is slow, no claim would ever be young enough to start.
+        start_by = now + CLAIM_LIFE / 2 if self._slow_commits > 1 else committing_at + CLAIM_LIFE
+        for claim in claims:
+            claim.start_by = start_by
+        self._pool.add(claims)
+
+
+def _until(moment: datetime | None, now: datetime) -> float:
+    return math.inf if moment is None else (moment - now).total_seconds()

@@ -1,0 +1,193 @@
+"""Running jobs in the calling thread, on its connection: `--once` and `check_deadlines()`.
+
+Both work inside a test's transaction and on a frozen clock.
+"""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import Context
+from functools import partial
+
+from asgiref.sync import async_to_sync, sync_to_async
+from django.db import Error
+
+from queuety import clock
+from queuety.conf import settings
+from queuety.db import Database, database, dedicated_database, jobs, workers
+from queuety.db.base import Lock
+from queuety.db.records import JobRecord
+from queuety.db.tables import JOBS
+from queuety.db.workers import WorkerRecord
+from queuety.exceptions import InvalidContext
+from queuety.jobs.context import Claim
+from queuety.jobs.outcomes import Ending, Outcome
+from queuety.statuses import Lane, Role
+from queuety.worker import recovery
+from queuety.worker.attempt import Interrupted, Unfinished, attempt
+from queuety.worker.chores import BEATS_PER_TIMEOUT
+from queuety.worker.claiming import Claimant
+from queuety.worker.connections import HandlerConnections
+from queuety.worker.logs import Progress
+from queuety.worker.outage import Outage
+from queuety.worker.recovery import RECONNECTION_SECONDS, Departure
+from queuety.worker.stop_signals import on_stop_signals
+from queuety.worker.watching import WATCH_INTERVAL, refresh_claims
+from queuety.workflows.settling import record
+
+
+def database_outside_transactions(caller: str) -> Database:
+    """Like `atomic(durable=True)`, it makes an exception for the transaction of a test."""
+    db = database()
+    blocks = db.connection.atomic_blocks
+    if db.in_transaction and not (blocks and getattr(blocks[-1], "_from_testcase", False)):
+        raise InvalidContext(
+            f"{caller} cannot run inside a transaction: it must commit before it calls handlers."
+        )
+    return db
+
+
+def recover_dead_workers(db: Database) -> None:
+    if workers.silent(db):
+        if not db.in_transaction:
+            time.sleep(min(RECONNECTION_SECONDS, settings().worker_timeout))
+        recovery.give_up_on_silent_workers(db)
+    recovery.free_orphaned_jobs(db)
+
+
+class InlineWorker:
+    """After a stop signal it starts nothing more. A second one interrupts the handler."""
+
+    def __init__(self, db: Database) -> None:
+        self.id = workers.new_id()
+        self.stop_signal: int | None = None
+        self._db = db
+        self._connections = HandlerConnections()
+        self._progress = Progress()
+        self._running: Claim | None = None
+
+    @contextmanager
+    def alive(self) -> Iterator[None]:
+        """Be registered, with a heartbeat, so that others leave this worker's claims alone."""
+        db, me, done = self._db, WorkerRecord(self.id, os.getpid()), threading.Event()
+        heart = threading.Thread(target=_keep_beating, args=(me, done), daemon=True)
+        with on_stop_signals(self._stop):
+            workers.beat(db, [me])
+            if not db.in_transaction and not db.is_private:
+                heart.start()
+            try:
+                yield
+            finally:
+                done.set()
+                if heart.is_alive():
+                    heart.join()
+                with suppress(Error):
+                    if recovery.free(db, Departure(self.id, Ending.UNSTARTED, "")):
+                        workers.remove(db, [self.id])
+
+    def _stop(self, number: int) -> None:
+        again, self.stop_signal = self.stop_signal, number
+        if self._running:
+            self._running.stopping = True
+            if again:
+                raise Interrupted
+        elif again:
+            raise KeyboardInterrupt
+
+    def pass_on_stop_signal(self) -> None:
+        if self.stop_signal:
+            signal.raise_signal(self.stop_signal)
+
+    def claim_and_run(self, candidates: list[JobRecord]) -> int:
+        """One claim at a time, so that others can take the rest. Returns how many it ran."""
+        db = self._db
+
+        def take(job_id: int) -> list[Claim]:
+            ready = [job for job in db.get(JOBS, [job_id], Lock.SKIP) if job.ready]
+            return Claimant(self.id, clock.now()).take(db, ready)
+
+        count = 0
+        for job in candidates:
+            for claim in [] if self.stop_signal else db.transact(partial(take, job.id)):
+                self.run(claim)
+                count += 1
+        return count
+
+    def run(self, claim: Claim) -> None:
+        claim.refresh = self._refresh
+        with self._connections.sparing_test_transactions():
+            self._running = claim
+            try:
+                outcome = Context().run(self._attempt, claim)
+            except Interrupted:
+                outcome = Departure.stopped(self.id).outcome_of(claim.job)
+            finally:
+                self._running = None
+            outcome = self._connections.tidy(outcome)
+        self._progress.note([outcome], time.monotonic())
+        if not outcome.recorded:
+            self._record(outcome)
+
+    def _attempt(self, claim: Claim) -> Outcome:
+        result = attempt(claim)
+        return result if isinstance(result, Outcome) else async_to_sync(self._await)(claim, result)
+
+    async def _await(self, claim: Claim, unfinished: Unfinished) -> Outcome:
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(WATCH_INTERVAL)
+                await sync_to_async(self._refresh)(claim)
+
+        claim.refresh = None  # An event loop may not query.
+        watcher = asyncio.create_task(watch())
+        try:
+            return await unfinished
+        finally:
+            watcher.cancel()
+
+    def _refresh(self, claim: Claim) -> None:
+        with suppress(Error):
+            refresh_claims(database(), [claim])
+
+    def _record(self, outcome: Outcome) -> None:
+        """The result is kept through an outage, so that the handler need not run again."""
+        db, outage = self._db, Outage(self._db)
+        while True:
+            try:
+                record(db, [outcome], Lock.WAIT)
+            except Error as error:
+                if db.in_transaction or self.stop_signal:
+                    raise
+                time.sleep(outage.endure(error))
+            else:
+                return outage.end()
+
+
+def _keep_beating(me: WorkerRecord, done: threading.Event) -> None:
+    wait = interval = settings().worker_timeout / BEATS_PER_TIMEOUT
+    db = dedicated_database()
+    outage = Outage(db)
+    while not done.wait(wait):
+        try:
+            workers.beat(db, [me])
+            outage.end()
+            wait = interval
+        except Error as error:
+            wait = outage.endure(error)
+    db.disconnect()
+
+
+def ready_jobs(db: Database, lanes: Mapping[Lane, jobs.Queues], count: int) -> list[JobRecord]:
+    """The first that are ready now, hooks before steps. Takes no lock."""
+    found = [
+        job
+        for lane, queues in lanes.items()
+        for queue in jobs.survey(db, lane, queues).heads
+        for job in jobs.next_ready(db, lane, queue, count, Lock.NONE)
+    ]
+    found.sort(key=lambda job: (job.role is Role.STEP, -job.priority, job.run_at, job.id))
+    return found[:count]

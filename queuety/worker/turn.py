@@ -1,0 +1,102 @@
+"""The turn: one transaction that settles finished jobs, moves their workflows and claims more."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from queuety.db import Database, jobs
+from queuety.db.base import Lock
+from queuety.db.records import JobRecord
+from queuety.jobs.context import Claim
+from queuety.jobs.options import read_options
+from queuety.jobs.outcomes import Outcome
+from queuety.statuses import Lane
+from queuety.worker.claiming import Claimant
+from queuety.worker.rota import Rota
+from queuety.workflows.announcements import announce
+from queuety.workflows.settling import settle
+from queuety.workflows.store import Store
+
+#: A workflow that is handed from step to step lets others in after this many.
+LONGEST_STREAK = 32
+
+
+@dataclass(slots=True)
+class Demand:
+    """What a process can take on."""
+
+    worker_id: int
+    lane: Lane
+    queues: jobs.Queues
+    room: int
+    free_threads: int
+    #: With slow handlers, saving a claim is not worth overtaking jobs that were due first.
+    handlers_are_quick: bool
+
+    def admits(self, job: JobRecord) -> bool:
+        """Takes up room if it does. A job that may run only once is never prefetched."""
+        if self.room <= 0 or (self.free_threads <= 0 and read_options(job.options).at_most_once):
+            return False
+        self.room -= 1
+        self.free_threads -= 1
+        return True
+
+
+class Turn:
+    def __init__(self, db: Database, demand: Demand, rota: Rota) -> None:
+        self._db = db
+        self._demand = demand
+        self._rota = rota
+        #: Set just before the commit, so they are known even if its outcome is not.
+        self.claims: list[Claim] = []
+        self.committing_at = math.inf
+
+    def take(self, outcomes: list[Outcome]) -> list[Outcome]:
+        """Returns the outcomes to carry to the next turn."""
+        with self._db.transaction():
+            store = Store(self._db)
+            claimant = Claimant(self._demand.worker_id, store.now)
+            carried = settle(store, outcomes, Lock.SKIP) if outcomes else []
+            claims = self._hand_off(store, claimant)
+            store.write()
+            self.claims = claims + claimant.take(self._db, self._lock_ready_jobs())
+            self.committing_at = time.monotonic()
+        announce(store)
+        return carried
+
+    def _hand_off(self, store: Store, claimant: Claimant) -> list[Claim]:
+        """Claim successors before they are inserted, which saves a write and a turn for each."""
+        demand, others_wait, bar = self._demand, bool(self._rota), self._rota.bar
+        if others_wait and not demand.handlers_are_quick:
+            return []
+        claims = []
+        for change in store.changes.values():
+            for job in change.added:
+                if (
+                    type(job) is JobRecord
+                    and job.lane is demand.lane
+                    and job.priority >= bar
+                    and (demand.queues is None or job.queue in demand.queues)
+                    and not (others_wait and job.visit % LONGEST_STREAK == 0)
+                    and demand.admits(job)
+                ):
+                    claimant.mark(job)
+                    run = change.run
+                    options = read_options(job.options)
+                    claims.append(Claim(job, options, run.encoded_state, run.deadline_at))
+        return claims
+
+    def _lock_ready_jobs(self) -> list[JobRecord]:
+        demand = self._demand
+        admitted: list[JobRecord] = []
+        if demand.room <= 0:
+            return admitted
+        for queue, sharers in self._rota.order():
+            share = math.ceil(demand.room / sharers)
+            for job in jobs.next_ready(self._db, demand.lane, queue, share, Lock.SKIP):
+                if not demand.admits(job):
+                    break
+                admitted.append(job)
+            if demand.room <= 0:
+                break
+        return admitted

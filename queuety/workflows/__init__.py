@@ -1,0 +1,1 @@
+"""Workflows: their definitions, the rules that move them, and the functions that control them."""

@@ -1,0 +1,37 @@
+"""Telling `logging` about events that have been committed."""
+
+import logging
+
+from queuety.statuses import Event
+from queuety.workflows.store import Store
+
+logger = logging.getLogger("queuety.workflows")
+
+_LEVELS = {
+    Event.WORKFLOW_FAILED: logging.ERROR,
+    Event.WORKFLOW_OVERDUE: logging.WARNING,
+    Event.ATTEMPT_INTERRUPTED: logging.WARNING,
+}
+
+
+def announce(store: Store) -> None:
+    """Routine events are at DEBUG, so that they cost a busy worker nothing."""
+    everything = logger.isEnabledFor(logging.DEBUG)
+    for event in store.events:
+        if everything or event.event in _LEVELS:
+            job = store.jobs.get(event.job_id) if event.job_id else None
+            logger.log(
+                _LEVELS.get(event.event, logging.DEBUG),
+                "%s #%s: %s%s%s",
+                store.changes[event.workflow_id].definition.name,
+                event.workflow_id,
+                event.event.removeprefix("workflow_").replace("_", " "),
+                f" at {event.step_name}" if event.step_name else "",
+                f": {event.message}" if event.message else "",
+                extra={
+                    "event": event.event.value,
+                    "workflow_id": event.workflow_id,
+                    "job_id": event.job_id,
+                    "attempt": job.attempts if job else None,
+                },
+            )

@@ -1,0 +1,63 @@
+"""The deadline check: finds the workflows that are past a deadline and applies the rules."""
+
+from collections.abc import Callable
+
+from queuety import clock
+from queuety.db import Database, runs
+from queuety.db.base import Lock
+from queuety.workflows import deadlines
+from queuety.workflows.batch import apply_to_each
+from queuety.workflows.store import Store
+
+
+class DeadlineCheck:
+    """One check, made a batch at a time. A workflow that is locked is kept for a later batch.
+
+    `before_writing` may claim the hooks that a batch has come to owe.
+    """
+
+    def __init__(
+        self, db: Database, before_writing: Callable[[Store], None] = lambda store: None
+    ) -> None:
+        self.expired = 0
+        self.skipped: dict[int, int] = {}
+        self._db = db
+        self._before_writing = before_writing
+        self._began = clock.now()
+        self._seen: set[int] = set()
+        self.hooks_owed = self._look()
+
+    @property
+    def has_batches(self) -> bool:
+        return bool(self._batches) or self._more
+
+    def _look(self) -> bool:
+        found = runs.past_a_deadline(self._db, self._began)
+        fresh = {i: size for i, size in found.workflows.items() if i not in self._seen}
+        self._batches = list(runs.batches(fresh))[::-1]
+        self._more = bool(fresh) and len(found.workflows) >= runs.MOST_DUE
+        self._seen = set(found.workflows)
+        return found.hooks_owed
+
+    def next_batch(self) -> bool:
+        """Returns False, having done nothing, when only skipped workflows are left."""
+        if not self._batches and self._more:
+            self._look()
+        if not self._batches:
+            return False
+        for expired, skipped in apply_to_each(self._db, self._batches[-1], self._apply):
+            self.expired += expired
+            self.skipped.update(skipped)
+        self._batches.pop()
+        return True
+
+    def return_to_skipped(self) -> None:
+        self._batches = list(runs.batches(self.skipped))[::-1]
+        self.skipped = {}
+
+    def _apply(self, store: Store, ids: list[int]) -> tuple[int, runs.Sizes]:
+        changes = store.lock(ids, Lock.SKIP)
+        half_locked = store.lock_unfinished_jobs(changes.keys(), Lock.SKIP)
+        expired = sum(deadlines.check(c) for i, c in changes.items() if i not in half_locked)
+        self._before_writing(store)
+        return expired, runs.sizes_of(store.db, (set(ids) - changes.keys()) | half_locked)

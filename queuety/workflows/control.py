@@ -1,0 +1,77 @@
+"""The public functions that change one workflow. They work in the caller's transaction."""
+
+from collections.abc import Callable
+
+from queuety import codec
+from queuety.db import database
+from queuety.db.base import Lock
+from queuety.durations import Seconds, duration, positive
+from queuety.text import valid_name
+from queuety.twins import async_twin
+from queuety.workflows import deadlines, transitions
+from queuety.workflows.change import Change
+from queuety.workflows.ids import not_found, valid_id
+from queuety.workflows.store import Store
+
+
+def pause_workflow(id: int) -> None:
+    """Let a running step finish, and start no other until the resume."""
+    _apply(id, transitions.pause)
+
+
+def resume_workflow(id: int) -> None:
+    """Go on from a pause. A wait or delay continues where it was."""
+    _apply(id, transitions.resume)
+
+
+def cancel_workflow(id: int) -> None:
+    """End the workflow for good, and bury its pending jobs."""
+    _apply(id, transitions.cancel)
+
+
+def retry_workflow(id: int, extend_deadline: Seconds | None = None) -> None:
+    """Run a failed workflow on from its failed step. Its deadline stands unless it is extended."""
+    more = None if extend_deadline is None else positive(extend_deadline, "extend_deadline")
+
+    def retry(change: Change) -> None:
+        transitions.check_retryable(change)
+        if more:
+            deadlines.extend(change, more)
+        transitions.retry(change)
+
+    _apply(id, retry)
+
+
+def signal(id: int, name: str, data: object = None) -> None:
+    """Deliver a signal. One that comes early is kept until a wait consumes it."""
+    name, encoded = valid_name(name, "A signal's name"), codec.encode(data, "the signal's data")
+    _apply(id, lambda change: transitions.deliver(change, name, encoded))
+
+
+def extend_deadline(
+    id: int, seconds: Seconds = 0, minutes: float = 0, hours: float = 0, days: float = 0
+) -> None:
+    """Move the deadline to this long after the later of now and the old deadline."""
+    more = duration(seconds, minutes, hours, days)
+    _apply(id, lambda change: deadlines.extend(change, more))
+
+
+def _apply(given_id: object, transition: Callable[[Change], None]) -> None:
+    workflow_id, db = valid_id(given_id), database()
+
+    def work() -> None:
+        store = Store(db)
+        if not (change := store.lock([workflow_id], Lock.WAIT).get(workflow_id)):
+            raise not_found(workflow_id)
+        transition(change)
+        store.write()
+
+    db.transact(work)
+
+
+apause_workflow = async_twin(pause_workflow)
+aresume_workflow = async_twin(resume_workflow)
+acancel_workflow = async_twin(cancel_workflow)
+aretry_workflow = async_twin(retry_workflow)
+asignal = async_twin(signal)
+aextend_deadline = async_twin(extend_deadline)

@@ -1,0 +1,70 @@
+"""The rules of deadlines. No I/O."""
+
+from datetime import UTC, datetime, timedelta
+
+from queuety.db.records import Run
+from queuety.exceptions import InvalidValue
+from queuety.statuses import ACTIVE, FINAL, Event, Role, WorkflowStatus
+from queuety.workflows.change import Change
+from queuety.workflows.transitions import fail, refuse_if
+
+DEADLINE_EXCEEDED = "Deadline exceeded"
+
+# Every database and time zone can express these.
+EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
+LATEST = datetime(9000, 1, 1, tzinfo=UTC)
+
+
+def is_expired(run: Run, now: datetime) -> bool:
+    counts = (
+        run.status in ACTIVE if run.expires_while_waiting else run.status is WorkflowStatus.RUNNING
+    )
+    return counts and run.deadline_at is not None and run.deadline_at <= now
+
+
+def is_overdue(run: Run, now: datetime) -> bool:
+    return run.status in ACTIVE and run.overdue_at is not None and run.overdue_at <= now
+
+
+def check(change: Change) -> bool:
+    """Apply whichever deadlines have passed. Returns whether the workflow expired."""
+    if is_overdue(change.run, change.now):
+        _warn(change)
+    if expired := is_expired(change.run, change.now):
+        _expire(change)
+    return expired
+
+
+def _warn(change: Change) -> None:
+    change.run.overdue_at = None
+    change.log(Event.WORKFLOW_OVERDUE)
+    change.owe(Role.ON_OVERDUE)
+
+
+def _expire(change: Change) -> None:
+    fail(change, DEADLINE_EXCEEDED)
+    change.run.deadline_exceeded = True
+    change.log(Event.WORKFLOW_DEADLINE_EXCEEDED, f"It was due at {_show(change.run.deadline_at)}")
+    change.owe(Role.ON_DEADLINE)
+
+
+def extend(change: Change, more: timedelta) -> None:
+    refuse_if(change, FINAL, "extend the deadline of")
+    run = change.run
+    before = run.deadline_at
+    run.deadline_at = valid_deadline(max(change.now, before or change.now) + more)
+    change.log(
+        Event.WORKFLOW_DEADLINE_EXTENDED, f"From {_show(before)} to {_show(run.deadline_at)}"
+    )
+
+
+def valid_deadline(moment: datetime) -> datetime:
+    if moment.utcoffset() is None:
+        raise InvalidValue(f"A deadline needs a time zone, and {moment} has none. Make it aware.")
+    if not EARLIEST <= moment <= LATEST:
+        raise InvalidValue(f"A deadline must be between 1970 and the year 9000, not {moment}.")
+    return moment.astimezone(UTC)
+
+
+def _show(moment: datetime | None) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC" if moment else "none"

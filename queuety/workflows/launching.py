@@ -1,0 +1,142 @@
+"""Starting workflows, through the caller's connection."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from hashlib import sha256
+
+from django.db import IntegrityError
+
+from queuety import codec
+from queuety.db import Database, catalogue, database, runs
+from queuety.db.base import Lock
+from queuety.db.records import UNSAVED, Run
+from queuety.durations import positive
+from queuety.exceptions import InvalidContext, InvalidState, InvalidValue
+from queuety.subjects import Subject
+from queuety.text import brief, printable
+from queuety.workflows import transitions
+from queuety.workflows.deadlines import valid_deadline
+from queuety.workflows.definition import Definition
+from queuety.workflows.store import Store
+
+KEY_SHOWN = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """What the workflows of one dispatch have in common."""
+
+    definition: Definition
+    deadline: datetime | timedelta | None
+    subject: Subject | None = None
+
+    def deadline_at(self, now: datetime) -> datetime | None:
+        if isinstance(self.deadline, datetime):
+            return self.deadline
+        return now + self.deadline if self.deadline else _after(now, self.definition.deadline)
+
+
+def dispatch(
+    definition: Definition, state: object, deadline: object, key: object, subject: object
+) -> int:
+    launch = Launch(
+        definition, _valid_override(deadline), None if subject is None else Subject.of(subject)
+    )
+    encoded = _encode(state, "the state")
+    db = database()
+    if key is None:
+        return db.transact(lambda: _insert(db, launch, [encoded]))[0]
+    if not isinstance(key, str):
+        raise InvalidValue(f"idempotency_key must be a string, not {brief(key)}.")
+    return _dispatch_once(db, launch, encoded, key)
+
+
+def dispatch_many(definition: Definition, states: Iterable[object], deadline: object) -> list[int]:
+    launch = Launch(definition, _valid_override(deadline))
+    if isinstance(states, dict | str | bytes) or not isinstance(states, Iterable):
+        raise InvalidValue(f"dispatch_many takes a list of states, not {brief(states)}.")
+    encoded = [_encode(state, f"states[{n}]") for n, state in enumerate(states)]
+    db = database()
+
+    def insert_all() -> list[int]:
+        batches = runs.batches(dict(enumerate(map(len, encoded))), rows=5000)
+        return [i for batch in batches for i in _insert(db, launch, [encoded[n] for n in batch])]
+
+    return db.transact(insert_all) if encoded else []
+
+
+def _dispatch_once(db: Database, launch: Launch, state: str, key: str) -> int:
+    spelled = json.dumps([launch.definition.name, key], ensure_ascii=False)
+    digest = sha256(spelled.encode(errors="surrogatepass")).hexdigest()
+    if db.in_transaction:
+        db.reserve_writing()
+    if first := catalogue.key_holder(db, digest):
+        return first
+
+    def insert_with_key() -> int:
+        [workflow_id] = _insert(db, launch, [state])
+        catalogue.take_key(db, digest, printable(key, KEY_SHOWN), workflow_id)
+        return workflow_id
+
+    try:
+        return db.transact(insert_with_key)
+    except IntegrityError as error:
+        if first := catalogue.key_holder(db, digest, Lock.LATEST):
+            return first
+        raise InvalidContext(
+            f"The idempotency key {brief(key)} was taken after this transaction began, and its "
+            "isolation level hides that workflow. Try the transaction again."
+        ) from error
+
+
+def _insert(db: Database, launch: Launch, states: list[str]) -> list[int]:
+    definition, subject = launch.definition, launch.subject
+    catalogue.keep_definition(db, definition.digest, definition.content)
+    store = Store(db)
+    deadline_at = launch.deadline_at(store.now)
+    overdue_at = _after(store.now, definition.soft_deadline)
+    started = [
+        Run(
+            UNSAVED,
+            definition.digest,
+            store.now,
+            state,
+            len(state),
+            deadline_at,
+            definition.even_while_waiting,
+            overdue_at,
+        )
+        for state in states
+    ]
+    for run in started:
+        transitions.start(store.start(run, definition))
+    store.write(
+        name=definition.name,
+        subject_type=subject and subject.type,
+        subject_id=subject and subject.id,
+    )
+    return [run.id for run in started]
+
+
+def _after(now: datetime, seconds: float | None) -> datetime | None:
+    return None if seconds is None else now + timedelta(seconds=seconds)
+
+
+def _encode(state: object, label: str) -> str:
+    if state is None:
+        return codec.EMPTY
+    if not isinstance(state, dict):
+        raise InvalidState(f"Cannot store {label}: it must be a dict, not {type(state).__name__}.")
+    return codec.encode(state, label)
+
+
+def _valid_override(deadline: object) -> datetime | timedelta | None:
+    if deadline is None:
+        return None
+    if isinstance(deadline, datetime):
+        return valid_deadline(deadline)
+    if isinstance(deadline, timedelta):
+        return positive(deadline, "deadline")
+    raise InvalidValue(f"deadline must be an aware datetime or a timedelta, not {brief(deadline)}.")

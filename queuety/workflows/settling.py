@@ -1,0 +1,73 @@
+"""Recording the outcomes of jobs."""
+
+from collections.abc import Sequence
+
+from queuety.db import Database, jobs, runs
+from queuety.db.base import Lock
+from queuety.db.tables import JOBS
+from queuety.exceptions import InvalidState
+from queuety.jobs.outcomes import Ending, Outcome
+from queuety.statuses import JobStatus
+from queuety.workflows import transitions
+from queuety.workflows.batch import apply_to_each
+from queuety.workflows.store import Store
+
+
+class Unwanted(Exception):
+    """The workflow has ended, or the claim has passed to another worker."""
+
+
+def record(db: Database, outcomes: list[Outcome], lock: Lock = Lock.SKIP) -> list[Outcome]:
+    """Settle and commit. A result that cannot be stored fails its own job and no other.
+
+    Returns the outcomes that could not be recorded yet.
+    """
+
+    def rule(store: Store, some: list[Outcome]) -> list[Outcome]:
+        return settle(store, some, lock)
+
+    def fail_instead(outcome: Outcome, error: Exception) -> list[list[Outcome]]:
+        failure = Outcome.of_error(outcome.job, Ending.FAILED_FOR_GOOD, error)
+        # If not even a failure can be stored, the fault is not in the result, so it is kept.
+        return apply_to_each(db, [failure], rule, lambda *_: [[outcome]])
+
+    results = apply_to_each(db, outcomes, rule, fail_instead) if outcomes else []
+    return [outcome for carried in results for outcome in carried]
+
+
+def settle(store: Store, outcomes: Sequence[Outcome], lock: Lock) -> list[Outcome]:
+    """Returns the outcomes that must wait because another transaction holds their rows."""
+    changes = store.lock({outcome.job.workflow_id for outcome in outcomes}, lock)
+    store.lock_jobs({o.job.id for o in outcomes if o.job.workflow_id in changes}, lock)
+    failing = {o.job.workflow_id for o in outcomes if o.ending is not Ending.SUCCEEDED and o.error}
+    store.lock_unfinished_jobs(failing & changes.keys(), Lock.WAIT)
+    unreached = []
+    for outcome in outcomes:
+        if (job := store.jobs.get(outcome.job.id)) is None:
+            unreached.append(outcome)
+        elif outcome.belongs_to(job):
+            transitions.settle(changes[job.workflow_id], job, outcome)
+    return _still_owed(store.db, unreached) if unreached else []
+
+
+def _still_owed(db: Database, unreached: list[Outcome]) -> list[Outcome]:
+    """Tell rows that are locked from rows that have been deleted."""
+    existing = runs.sizes_of(db, {outcome.job.workflow_id for outcome in unreached})
+    db.delete(JOBS, [o.job for o in unreached if o.job.workflow_id not in existing])
+    tokens = jobs.tokens(db, {outcome.job.id for outcome in unreached})
+    return [outcome for outcome in unreached if outcome.job.id in tokens]
+
+
+def settle_with_its_writes(db: Database, outcome: Outcome) -> Store:
+    """Record a success in the handler's own transaction, or raise so that all is rolled back."""
+    store = Store(db)
+    change = store.lock([outcome.job.workflow_id], Lock.WAIT).get(outcome.job.workflow_id)
+    store.lock_jobs([outcome.job.id], Lock.WAIT)
+    job = store.jobs.get(outcome.job.id)
+    if not (change and job and outcome.belongs_to(job) and transitions.wants(change.run, job)):
+        raise Unwanted
+    transitions.settle(change, job, outcome)
+    if job.status is not JobStatus.COMPLETED:
+        raise InvalidState((job.error_message or "").removeprefix("InvalidState: "))
+    store.write()
+    return store

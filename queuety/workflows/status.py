@@ -1,0 +1,57 @@
+"""Reading how one workflow stands."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from queuety import codec
+from queuety.db import database
+from queuety.db.tables import RUNS
+from queuety.statuses import WAITING, WorkflowStatus
+from queuety.twins import async_twin
+from queuety.workflows.ids import not_found, valid_id
+from queuety.workflows.store import definition_of
+
+
+@dataclass(frozen=True, slots=True)
+class WorkflowSnapshot:
+    id: int
+    name: str
+    status: WorkflowStatus
+    state: codec.State
+    current_step: int
+    step_name: str | None
+    total_steps: int
+    error_message: str | None
+    deadline_at: datetime | None
+    deadline_exceeded: bool
+    waiting_for: list[str | int]
+    created_at: datetime
+    finished_at: datetime | None
+
+
+def workflow_status(id: int) -> WorkflowSnapshot:
+    """A snapshot with the public state. Once completed, `current_step` is `total_steps`."""
+    workflow_id, db = valid_id(id), database()
+    if not (found := db.get(RUNS, [workflow_id])):
+        raise not_found(workflow_id)
+    [run] = found
+    definition = definition_of(db, run.definition_digest)
+    step = definition.steps[run.step_index] if run.step_index < len(definition.steps) else None
+    return WorkflowSnapshot(
+        id=run.id,
+        name=definition.name,
+        status=run.status,
+        state=codec.public(codec.decode(run.encoded_state)),
+        current_step=run.step_index,
+        step_name=step.name if step else None,
+        total_steps=len(definition.steps),
+        error_message=run.error_message,
+        deadline_at=run.deadline_at,
+        deadline_exceeded=bool(run.deadline_exceeded),
+        waiting_for=step.waiting_for(run) if step and run.status in WAITING else [],
+        created_at=run.created_at,
+        finished_at=run.finished_at,
+    )
+
+
+aworkflow_status = async_twin(workflow_status)
