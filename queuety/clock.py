@@ -1,7 +1,9 @@
 """The application's clock, which sets every due time. Tests move it with freezegun."""
 
-from datetime import UTC, datetime
+# Not `from datetime import datetime`: freezegun does not patch modules whose names start with
+# "queue", so the class has to be looked up at each call.
+import datetime
 
 
-def now() -> datetime:
-    return datetime.now(UTC)
+def now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.UTC)

@@ -232,7 +232,6 @@ def _clock_reader(parse: Callable[[str], Any]) -> Callable[[list[Any]], Any]:
     return read
 
 
-# These tables hold the real date classes, where freezegun does not replace them.
 _BASES: tuple[tuple[type, Callable[[Any], Any]], ...] = (
     (tuple, list),
     (list, list),

@@ -76,7 +76,7 @@ class ProductForm(forms.Form):
         match = _PRICE.fullmatch(text)
         if not match or len(whole := re.sub(r"\D", "", match["whole"])) > 8:
             raise forms.ValidationError(f"{text!r} is not a price such as 1249.50.")
-        if match["group"] == "." and not match["cents"]:
+        if match["group"] in (".", ",") and not match["cents"]:
             raise forms.ValidationError(f"{text!r} is ambiguous. Give it two decimals.")
         return Decimal(f"{whole}.{match['cents'] or 0:0<2}")
 

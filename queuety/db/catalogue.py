@@ -18,10 +18,8 @@ def keep_definition(db: Database, digest: str, content: str) -> None:
 
 
 def key_holder(db: Database, digest: str, lock: Lock = Lock.NONE) -> int | None:
-    rows = db.fetch(
-        f"SELECT workflow_id FROM {table_name('IdempotencyKey')} WHERE digest = %s {db.locking(lock)}",
-        [digest],
-    )
+    sql = f"SELECT workflow_id FROM {table_name('IdempotencyKey')} WHERE digest = %s"
+    rows = db.fetch(f"{sql} {db.locking(lock)}", [digest])
     return rows[0][0] if rows else None
 
 

@@ -44,7 +44,9 @@ class Project:
         names = {alias: database["NAME"] for alias, database in connections.settings.items()}
         if settings.SETTINGS_MODULE:
             return cls(None, names)
-        values = {name: getattr(settings, name) for name in dir(settings) if name.isupper()}
+        # Reading through `settings` would object to unused defaults, such as an empty SECRET_KEY.
+        held = settings._wrapped  # type: ignore[misc]
+        values = {name: getattr(held, name) for name in dir(held) if name.isupper()}
         given = {k: v for k, v in values.items() if v != getattr(global_settings, k, None)}
         given.pop("SETTINGS_MODULE", None)
         return cls(pickle.dumps(given), names)

@@ -171,6 +171,8 @@ class Supervisor:
         if self._stop_by < math.inf:
             self._set_status("Stopping", "STOPPING=1")
         elif staffed and connected:
+            if not self._status:
+                logger.info("Worker %s is ready.", os.getpid())
             self._set_status("Working", "READY=1")
         elif self._status:
             self._set_status("Replacing a process" if connected else "Waiting for the database")

@@ -1,0 +1,85 @@
+"""The statements that run all the time read an index, however full the tables are."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+import queuety
+from queuety.db import database, jobs, workers
+from queuety.db.base import Lock
+from queuety.jobs.outcomes import Ending, Outcome
+from queuety.models import Job, Workflow
+from queuety.statuses import Lane
+from queuety.worker.rota import Rota
+from queuety.worker.turn import Demand, Turn
+from tests.support.driving import flow
+from tests.support.handlers import nothing
+
+SCANS = {
+    "sqlite": r"SCAN queuety_(workflow|job)\b|TEMP B-TREE FOR ORDER BY",
+    "postgresql": r"Seq Scan on queuety_(workflow|job)\b|Sort  \(cost=\S+ rows=\d{3}",
+    "mysql": r"queuety_(workflow|job) (ALL|index) |filesort",
+}
+
+
+@pytest.fixture
+def full_tables(transactional_db):
+    built = flow(nothing).must_complete_within(days=1).should_complete_within(hours=1)
+    runs = built.dispatch_many([{}] * 8000)
+    Job.objects.filter(workflow__lte=runs[2000]).update(status="completed", ready=None)
+    tomorrow = datetime.now(UTC) + timedelta(days=1)
+    Job.objects.filter(workflow__gt=runs[6000]).update(ready=None, wake_at=tomorrow, priority=9)
+    with connection.cursor() as cursor:
+        for model in (Job, Workflow):
+            cursor.execute(
+                f"ANALYZE {'TABLE' * (connection.vendor == 'mysql')} {model._meta.db_table}"
+            )
+
+
+def plan_of(sql):
+    with connection.cursor() as cursor:
+        cursor.execute(f"{connection.ops.explain_query_prefix()} {sql}")
+        return "\n".join(" ".join(map(str, row)) for row in cursor.fetchall())
+
+
+def test_a_check_with_nothing_due_is_one_indexed_query(full_tables):
+    with CaptureQueriesContext(connection) as queries:
+        assert queuety.check_deadlines() == 0
+    [query] = queries
+    plan = plan_of(query["sql"])
+    assert "queuety_workflow_deadline" in plan
+    assert not re.search(SCANS[connection.vendor], plan), plan
+
+
+def test_polling_claiming_and_recovery_neither_scan_nor_sort(full_tables):
+    db = database()
+    with CaptureQueriesContext(connection) as queries:
+        assert jobs.survey(db, Lane.SHARED, None).heads == {"default": 0}
+        assert jobs.survey(db, Lane.SHARED, ["other"]).heads == {}
+        assert len(jobs.next_ready(db, Lane.SHARED, "default", 100, Lock.NONE)) == 100
+        assert not jobs.anything_left(db, ["other"], datetime.now(UTC))
+        assert workers.gone_with_jobs(db) == []
+    for query in queries:
+        plan = plan_of(query["sql"])
+        assert not re.search(SCANS[connection.vendor], plan), (query["sql"], plan)
+
+
+@pytest.mark.django_db
+def test_a_turn_takes_as_many_statements_for_200_jobs_as_for_2():
+    def statements(size):
+        flow(nothing, nothing, queue=str(size)).dispatch_many([{}] * size)
+        rota = Rota()
+        rota.update({str(size): 0}, 0)
+        first, second = (
+            Turn(database(), Demand(1, Lane.SHARED, None, size, size, True), rota) for _ in range(2)
+        )
+        with CaptureQueriesContext(connection) as queries:
+            first.take([])
+            second.take([Outcome(claim.job, Ending.SUCCEEDED) for claim in first.claims])
+        assert len(second.claims) == size
+        return sum("SAVEPOINT" not in query["sql"] for query in queries)
+
+    assert statements(200) == statements(2) == 10

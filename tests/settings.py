@@ -1,0 +1,21 @@
+"""The example project's settings, for tests and for the workers that they start."""
+
+import json
+import os
+import tempfile
+
+from example_project.settings import *  # noqa: F403
+from example_project.settings import DATABASES, INSTALLED_APPS
+
+INSTALLED_APPS = [*INSTALLED_APPS, "tests.support"]
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+DEBUG = False
+QUEUETY = {}
+
+# Named after the process, so that test runs at the same time do not meet.
+_name = f"queuety_test_{os.getpid()}"
+if DATABASES["default"]["ENGINE"].endswith("sqlite3"):
+    _name = os.path.join(tempfile.gettempdir(), f"{_name}.sqlite3")  # Workers need a file.
+DATABASES["default"]["TEST"] = {"NAME": _name}
+
+globals().update(json.loads(os.environ.get("QUEUETY_TEST_SETTINGS", "{}")))

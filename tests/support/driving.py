@@ -1,0 +1,101 @@
+"""Running workflows in the test's own thread, and reading what became of them."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import pytest
+from django.apps import apps
+from django.core.management import call_command
+from django.db import connection, connections
+
+import queuety
+from queuety.models import Job, LogEvent
+from queuety.worker.once import work_once
+
+
+def flow(*handlers, **options):
+    built = queuety.workflow("flow")
+    for handler in handlers:
+        built = built.then(handler, **options)
+    return built
+
+
+def once(*flags):
+    call_command("queuety_work", "--once", *flags)
+
+
+def drain():
+    while work_once():
+        pass
+
+
+def status(workflow_id):
+    return queuety.workflow_status(workflow_id).status.value
+
+
+def state(workflow_id):
+    return queuety.workflow_status(workflow_id).state
+
+
+def error(workflow_id):
+    return queuety.workflow_status(workflow_id).error_message
+
+
+def events(workflow_id):
+    return list(LogEvent.objects.filter(workflow=workflow_id).values_list("event", flat=True))
+
+
+def job_statuses(workflow_id):
+    jobs = Job.objects.filter(workflow=workflow_id, role="step").order_by("id")
+    return list(jobs.values_list("status", flat=True))
+
+
+def all_rows():
+    """Everything in queuety's tables, to show that a call wrote nothing."""
+    models = apps.get_app_config("queuety").get_models()
+    return {model.__name__: list(model.objects.order_by("pk").values()) for model in models}
+
+
+def wait_until(condition, seconds=40):
+    """Returns the condition's value."""
+    give_up_at = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < give_up_at, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def in_thread(function, *args):
+    """Start it on a connection of its own, and return a future."""
+
+    def run():
+        try:
+            return function(*args)
+        finally:
+            connections.close_all()
+
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(run)
+    pool.shutdown(wait=False)
+    return future
+
+
+def all_at_once(count, function):
+    """Call `function(n)` in `count` threads that start together, and return the results."""
+    barrier = Barrier(count)
+
+    def run(n):
+        connection.ensure_connection()
+        barrier.wait()
+        return function(n)
+
+    futures = [in_thread(run, n) for n in range(count)]
+    return [future.result() for future in futures]
+
+
+def only_on(*vendors):
+    return pytest.mark.skipif(connection.vendor not in vendors, reason=f"about {vendors} only")
+
+
+with_row_locks = only_on("postgresql", "mysql")

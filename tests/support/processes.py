@@ -1,0 +1,117 @@
+"""Real workers, each in a process group of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import psutil
+from django.db import connection
+
+from tests.support import trail
+from tests.support.driving import wait_until
+
+ROOT = Path(__file__).parents[2]
+
+_numbers = count()
+
+
+def database_settings(**changes):
+    """This test's database, for another process."""
+    return json.loads(json.dumps(connection.settings_dict, default=str)) | changes
+
+
+class Process:
+    """`manage.py` with some arguments, on the test's database."""
+
+    def __init__(self, *arguments, settings=None, env=None):
+        self._log = trail.folder() / f"process-{next(_numbers)}.log"
+        overrides = {"DATABASES": {"default": database_settings()}} | (settings or {})
+        with self._log.open("w") as log:
+            self.popen = subprocess.Popen(
+                [sys.executable, ROOT / "manage.py", *map(str, arguments)],
+                env=os.environ
+                | {
+                    "DJANGO_SETTINGS_MODULE": "tests.settings",
+                    "QUEUETY_TEST_SETTINGS": json.dumps(overrides),
+                }
+                | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.pid = self.popen.pid
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    @property
+    def is_running(self):
+        return self.popen.poll() is None
+
+    def children(self):
+        """The processes that run handlers, oldest first."""
+        found = []
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(self.pid).children():
+                with suppress(psutil.NoSuchProcess):
+                    if "--multiprocessing-fork" in child.cmdline():
+                        found.append(child)
+        return sorted(found, key=lambda child: (child.create_time(), child.pid))
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+
+    def signal_group(self, number):
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+    def wait(self, seconds=60):
+        return self.popen.wait(seconds)
+
+    def kill(self):
+        """As when its host vanishes."""
+        self.signal_group(signal.SIGKILL)
+        self.popen.wait()
+
+
+class Workers:
+    """Starts workers for one test. Keyword arguments in capitals go into QUEUETY."""
+
+    def __init__(self):
+        self.started = []
+
+    def command(self, *arguments, settings=None, env=None, **queuety):
+        settings = {"QUEUETY": queuety} | (settings or {})
+        self.started.append(Process(*arguments, settings=settings, env=env))
+        return self.started[-1]
+
+    def start(self, *flags, **options):
+        return self.command("queuety_work", *flags, **options)
+
+    def start_and_wait(self, *flags, **options):
+        worker = self.start(*flags, **options)
+        wait_until(lambda: "is ready" in worker.output)
+        return worker
+
+    def drain(self, *flags, **options):
+        worker = self.start("--drain", *flags, **options)
+        assert worker.wait(120) == 0, worker.output
+        return worker
+
+    def end_all(self):
+        for process in self.started:
+            process.kill()
+            print(process.output[-5000:])
+
+
+def is_alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False

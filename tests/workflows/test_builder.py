@@ -1,0 +1,211 @@
+import functools
+from datetime import timedelta
+
+import pytest
+from django.db import transaction
+
+import queuety
+from queuety import InvalidValue
+from queuety.models import Job, Step
+from tests.support import handlers
+from tests.support.driving import all_rows, drain, flow, state, status
+from tests.support.handlers import async_count, count, nothing
+
+base = queuety.workflow("flow")
+
+
+class Counter:
+    def __init__(self):
+        self.calls = 0
+
+    def handle(self, state):
+        self.calls += 1
+        return {"calls": state.get("calls", 0) + self.calls}
+
+    class Nested:
+        @staticmethod
+        def handle(state):
+            return {"nested": True}
+
+
+class AsyncCounter:
+    async def handle(self, state):
+        return {"async": True}
+
+
+class NoHandle:
+    pass
+
+
+class NeedsArguments(Counter):
+    def __init__(self, size):
+        pass
+
+
+class HandleWithoutState:
+    def handle(self):
+        pass
+
+
+def no_arguments():
+    pass
+
+
+def generator(state):
+    yield
+
+
+@queuety.step(queue="declared", priority=2)
+def decorated(state):
+    pass
+
+
+def closure():
+    def inner(state):
+        pass
+
+    return inner
+
+
+@pytest.mark.parametrize(
+    ("build", "said"),
+    [
+        (lambda: base.then(lambda state: None), "module-level function"),
+        (lambda: base.then(closure()), "defined inside a function"),
+        (lambda: base.then(NoHandle), "handle(self, state)"),
+        (lambda: base.then(NeedsArguments), "no arguments"),
+        (lambda: base.then(HandleWithoutState), "handle(self, state)"),
+        (lambda: base.then(Counter()), "not an instance"),
+        (lambda: base.then(Counter().handle), "not an instance"),
+        (lambda: base.then(functools.partial(count)), "Put arguments in the state"),
+        (lambda: base.then(transaction.atomic(count)), "decorators on the definition"),
+        (lambda: base.then(no_arguments), "one argument"),
+        (lambda: base.then(None), "cannot be a handler"),
+        (lambda: base.then("count"), "dotted path"),
+        (lambda: base.then("app.steps:count"), "dotted path"),
+        (lambda: base.on_deadline(lambda state: None), "module-level function"),
+        (lambda: base.on_deadline(count, timeout=0), "more than zero"),
+        (lambda: base.then(async_count, atomic=True), "atomic=True is refused"),
+        (lambda: base.then(AsyncCounter, atomic=True), "atomic=True is refused"),
+        (lambda: base.then(generator, atomic=True), "atomic=True is refused"),
+        (lambda: queuety.step(atomic=True)(async_count), "atomic=True is refused"),
+        (lambda: base.then(count, atomic="yes"), "True or False"),
+        (lambda: base.then(count, retries=3), "no option 'retries'"),
+        (lambda: base.then(count, priority=101), "-100 to 100"),
+        (lambda: base.with_priority(1.5), "-100 to 100"),
+        (lambda: base.max_attempts(0), "positive"),
+        (lambda: base.then(count, backoff=[]), "backoff"),
+        (lambda: base.then(count, backoff=[1, -1]), "backoff"),
+        (lambda: base.then(count, timeout="5"), "must be a number"),
+        (lambda: base.on_queue(""), "not empty"),
+        (lambda: base.on_queue("q" * 151), "at most 150"),
+        (lambda: base.then(count, "a").then(count, "a"), "already has a step named 'a'"),
+        (lambda: base.then(count, "a\0"), "control characters"),
+        (lambda: queuety.workflow(None), "must be a string"),
+        (lambda: base.wait_for_signal(""), "not empty"),
+        (lambda: base.wait_for_signal("go", result_key=1), "result_key"),
+        (lambda: base.wait_for_workflow(0), "an id or a key"),
+        (lambda: base.wait_for_workflow(True), "an id or a key"),
+        (lambda: base.must_complete_within(1, even_while_waiting="no"), "True or False"),
+    ],
+)
+def test_a_bad_definition_is_refused_when_it_is_built(build, said):
+    with pytest.raises(InvalidValue) as refusal:
+        build()
+    assert said in str(refusal.value)
+
+
+@pytest.mark.parametrize("method", ["delay", "must_complete_within", "should_complete_within"])
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"seconds": -1},
+        {"hours": 1, "minutes": -60},
+        {"seconds": timedelta(0)},
+        {"seconds": 1e-9},
+        {"days": float("inf")},
+        {"days": float("nan")},
+        {"days": 10**400},
+        {"seconds": timedelta.max},
+        {"seconds": "60"},
+        {"seconds": True},
+        {"hours": None},
+        {"hours": timedelta(hours=1)},
+    ],
+    ids=lambda given: str(given)[:30],
+)
+def test_a_bad_duration_is_a_value_error(method, given):
+    with pytest.raises(ValueError, match="must"):
+        getattr(base, method)(**given)
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize(
+    ("built", "said"),
+    [
+        (base, "has no steps"),
+        (flow(count).on_overdue(count), "should_complete_within"),
+        (flow(f"{__name__}.NoHandle"), "handle"),
+        (flow(f"{__name__}.base"), "not a function or a class"),
+        (flow("tests.support.handlers.async_count", atomic=True), "atomic=True is refused"),
+    ],
+)
+def test_what_only_the_whole_chain_shows_is_refused_at_dispatch(built, said):
+    before = all_rows()
+    with pytest.raises(queuety.InvalidDefinition, match=said):
+        built.dispatch()
+    assert all_rows() == before
+
+
+@pytest.mark.django_db
+def test_a_builder_is_not_changed_by_building_on_it():
+    short = flow(count)
+    short.dispatch()
+    long = short.then(count).must_complete_within(5)
+    first, second = (queuety.workflow_status(each.dispatch()) for each in (long, short))
+    assert (first.total_steps, second.total_steps, second.deadline_at) == (2, 1, None)
+
+
+@pytest.mark.django_db
+def test_a_handler_is_a_function_a_class_or_a_path_sync_or_async():
+    path = "tests.support.handlers.count"
+    run = flow(count, path, async_count, Counter, Counter, Counter.Nested, AsyncCounter).dispatch()
+    drain()
+    assert state(run) == {"n": 3, "calls": 2, "nested": True, "async": True}
+
+
+@pytest.mark.django_db
+def test_a_default_name_is_numbered_if_it_repeats():
+    flow(count, count, nothing).then(nothing, "count_3").then(count).dispatch()
+    drain()
+    names = list(Step.objects.values_list("name", flat=True))
+    assert names == ["count", "count_2", "nothing", "count_3", "count_4"]
+
+
+@pytest.mark.django_db
+def test_the_nearest_option_wins():
+    built = flow(nothing, decorated, f"{__name__}.decorated").then(decorated, priority=3)
+    built.on_queue("built").with_priority(1).dispatch()
+    drain()
+    assert list(Job.objects.order_by("id").values_list("queue", "priority")) == [
+        ("built", 1),
+        ("declared", 2),
+        ("declared", 2),
+        ("declared", 3),
+    ]
+
+
+@pytest.mark.django_db
+def test_extreme_but_legal_options_survive(clock):
+    name = "😀" * 150
+    built = queuety.workflow(name).must_complete_within(days=36_500).wait_for_signal(name, name)
+    options = {"queue": name, "priority": -100, "max_attempts": 10**30}
+    century = timedelta(days=36_500)
+    run = built.then(handlers.explode, name, backoff=century, timeout=century, **options).dispatch()
+    queuety.signal(run, name)
+    drain()
+    job = Job.objects.get()
+    assert (job.queue, job.step_name, job.workflow.name) == (name, name, name)
+    assert job.run_at == job.workflow.deadline_at
+    assert status(run) == "running"

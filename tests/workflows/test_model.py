@@ -1,0 +1,298 @@
+"""Random histories on the real engine and database, beside a model that is simple enough to trust.
+
+A step is claimed by one rule and finished by another, so that anything can happen in between.
+"""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import pytest
+from django.db import transaction
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import queuety
+from queuety import codec
+from queuety.db import database
+from queuety.jobs.outcomes import Ending, Outcome
+from queuety.models import Job, Step, Workflow
+from queuety.statuses import Lane
+from queuety.worker.rota import Rota
+from queuety.worker.turn import Demand, Turn
+from queuety.workflows import waking
+from tests.conftest import START
+from tests.support import trail
+from tests.support.handlers import alert, nothing
+
+DELAY, BACKOFF, ATTEMPTS = 10, 5, 2
+ENDED = ("completed", "failed", "cancelled")
+WAITING = ("waiting_for_signal", "waiting_for_workflows")
+
+
+@dataclass
+class Model:
+    id: int
+    steps: list
+    deadline: int | None
+    strict: bool
+    other: "Model | None"
+    status: str = "running"
+    position: int = 0
+    began: int | None = None
+    due: int = 0
+    attempts: int = 0
+    in_flight: bool = False
+    succeeded_late: bool = False
+    signals: int = 0
+    alerts: int = 0
+    done: list = field(default_factory=list)
+
+    @property
+    def step(self):
+        return self.steps[self.position]
+
+    def is_claimable(self, now):
+        runs = self.status == "running" and self.step == "call"
+        return runs and not self.in_flight and self.due <= now
+
+    def leave_step(self):
+        self.done.append(self.position)
+        self.position, self.began, self.attempts, self.due = self.position + 1, None, 0, 0
+        if self.position == len(self.steps):
+            self.status = "completed"
+
+    def go_on(self, now):
+        if self.status in WAITING:
+            self.status = "running"
+        while self.status == "running":
+            self.began = now if self.began is None else self.began
+            if self.step == "call" or (self.step == "delay" and now < self.began + DELAY):
+                return
+            if self.step == "signal":
+                if not self.signals:
+                    self.status = "waiting_for_signal"
+                    return
+                self.signals -= 1
+            if self.step == "workflow" and self.other.status != "completed":
+                self.status = "failed" if self.other.status in ENDED else "waiting_for_workflows"
+                return
+            self.leave_step()
+
+    def finish(self, ending, now):
+        self.in_flight = False
+        if ending is Ending.SUCCEEDED:
+            if self.status in ENDED:
+                self.succeeded_late = True
+            else:
+                self.leave_step()
+                self.go_on(now)
+        elif ending is not Ending.FAILED:
+            self.attempts -= 1
+        elif self.attempts < ATTEMPTS:
+            self.due = now + BACKOFF
+        elif self.status not in ENDED:
+            self.status = "failed"
+
+    def retry(self, now):
+        self.status, self.attempts, self.due = "running", int(self.in_flight), 0
+        if self.succeeded_late:
+            self.succeeded_late = False
+            self.leave_step()
+        self.go_on(now)
+
+    def check(self, now):
+        counts = self.status == "running" or (self.strict and self.status in WAITING)
+        if counts and self.deadline is not None and self.deadline <= now:
+            self.status = "failed"
+            self.alerts += 1
+            return True
+        return False
+
+
+kinds = st.lists(
+    st.sampled_from(["call", "call", "call", "delay", "signal", "workflow"]), min_size=1, max_size=5
+)
+picks = st.integers(0, 99)
+endings = st.sampled_from([Ending.SUCCEEDED] * 3 + [Ending.FAILED] * 2 + [Ending.INTERRUPTED])
+shapes = {"steps": kinds, "deadline": st.sampled_from([None, 4, 12, 30]), "strict": st.booleans()}
+
+
+class Histories(RuleBasedStateMachine):
+    def __init__(self, clock):
+        super().__init__()
+        self.clock, self.now = clock, 0
+        self.models, self.claims, self.spent, self.ended = {}, [], [], {}
+        clock.move_to(START)
+        (trail.folder() / "trail").unlink(missing_ok=True)
+        self.transaction = transaction.atomic()
+        self.transaction._from_testcase = True
+        self.transaction.__enter__()
+
+    def teardown(self):
+        transaction.set_rollback(True)
+        self.transaction.__exit__(None, None, None)
+
+    def pick(self, n):
+        return list(self.models.values())[-1 - n % len(self.models)]
+
+    def call(self, function, model, refused_in, *args):
+        if model.status in refused_in:
+            with pytest.raises(queuety.InvalidTransition):
+                function(model.id, *args)
+            return False
+        function(model.id, *args)
+        return True
+
+    def turn(self, outcomes, room):
+        """Settles and claims at once, with hand-off, as a worker does."""
+        rota = Rota()
+        rota.update({"default": 0}, 0)
+        turn = Turn(database(), Demand(1, Lane.SHARED, None, room, room, True), rota)
+        assert turn.take(outcomes) == []
+        return turn.claims
+
+    def note(self, claims):
+        for claim in claims:
+            model = self.models[claim.job.workflow_id]
+            assert model.is_claimable(self.now)
+            assert claim.job.visit == model.position not in model.done
+            model.in_flight, model.attempts = True, model.attempts + 1
+            assert claim.job.attempts == model.attempts
+        self.claims += claims
+
+    @initialize(**shapes)
+    def first(self, steps, deadline, strict):
+        self.dispatch(steps, deadline, strict)
+
+    @precondition(lambda self: sum(m.status not in ENDED for m in self.models.values()) < 3)
+    @rule(**shapes)
+    def dispatch(self, steps, deadline, strict):
+        other = self.pick(0) if self.models else None
+        steps = [step if other or step != "workflow" else "call" for step in steps]
+        built = queuety.workflow("random").on_deadline(alert).max_attempts(ATTEMPTS)
+        for step in steps:
+            built = {
+                "call": lambda so_far: so_far.then(nothing, backoff=BACKOFF),
+                "delay": lambda so_far: so_far.delay(DELAY),
+                "signal": lambda so_far: so_far.wait_for_signal("go"),
+                "workflow": lambda so_far: so_far.wait_for_workflow(other.id, "_other"),
+            }[step](built)
+        if deadline:
+            built = built.must_complete_within(deadline, even_while_waiting=strict)
+        due = deadline and self.now + deadline
+        model = Model(built.dispatch(), steps, due, strict and bool(deadline), other)
+        self.models[model.id] = model
+        model.go_on(self.now)
+
+    @rule()
+    def claim(self):
+        self.note(self.turn([], room=100))
+        assert not any(model.is_claimable(self.now) for model in self.models.values())
+
+    @precondition(lambda self: self.claims)
+    @rule(n=picks, ending=endings, room=st.sampled_from([0, 1, 100]))
+    def finish(self, n, ending, room):
+        job = self.claims.pop(n % len(self.claims)).job
+        error = "" if ending is Ending.SUCCEEDED else "boom"
+        outcome = Outcome(job, ending, error, output=codec.encode({f"visit {job.visit}": True}))
+        self.spent.append(outcome)
+        claims = self.turn([outcome], room)
+        self.models[job.workflow_id].finish(ending, self.now)
+        self.note(claims)
+
+    @precondition(lambda self: self.spent)
+    @rule(n=picks)
+    def deliver_an_outcome_again(self, n):
+        self.turn([Outcome(self.spent[n % len(self.spent)].job, Ending.SUCCEEDED)], room=0)
+
+    @rule(seconds=st.sampled_from([1, 5, 10]))
+    def pass_time(self, seconds):
+        self.clock.tick(seconds)
+        self.now += seconds
+        waking.offer_due_retries(database())
+        waking.end_due_delays(database())
+        for model in self.models.values():
+            if model.status == "running":
+                model.go_on(self.now)
+
+    @rule()
+    def check(self):
+        expired = sum(model.check(self.now) for model in self.models.values())
+        assert queuety.check_deadlines() == expired
+
+    @rule(n=picks)
+    def pause(self, n):
+        if self.call(queuety.pause_workflow, model := self.pick(n), ENDED):
+            model.status = "paused"
+
+    @rule(n=picks)
+    def resume(self, n):
+        if (
+            self.call(queuety.resume_workflow, model := self.pick(n), ENDED)
+            and model.status == "paused"
+        ):
+            model.status = "running"
+            model.go_on(self.now)
+
+    @rule(n=picks, really=st.sampled_from([False, False, True]))
+    def cancel(self, n, really):
+        if really and self.call(queuety.cancel_workflow, self.pick(n), ("completed", "cancelled")):
+            self.pick(n).status = "cancelled"
+            self.ended.pop(self.pick(n).id, None)
+
+    @rule(n=picks)
+    def signal(self, n):
+        if self.call(queuety.signal, model := self.pick(n), ("completed", "cancelled"), "go"):
+            model.signals += 1
+            if model.status == "waiting_for_signal":
+                model.go_on(self.now)
+
+    @rule(n=picks, more=st.sampled_from([None, 20]))
+    def retry(self, n, more):
+        model = self.pick(n)
+        refused_in = {"running", "paused", "completed", "cancelled", *WAITING}
+        if self.call(queuety.retry_workflow, model, refused_in, more and timedelta(seconds=more)):
+            if more:
+                model.deadline = max(self.now, model.deadline or 0) + more
+            del self.ended[model.id]
+            model.retry(self.now)
+
+    @invariant()
+    def the_engine_agrees_with_the_model(self):
+        while waking.resolve_due_waits(database()):
+            pass
+        for model in self.models.values():
+            if model.status == "waiting_for_workflows":
+                model.go_on(self.now)
+        jobs = list(Job.objects.filter(role="step"))
+        visits = list(Step.objects.filter(status="completed").values_list("workflow", "visit"))
+        for row in Workflow.objects.all():
+            model = self.models[row.pk]
+            assert (row.status, row.step_index) == (model.status, model.position)
+            assert [visit for workflow, visit in visits if workflow == row.pk] == model.done
+            assert list(row.state) == [f"visit {n}" for n in model.done if model.steps[n] == "call"]
+            assert trail.alerts().count(row.pk) == model.alerts
+            mine = [job for job in jobs if job.workflow_id == row.pk]
+            offered = any(job.ready or job.wake_at for job in mine) or bool(row.wake_at)
+            if row.status == "running":
+                assert offered or any(job.status == "processing" for job in mine)
+            else:
+                assert not offered
+            if row.status in ENDED:
+                standing = (row.status, row.step_index, row.encoded_state, row.error_message)
+                assert self.ended.setdefault(row.pk, standing) == standing
+
+
+@pytest.mark.django_db
+def test_random_histories_agree_with_the_model(clock, caplog):
+    caplog.set_level("CRITICAL")
+    budget = settings(max_examples=60, stateful_step_count=60)
+    run_state_machine_as_test(lambda: Histories(clock), settings=budget)
