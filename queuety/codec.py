@@ -29,7 +29,7 @@ State = dict[str, Any]
 EMPTY = "{}"
 MAX_DEPTH = 100
 
-_PLAIN_INT = 2**2000  # Python may refuse to read longer ones in base 10.
+_PLAIN_BITS = 2000  # Python may refuse to read longer integers in base 10.
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # JSON would fuse the two.
 _SPELLED_KEY = "$~"
 
@@ -112,8 +112,9 @@ class _Packer:
             if value.isascii() or not _SURROGATE_PAIR.search(value):
                 return value
             return {"$str": _spell(value)}
-        if kind is int and -_PLAIN_INT < value < _PLAIN_INT:
-            return value
+        if kind is int:
+            self.room -= (bits := value.bit_length()) // 4
+            return value if bits < _PLAIN_BITS else {"$int": hex(value)}
         if kind is dict:
             return self._pack_dict(value, depth)
         if kind is list:
@@ -165,7 +166,7 @@ class _Packer:
         if isinstance(value, MultiValueDict):
             raise _Refused("has several values for each key; pass its .dict() or dict(it.lists())")
         for base, to_base in _BASES:
-            if isinstance(value, base) and type(value) is not int:
+            if isinstance(value, base):
                 return self.pack(to_base(value), depth)
         for base, tag, write in _WRITERS:
             if isinstance(value, base):
@@ -249,7 +250,6 @@ _WRITERS: tuple[tuple[type, str, Callable[[Any], Any]], ...] = (
     (Decimal, "$decimal", Decimal.__str__),
     (UUID, "$uuid", UUID.__str__),
     (bytes, "$bytes", lambda value: b64encode(value).decode()),
-    (int, "$int", hex),
 )
 _READERS: dict[str, Callable[[Any], Any]] = {
     "$datetime": _clock_reader(datetime.fromisoformat),

@@ -20,6 +20,11 @@ settings.load_profile("seeded")
 START = datetime(2030, 1, 1, tzinfo=UTC)
 
 
+def pytest_itemcollected(item):
+    if "workers" in item.fixturenames:
+        item.add_marker("processes")
+
+
 @pytest.fixture(autouse=True)
 def _trail_folder(tmp_path, monkeypatch):
     monkeypatch.setenv(trail.FOLDER, str(tmp_path))

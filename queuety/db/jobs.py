@@ -1,7 +1,7 @@
 """Queries that find jobs.
 
 A probe for any one row has an ORDER BY, without which PostgreSQL may scan the table in the hope
-of an early match.
+of an early match. No ORDER BY names a column that is fixed already: MariaDB would sort.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -50,14 +50,16 @@ class Standing:
 
 def survey(db: Database, lane: Lane, queues: Queues) -> Survey:
     """One query for an idle worker, and one more for each queue that it discovers."""
-    ready = f"FROM {JOBS.name} {db.index_hint(READY)} WHERE ready = TRUE AND lane = '{lane}'"
+    ready = _ready(db, lane)
     first = "ORDER BY queue, priority DESC LIMIT 1"
     if queues is None:
         probes = [f"(SELECT {column} {ready} {first})" for column in ("queue", "priority")]
     else:
-        probes = [f"(SELECT priority {ready} AND queue = %s {first})"] * len(queues)
+        probes = [f"({_head_of_queue(db, lane)} LIMIT 1)"] * len(queues)
     timers = [
-        db.INSTANT_AS_TEXT.format(f"(SELECT MIN(wake_at) FROM {table} WHERE wake_at IS NOT NULL)")
+        db.INSTANT_AS_TEXT.format(
+            f"(SELECT wake_at FROM {table} WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT 1)"
+        )
         for table in (JOBS.name, RUNS.name)
     ]
     waits = f"({_due_wait()} LIMIT 1)"
@@ -142,9 +144,12 @@ def anything_left(db: Database, queues: Queues, now: datetime) -> bool:
     """Whether anything for these queues is due or claimed, judged in one snapshot."""
     names = [] if queues is None else [*queues, HOOK_QUEUE]
     served = f" AND queue IN ({', '.join(['%s'] * len(names))})" if names else ""
-    ready = f"FROM {JOBS.name} {db.index_hint(READY)} WHERE ready = TRUE"
+    if names:
+        heads = [_head_of_queue(db, lane) for lane in Lane for _ in names]
+    else:
+        heads = [f"SELECT 1 {_ready(db, lane)} ORDER BY queue" for lane in Lane]
     probes = [
-        f"SELECT 1 {ready} AND lane IN {tuple(map(str, Lane))}{served} ORDER BY lane, queue",
+        *heads,
         f"SELECT 1 FROM {JOBS.name} {db.index_hint(CLAIMED)} "
         f"WHERE worker_id IS NOT NULL{served} ORDER BY worker_id",
         f"SELECT 1 FROM {JOBS.name} WHERE wake_at <= %s{served} ORDER BY wake_at",
@@ -154,9 +159,17 @@ def anything_left(db: Database, queues: Queues, now: datetime) -> bool:
     moment = db.instant(now)
     [found] = db.fetch(
         "SELECT " + ", ".join(f"({probe} LIMIT 1)" for probe in probes),
-        [*names, *names, moment, *names, moment],
+        [*names * len(Lane), *names, moment, *names, moment],
     )
-    return any(found)
+    return any(value is not None for value in found)
+
+
+def _ready(db: Database, lane: Lane) -> str:
+    return f"FROM {JOBS.name} {db.index_hint(READY)} WHERE ready = TRUE AND lane = '{lane}'"
+
+
+def _head_of_queue(db: Database, lane: Lane) -> str:
+    return f"SELECT priority {_ready(db, lane)} AND queue = %s ORDER BY priority DESC"
 
 
 def _due_wait() -> str:

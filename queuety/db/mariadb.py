@@ -28,7 +28,7 @@ class MariaDB(Database):
 
     def locking(self, lock: Lock) -> str:
         if lock is Lock.LATEST:
-            return "" if self._reads_committed else "LOCK IN SHARE MODE"
+            return "" if self.dedicated else "LOCK IN SHARE MODE"
         return {Lock.WAIT: "FOR UPDATE", Lock.SKIP: "FOR UPDATE SKIP LOCKED"}.get(lock, "")
 
     def index_hint(self, index: str) -> str:

@@ -71,6 +71,7 @@ class SQLite(Database):
         dedicated = super().dedicated_settings()
         # The engine tries again by itself, and has other things to look at meanwhile.
         dedicated["OPTIONS"] |= {"transaction_mode": "IMMEDIATE", "timeout": 1}
+        dedicated["OPTIONS"]["cached_statements"] = 16  # A batch's is large, and seldom repeats.
         return dedicated
 
     def better_settings(self) -> str | None:

@@ -53,20 +53,24 @@ class Command(BaseCommand):
         add("--max-jobs", type=int, metavar="N", help="Replace a process after this many jobs.")
         add("--max-memory", type=int, metavar="MB", help="Replace a process that grows past this.")
 
-    def handle(self, *args: Any, **options: Any) -> None:
+    def execute(self, *args: Any, **options: Any) -> None:
+        # Not in `handle`, because on MariaDB the system checks that come before it connect.
         try:
-            plan = self._plan(options)
-            _require_tables()
-            speak_up(plan.verbosity)
-            if options["once"]:
-                work_once(plan.queues, options["batch_size"] or BATCH_SIZE)
-                return
-            _require_shared_database()
+            super().execute(*args, **options)
         except QueuetyError as error:
             raise CommandError(error) from error
         except Error as error:
             cause = " ".join(describe(error).split())
             raise CommandError(f"Cannot use the database {database().alias!r}. {cause}") from error
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        plan = self._plan(options)
+        _require_tables()
+        speak_up(plan.verbosity)
+        if options["once"]:
+            work_once(plan.queues, options["batch_size"] or BATCH_SIZE)
+            return
+        _require_shared_database()
         if options["reload"]:
             _run_with_reloader(Supervisor(plan))
         else:

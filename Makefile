@@ -1,0 +1,52 @@
+# Each target makes the environment that it needs.
+#   PYTHON        the interpreter to build it from
+#   DJANGO        a series such as 5.2; by default the newest that PYTHON supports
+#   DATABASE_URL  postgres://... or mysql://...; by default SQLite
+#   ARGS          more arguments for pytest, the benchmark or the chaos run
+
+PYTHON ?= python3
+VENV ?= .venv$(if $(DJANGO),-django$(DJANGO))
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+DRIVER := $(if $(filter postgres%,$(DATABASE_URL)),postgres,$(if $(filter mysql%,$(DATABASE_URL)),mysql))
+INSTALLED := $(VENV)/.base $(if $(DRIVER),$(VENV)/.extra-$(DRIVER))
+
+# Tests start hundreds of processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench
+
+demo: $(INSTALLED) $(VENV)/.group-example
+	@$(BIN)/python manage.py demo
+
+test: $(INSTALLED) $(VENV)/.group-test
+	$(BIN)/pytest -q --numprocesses 3 $(ARGS)
+
+lint: $(INSTALLED) $(VENV)/.group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The peers need Python 3.13.
+bench: .venv-bench/.peers
+	cd benchmarks && ../.venv-bench/bin/python run.py $(if $(POSTGRES),--postgres $(POSTGRES)) $(ARGS)
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "pip>=25.1"
+	$(PIP) --editable . $(if $(DJANGO),"Django~=$(DJANGO).0")
+	@touch $@
+
+$(VENV)/.extra-%: $(VENV)/.base
+	$(PIP) --editable ".[$*]"
+	@touch $@
+
+$(VENV)/.group-%: $(VENV)/.base
+	$(PIP) --group $*
+	@touch $@
+
+.venv-bench/.peers: benchmarks/requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet --editable . -r benchmarks/requirements.txt
+	@touch $@
