@@ -1,11 +1,13 @@
 import logging
+from contextlib import ExitStack
 from datetime import UTC, datetime
 
 import pytest
+from django.db import connection
 from freezegun import freeze_time
 from hypothesis import HealthCheck, settings
 
-from tests.support import handlers, trail
+from tests.support import handlers, servers, trail
 from tests.support.processes import Workers
 
 settings.register_profile(
@@ -18,6 +20,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
+
+
+def pytest_addoption(parser):
+    add = parser.addoption
+    add("--pooler", action="store_true", help="Reach PostgreSQL through PgBouncer.")
+    add("--long", action="store_true", help="Full-size chaos runs and outages.")
+    add("--seed", type=int, default=1, help="The seed of the chaos runs.")
 
 
 def pytest_itemcollected(item):
@@ -53,3 +62,24 @@ def workers(transactional_db):
     workers = Workers()
     yield workers
     workers.end_all()
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_db_setup, django_db_blocker, request):
+    with ExitStack() as stack:
+        if request.config.getoption("pooler"):
+            with django_db_blocker.unblock():
+                pooler = stack.enter_context(servers.PgBouncer())
+                stack.enter_context(servers.connected_to(pooler.settings))
+        yield
+
+
+@pytest.fixture
+def own_server(workers):
+    """Moves the test and its workers to a server that it may kill."""
+    kind = {"postgresql": servers.PostgreSQL, "mysql": servers.MariaDB}[connection.vendor]
+    with kind() as server, servers.connected_to(server.settings):
+        migrate = workers.command("migrate", "--run-syncdb")
+        assert migrate.wait() == 0
+        yield server
+        workers.end_all()

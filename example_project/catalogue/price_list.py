@@ -26,7 +26,7 @@ _CLEAR_DATES = (
 _EITHER_WAY_DATES = ("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y")
 # A price has at most two decimals, so a mark before three digits groups thousands.
 _PRICE = re.compile(
-    r"(?P<whole>\d+|[1-9]\d{0,2}(?P<group>[,.' \u00a0\u202f])\d{3}(?:(?P=group)\d{3})*)"
+    r"(?P<whole>\d+|[1-9]\d{0,2}(?P<group>[,.' ])\d{3}(?:(?P=group)\d{3})*)"
     r"(?:(?!(?P=group))[.,](?P<cents>\d{1,2}))?"
 )
 
@@ -59,7 +59,7 @@ def _row(header: list[str], cells: list[str], line: int) -> dict[str, Any]:
     if any(cell.strip() for cell in cells[len(header) :]):
         raise BadPriceList(f"Line {line} has more cells than the header. Is a quote missing?")
     named = dict(zip(header, cells, strict=False))
-    return {name: named.get(name, "").strip() for name in COLUMNS} | {"line": line}
+    return {name: " ".join(named.get(name, "").split()) for name in COLUMNS} | {"line": line}
 
 
 class ProductForm(forms.Form):
@@ -73,6 +73,8 @@ class ProductForm(forms.Form):
 
     def clean_price(self) -> Decimal:
         text = self.cleaned_data["price"]
+        if re.fullmatch(r"\d(\.\d+)?E[+-]\d\d", text):  # A spreadsheet's scientific format.
+            text = f"{Decimal(text).normalize():f}"
         match = _PRICE.fullmatch(text)
         if not match or len(whole := re.sub(r"\D", "", match["whole"])) > 8:
             raise forms.ValidationError(f"{text!r} is not a price such as 1249.50.")

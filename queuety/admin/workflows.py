@@ -16,6 +16,7 @@ from django.views.decorators.http import require_POST
 from queuety.db import database
 from queuety.exceptions import QueuetyError
 from queuety.models import Workflow
+from queuety.reports.health import health_warnings
 from queuety.reports.workflow import WorkflowReport, readable_definition
 from queuety.statuses import WorkflowStatus
 from queuety.workflows.control import retry_workflow
@@ -92,6 +93,12 @@ class WorkflowAdmin(ModelAdmin):
             path("<int:object_id>/retry/", view, name="queuety_workflow_retry"),
             *super().get_urls(),
         ]
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        if request.method == "GET" and self.has_view_permission(request):
+            for warning in health_warnings():
+                self.message_user(request, warning, messages.WARNING)
+        return super().changelist_view(request, extra_context)
 
     def change_view(
         self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from datetime import datetime
 from typing import Any
@@ -17,6 +18,7 @@ from queuety.jobs import handlers
 from queuety.jobs.context import Claim, running_claim
 from queuety.jobs.outcomes import Ending, Outcome, RetryLater, describe
 from queuety.statuses import Role
+from queuety.worker.watching import may_start
 from queuety.workflows.announcements import announce
 from queuety.workflows.settling import Unwanted, settle_with_its_writes
 
@@ -45,7 +47,9 @@ def attempt(claim: Claim) -> Outcome | Unfinished:
             state = codec.public(state)
         atomic = claim.options.atomic
         if atomic or (atomic is None and handlers.declared_options(handler).get("atomic")):
-            outcome = _atomically(job, handler, state, started_at)
+            outcome = _atomically(claim, handler, state, started_at)
+        elif not may_start(claim):
+            return Outcome(job, Ending.UNSTARTED)
         else:
             result = handlers.call(handler, state)
             if type(result) is not dict and result is not None and inspect.isawaitable(result):
@@ -57,6 +61,9 @@ def attempt(claim: Claim) -> Outcome | Unfinished:
 
 
 async def _await(claim: Claim, result: Awaitable[object], started_at: datetime) -> Outcome:
+    if inspect.iscoroutine(result) and time.monotonic() >= claim.start_by:
+        result.close()  # Another handler has blocked the loop.
+        return Outcome(claim.job, Ending.UNSTARTED)
     running_claim.set(claim)
     limit = asyncio.timeout(claim.options.timeout)
     try:
@@ -71,13 +78,15 @@ async def _await(claim: Claim, result: Awaitable[object], started_at: datetime) 
 
 
 def _atomically(
-    job: JobRecord, handler: Callable[..., Any], state: codec.State, started_at: datetime
+    claim: Claim, handler: Callable[..., Any], state: codec.State, started_at: datetime
 ) -> Outcome:
-    db = database()
+    db, job = database(), claim.job
     lost = Ending.UNSTARTED
     try:
         with transaction.atomic(db.alias):
             db.reserve_writing()
+            if not may_start(claim):
+                return Outcome(job, Ending.UNSTARTED)
             lost = Ending.INTERRUPTED
             try:
                 outcome = _timed(_returned(job, handlers.call(handler, state)), started_at)

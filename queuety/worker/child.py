@@ -227,10 +227,7 @@ class Child:
     def _stop_as_orphan(self) -> None:
         """With no heartbeats, it must be gone before other workers take its jobs."""
         self._orphaned = True
-        now = time.monotonic()
-        self._stop(min(now + self._plan.grace, max(now, self._lease_until)))
-        time.sleep(max(0, self._stop_by - now) + 2 * TICK)
-        os._exit(1)
+        self._stop(min(time.monotonic() + self._plan.grace, self._lease_until))
 
 
 def _peak_megabytes() -> float:

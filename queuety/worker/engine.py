@@ -13,12 +13,10 @@ from queuety.worker.logs import Progress
 from queuety.worker.pool import Pool
 from queuety.worker.rota import Rota
 from queuety.worker.turn import Demand, Turn
-from queuety.worker.watching import WATCH_INTERVAL, refresh_claims
+from queuety.worker.watching import CLAIM_LIFE, WATCH_INTERVAL, refresh_claims
 from queuety.workflows import waking
 from queuety.workflows.settling import record
 
-#: A claim must start within this long, so that none starts 100 ms after a pause, cancel or expiry.
-CLAIM_LIFE = 0.09
 #: How soon to look again at work that is due but locked.
 RETRY_INTERVAL = 0.05
 #: While claims are prefetched, results do not wait for the last of them longer than this.

@@ -4,12 +4,12 @@ Both work inside a test's transaction and on a frozen clock.
 """
 
 import asyncio
+import math
 import os
 import signal
-import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import Context
 from functools import partial
 
@@ -18,7 +18,7 @@ from django.db import Error
 
 from queuety import clock
 from queuety.conf import settings
-from queuety.db import Database, database, dedicated_database, jobs, workers
+from queuety.db import Database, database, jobs, workers
 from queuety.db.base import Lock
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
@@ -29,14 +29,14 @@ from queuety.jobs.outcomes import Ending, Outcome
 from queuety.statuses import Lane, Role
 from queuety.worker import recovery
 from queuety.worker.attempt import Interrupted, Unfinished, attempt
-from queuety.worker.chores import BEATS_PER_TIMEOUT
 from queuety.worker.claiming import Claimant
 from queuety.worker.connections import HandlerConnections
 from queuety.worker.logs import Progress
 from queuety.worker.outage import Outage
+from queuety.worker.pacemaker import pacemaker
 from queuety.worker.recovery import RECONNECTION_SECONDS, Departure
 from queuety.worker.stop_signals import on_stop_signals
-from queuety.worker.watching import WATCH_INTERVAL, refresh_claims
+from queuety.worker.watching import CLAIM_LIFE, WATCH_INTERVAL, refresh_claims
 from queuety.workflows.settling import record
 
 
@@ -73,18 +73,13 @@ class InlineWorker:
     @contextmanager
     def alive(self) -> Iterator[None]:
         """Be registered, with a heartbeat, so that others leave this worker's claims alone."""
-        db, me, done = self._db, WorkerRecord(self.id, os.getpid()), threading.Event()
-        heart = threading.Thread(target=_keep_beating, args=(me, done), daemon=True)
+        db, me = self._db, WorkerRecord(self.id, os.getpid())
         with on_stop_signals(self._stop):
             workers.beat(db, [me])
-            if not db.in_transaction and not db.is_private:
-                heart.start()
             try:
-                yield
+                with nullcontext() if db.in_transaction or db.is_private else pacemaker(db, me):
+                    yield
             finally:
-                done.set()
-                if heart.is_alive():
-                    heart.join()
                 with suppress(Error):
                     if recovery.free(db, Departure(self.id, Ending.UNSTARTED, "")):
                         workers.remove(db, [self.id])
@@ -113,6 +108,7 @@ class InlineWorker:
         count = 0
         for job in candidates:
             for claim in [] if self.stop_signal else db.transact(partial(take, job.id)):
+                claim.start_by = time.monotonic() + CLAIM_LIFE
                 self.run(claim)
                 count += 1
         return count
@@ -143,6 +139,7 @@ class InlineWorker:
                 await sync_to_async(self._refresh)(claim)
 
         claim.refresh = None  # An event loop may not query.
+        claim.start_by = math.inf  # This loop runs nothing else.
         watcher = asyncio.create_task(watch())
         try:
             return await unfinished
@@ -165,20 +162,6 @@ class InlineWorker:
                 time.sleep(outage.endure(error))
             else:
                 return outage.end()
-
-
-def _keep_beating(me: WorkerRecord, done: threading.Event) -> None:
-    wait = interval = settings().worker_timeout / BEATS_PER_TIMEOUT
-    db = dedicated_database()
-    outage = Outage(db)
-    while not done.wait(wait):
-        try:
-            workers.beat(db, [me])
-            outage.end()
-            wait = interval
-        except Error as error:
-            wait = outage.endure(error)
-    db.disconnect()
 
 
 def ready_jobs(db: Database, lanes: Mapping[Lane, jobs.Queues], count: int) -> list[JobRecord]:

@@ -13,11 +13,12 @@ from queuety.conf import settings
 from queuety.jobs.outcomes import Ending
 from queuety.statuses import Lane
 from queuety.worker import messages, systemd
-from queuety.worker.chores import Chores
+from queuety.worker.chores import BEATS_PER_TIMEOUT, Chores
 from queuety.worker.doorbell import Doorbell
 from queuety.worker.plan import Plan, Project
 from queuety.worker.stop_signals import on_stop_signals
-from queuety.worker.ward import Ward
+from queuety.worker.undertaker import Undertaker
+from queuety.worker.ward import OBEDIENCE_SECONDS, Ward
 
 TICK = 1.0
 #: A child that dies younger than this counts towards the back-off.
@@ -36,6 +37,9 @@ class Supervisor:
         self._project = Project.of_this_process()
         self._bell = Doorbell()
         self._chores = Chores(plan, self._bell.ring)
+        # Orphans get their grace, but must be gone before other workers may take their jobs.
+        unclaimed_for = settings().worker_timeout * (1 - 1 / BEATS_PER_TIMEOUT)
+        self._undertaker = Undertaker(min(plan.grace + OBEDIENCE_SECONDS, unclaimed_for))
         self._wards: list[Ward] = []
         self._wanted = {Lane.SHARED: plan.processes, Lane.HOOKS: 1, Lane.ALONE: 0}
         self._early_deaths: Counter[Lane] = Counter()
@@ -60,7 +64,7 @@ class Supervisor:
             plan.threads,
         )
         chores = threading.Thread(target=self._chores.run, name="queuety-chores", daemon=True)
-        with on_stop_signals(lambda number: self.stop()):
+        with on_stop_signals(lambda number: self.stop()), self._undertaker:
             chores.start()
             try:
                 while self._wards or self._stop_by == math.inf:
@@ -126,6 +130,7 @@ class Supervisor:
             self._spawn_after[lane] = now + TICK
             return
         self._wards.append(ward)
+        self._undertaker.mind(each.worker.pid for each in self._wards)
         self._chores.enlist(ward.worker)
         if lane is Lane.ALONE:
             self._wanted[lane] = 0  # It is not replaced until there is another suspect.
@@ -134,6 +139,7 @@ class Supervisor:
         for ward in list(self._wards):
             if departure := ward.departure():
                 self._wards.remove(ward)
+                self._undertaker.mind(each.worker.pid for each in self._wards)
                 self._chores.dismiss(departure)
                 self._back_off(ward, departure.ending is Ending.CRASHED, now)
 

@@ -1,12 +1,32 @@
-"""Telling running handlers what has become of their workflows."""
+"""Finding out what has become of a workflow since its job was claimed."""
 
+import time
 from collections.abc import Collection
 
-from queuety.db import Database, jobs
-from queuety.jobs.context import Claim
-from queuety.statuses import ENDED, Role
+from django.db import Error
 
+from queuety.db import Database, database, jobs
+from queuety.jobs.context import Claim
+from queuety.statuses import ENDED, Role, WorkflowStatus
+
+#: A claim must start within this long, so that none starts 100 ms after a pause, cancel or expiry.
+CLAIM_LIFE = 0.09
 WATCH_INTERVAL = 0.2
+
+
+def may_start(claim: Claim) -> bool:
+    """An import, a large state or a wait for SQLite's lock can outlast a claim's life."""
+    if time.monotonic() < claim.start_by:
+        return True
+    job = claim.job
+    try:
+        standing = jobs.standings(database(), [job.id]).get(job.id)
+    except Error:
+        return False
+    claim.start_by = time.monotonic() + CLAIM_LIFE
+    if standing is None or standing.token != job.token:
+        return False
+    return job.role is not Role.STEP or standing.workflow_status is WorkflowStatus.RUNNING
 
 
 def refresh_claims(db: Database, claims: Collection[Claim]) -> None:

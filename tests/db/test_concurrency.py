@@ -6,6 +6,7 @@ from queuety.models import Step, Workflow
 from tests.support import trail
 from tests.support.driving import (
     all_at_once,
+    all_completed,
     flow,
     in_thread,
     only_on,
@@ -27,10 +28,6 @@ def isolation(request, transactional_db, monkeypatch):
     connection.close()
     yield
     connection.close()
-
-
-def all_completed():
-    return not Workflow.objects.exclude(status="completed").exists()
 
 
 @with_row_locks

@@ -49,6 +49,7 @@ def test_the_sample_is_imported_by_default_and_again_without_duplicates():
     "content",
     [
         HEADER + "A-1,Café,1249.50,2026-03-14",
+        HEADER + "A-1,Café\xa0,1.24950E+03,2026-03-14 00:00:00",
         "\ufeffSKU;Name;Price;Released on\r\nA-1;Café;1.249,50;14.03.2026\r\n;;;\r\n",
         'Spring prices\n\nname\tsku\treleased_on\tprice\n\nCafé\t a-1 \t3/14/2026\t"1,249.5"\n',
         HEADER + 'A-1, Café, "1 249,50", 14 March 2026,,\r',

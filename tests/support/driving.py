@@ -10,7 +10,7 @@ from django.core.management import call_command
 from django.db import connection, connections
 
 import queuety
-from queuety.models import Job, LogEvent
+from queuety.models import Job, LogEvent, Workflow
 from queuety.worker.once import work_once
 
 
@@ -99,3 +99,7 @@ def only_on(*vendors):
 
 
 with_row_locks = only_on("postgresql", "mysql")
+
+
+def all_completed():
+    return not Workflow.objects.exclude(status="completed").exists()

@@ -13,6 +13,8 @@ from django.db import connection, transaction
 from django.utils import timezone, translation
 
 import queuety
+from queuety.worker.engine import Engine
+from queuety.workflows.store import Store
 from tests.support import trail
 from tests.support.models import Write
 
@@ -216,3 +218,20 @@ def gated_alert(state):
     trail.leave("alert started")
     trail.wait_at_gate("alert gate")
     alert(state)
+
+
+def freeze_in_the_next_turn(state):
+    result = count(state)
+    if len(trail.steps()) == 1:
+        Store.write = lambda store: os.killpg(0, signal.SIGSTOP)
+    return result
+
+
+def break_the_engine(state):
+    """The first time, the thread that takes turns hangs or dies."""
+    result = count(state)
+    if len(trail.steps()) == 1:
+        hang = state["fault"] == "hang"
+        Engine.work = lambda *args: time.sleep(600) if hang else sys.exit()
+        time.sleep(600)
+    return result

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 import psutil
-from django.db import connection
+from django.db import connection, transaction
 
 from tests.support import trail
 from tests.support.driving import wait_until
@@ -72,6 +72,13 @@ class Process:
         with suppress(ProcessLookupError):
             os.killpg(self.pid, number)
 
+    def freeze(self):
+        """Between transactions, since one frozen with SQLite's write lock would stop everyone."""
+        with transaction.atomic():
+            self.signal_group(signal.SIGSTOP)
+            everyone = [psutil.Process(self.pid), *self.children()]
+            wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in everyone))
+
     def wait(self, seconds=60):
         return self.popen.wait(seconds)
 
@@ -105,8 +112,13 @@ class Workers:
         assert worker.wait(120) == 0, worker.output
         return worker
 
+    def owner_of(self, pid):
+        [worker] = [w for w in self.started if pid in [child.pid for child in w.children()]]
+        return worker
+
     def end_all(self):
-        for process in self.started:
+        while self.started:
+            process = self.started.pop(0)
             process.kill()
             print(process.output[-5000:])
 

@@ -93,8 +93,7 @@ def test_rule_08_no_alert_is_lost_when_one_of_four_workers_is_killed_during_its_
     wait_until(lambda: all("is ready" in worker.output for worker in started))
     runs = flow().delay(600).on_deadline(gated_alert).dispatch_many([{}] * 200, deadline=SOON)
     pid = wait_until(lambda: trail.read("alert started"))[0].pid
-    [victim] = [w for w in started if pid in [child.pid for child in w.children()]]
-    victim.kill()
+    workers.owner_of(pid).kill()
     trail.open_gate("alert gate")
     wait_until(lambda: len(trail.alerts()) >= 200 and hooks_are_settled())
     assert trail.alerts() == expiries() == runs

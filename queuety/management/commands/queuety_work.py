@@ -5,15 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from django.apps import apps
-from django.core.management.base import BaseCommand, CommandError
-from django.db import Error
+from django.core.management.base import CommandError
 from django.utils import autoreload
 
 from queuety.db import database
-from queuety.exceptions import QueuetyError
-from queuety.jobs.outcomes import describe
+from queuety.management.base import QueuetyCommand
 from queuety.text import brief, valid_name
-from queuety.worker.inline import database_outside_transactions
 from queuety.worker.logs import speak_up
 from queuety.worker.once import BATCH_SIZE, work_once
 from queuety.worker.plan import Plan
@@ -30,7 +27,7 @@ RANGES = {
 LOOP_ONLY = ("threads", "processes", "grace", "max_jobs", "max_memory")
 
 
-class Command(BaseCommand):
+class Command(QueuetyCommand):
     help = "Run workflows' steps and check their deadlines, until stopped."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -53,19 +50,9 @@ class Command(BaseCommand):
         add("--max-jobs", type=int, metavar="N", help="Replace a process after this many jobs.")
         add("--max-memory", type=int, metavar="MB", help="Replace a process that grows past this.")
 
-    def execute(self, *args: Any, **options: Any) -> None:
-        # Not in `handle`, because on MariaDB the system checks that come before it connect.
-        try:
-            super().execute(*args, **options)
-        except QueuetyError as error:
-            raise CommandError(error) from error
-        except Error as error:
-            cause = " ".join(describe(error).split())
-            raise CommandError(f"Cannot use the database {database().alias!r}. {cause}") from error
-
     def handle(self, *args: Any, **options: Any) -> None:
         plan = self._plan(options)
-        _require_tables()
+        self.require_tables()
         speak_up(plan.verbosity)
         if options["once"]:
             work_once(plan.queues, options["batch_size"] or BATCH_SIZE)
@@ -104,13 +91,6 @@ class Command(BaseCommand):
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def _require_tables() -> None:
-    db = database_outside_transactions("queuety_work")
-    if not db.is_migrated():
-        option = "" if db.alias == "default" else f" --database {db.alias}"
-        raise CommandError(f"queuety's tables are not migrated. Run: manage.py migrate{option}")
 
 
 def _require_shared_database() -> None:

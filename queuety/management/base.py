@@ -1,0 +1,28 @@
+"""What queuety's commands share: every foreseeable error is one line and a non-zero exit."""
+
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError
+from django.db import Error
+
+from queuety.db import database
+from queuety.exceptions import QueuetyError
+from queuety.jobs.outcomes import describe
+
+
+class QueuetyCommand(BaseCommand):
+    def execute(self, *args: Any, **options: Any) -> None:
+        # Not in `handle`, because on MariaDB the system checks that come before it connect.
+        try:
+            super().execute(*args, **options)
+        except QueuetyError as error:
+            raise CommandError(error) from error
+        except Error as error:
+            cause = " ".join(describe(error).split())
+            raise CommandError(f"Cannot use the database {database().alias!r}. {cause}") from error
+
+    def require_tables(self) -> None:
+        db = database()
+        if not db.is_migrated():
+            option = "" if db.alias == "default" else f" --database {db.alias}"
+            raise CommandError(f"queuety's tables are not migrated. Run: manage.py migrate{option}")

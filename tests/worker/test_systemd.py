@@ -1,0 +1,111 @@
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+
+import pytest
+
+from queuety.worker.plan import Plan
+from tests.support import handlers, trail
+from tests.support.driving import all_completed, flow, wait_until, with_row_locks
+from tests.support.processes import ROOT, is_alive
+from tests.support.servers import program
+
+UNIT = ROOT / "example_project/deploy/queuety.service"
+
+
+class Systemd:
+    def __init__(self, address):
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self.socket.bind(re.sub("^@", "\0", address))
+        self.socket.setblocking(False)
+        self.env = {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "300000"}
+        self.lines = []
+
+    def heard(self, line):
+        with suppress(BlockingIOError):
+            while True:
+                self.lines += self.socket.recv(4096).decode().split("\n")
+        return self.lines.count(line)
+
+    def wait_to_be_fed(self):
+        so_far = self.heard("WATCHDOG=1")
+        wait_until(lambda: self.heard("WATCHDOG=1") > so_far + 12)
+
+
+@pytest.fixture
+def systemd(request):
+    with tempfile.TemporaryDirectory() as folder:
+        listener = Systemd(getattr(request, "param", "") + f"{folder}/notify")
+        with listener.socket:
+            yield listener
+
+
+@pytest.mark.parametrize("systemd", ["", "@"], indirect=True)
+def test_a_worker_reports_its_life_to_systemd(workers, systemd):
+    worker = workers.start(env=systemd.env)
+    wait_until(lambda: systemd.heard("READY=1"))
+    systemd.wait_to_be_fed()
+    worker.signal(signal.SIGTERM)
+    wait_until(lambda: systemd.heard("STOPPING=1"))
+    assert worker.wait() == 0
+    assert [line for line in systemd.lines if line != "WATCHDOG=1"] == [
+        "READY=1",
+        "STATUS=Working",
+        "STOPPING=1",
+        "STATUS=Stopping",
+    ]
+
+
+@pytest.mark.parametrize("fault", ["hang", "die"])
+def test_a_child_whose_turns_stop_is_replaced_and_the_watchdog_is_not_fed(workers, systemd, fault):
+    workers.start(env=systemd.env, WORKER_TIMEOUT=6)
+    wait_until(lambda: systemd.heard("READY=1"))
+    flow(handlers.break_the_engine).dispatch({"fault": fault})
+    [first] = wait_until(trail.read)
+    feeds = {}
+
+    def is_replaced():
+        feeds.setdefault(systemd.heard("WATCHDOG=1"), time.monotonic())
+        return not is_alive(first.pid)
+
+    wait_until(is_replaced)
+    if fault == "hang":
+        assert time.monotonic() - max(feeds.values()) > 2
+    wait_until(all_completed)
+    systemd.wait_to_be_fed()
+
+
+def test_the_watchdog_is_fed_while_handlers_are_merely_stuck(workers, systemd):
+    flow(handlers.hold_the_gil).dispatch({"seconds": 600})
+    workers.start(env=systemd.env, WORKER_TIMEOUT=2)
+    [started] = wait_until(trail.read)
+    for _ in range(4):
+        systemd.wait_to_be_fed()
+    assert is_alive(started.pid)
+
+
+@with_row_locks
+def test_the_watchdog_is_fed_while_the_database_is_away(workers, own_server, systemd):
+    workers.start(env=systemd.env, WORKER_TIMEOUT=2)
+    wait_until(lambda: systemd.heard("READY=1"))
+    own_server.crash()
+    wait_until(lambda: systemd.heard("STATUS=Waiting for the database"))
+    for _ in range(3):
+        systemd.wait_to_be_fed()
+
+
+def test_the_example_unit_is_valid_and_fits_the_defaults(tmp_path):
+    text = UNIT.read_text()
+    unit = tmp_path / UNIT.name
+    unit.write_text(text.replace("/srv/example/.venv/bin/python", sys.executable))
+    verdict = subprocess.run(
+        [program("systemd-analyze"), "verify", unit], capture_output=True, text=True
+    )
+    assert verdict.returncode == 0
+    assert UNIT.name not in verdict.stderr
+    assert int(re.search(r"^TimeoutStopSec=(\d+)", text, re.MULTILINE)[1]) > Plan().grace + 5
