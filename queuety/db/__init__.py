@@ -29,9 +29,9 @@ def database() -> Database:
     return VENDORS[connection.vendor](connection)
 
 
-def dedicated_database() -> Database:
+def dedicated_database(*, urgent: bool = False) -> Database:
     """Give this thread, which must run no user code, a connection set up for the engine."""
     shared = database()
     connection = type(shared.connection)(shared.dedicated_settings(), shared.alias)
     connections[shared.alias] = connection
-    return type(shared)(connection, dedicated=True)
+    return type(shared)(connection, dedicated=True, urgent=urgent)

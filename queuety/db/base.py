@@ -50,7 +50,11 @@ class Column:
 
 
 class Database(ABC):
-    """One thread's connection. A `dedicated` one belongs to the engine, and runs no user code."""
+    """One thread's connection.
+
+    A `dedicated` one belongs to the engine, and runs no user code. An `urgent` one writes seldom,
+    and must not be crowded out when it does.
+    """
 
     NOW: ClassVar[str]
     #: Turns an instant into ISO text in UTC, which is quicker to read than a driver's datetime.
@@ -61,10 +65,13 @@ class Database(ABC):
     #: Seconds between the queries of an idle worker that nothing can notify.
     POLL_INTERVAL: ClassVar[float] = 0.1
 
-    def __init__(self, connection: BaseDatabaseWrapper, *, dedicated: bool = False) -> None:
+    def __init__(
+        self, connection: BaseDatabaseWrapper, *, dedicated: bool = False, urgent: bool = False
+    ) -> None:
         self.connection = connection
         self.alias: str = connection.alias
         self.dedicated = dedicated
+        self.urgent = urgent
 
     # Statements
 
@@ -77,6 +84,15 @@ class Database(ABC):
             cursor.execute(sql, params or None)
             rows: Sequence[Row] = cursor.fetchall()
         return rows
+
+    def fetch_many(
+        self, columns: Sequence[str], source: str, params: Sequence[Any] = ()
+    ) -> Sequence[Sequence[Any]]:
+        """For a result that may have hundreds of rows. `source` is all that follows FROM."""
+        return self.fetch(f"SELECT {', '.join(columns)} FROM {source}", params)
+
+    def fetch_by_id(self, column: str, source: str, params: Sequence[Any] = ()) -> dict[int, Any]:
+        return {row[0]: row[1] for row in self.fetch_many(["id", column], source, params)}
 
     def _cursor(self) -> CursorWrapper:
         cursor = self.connection.cursor()
@@ -109,8 +125,8 @@ class Database(ABC):
         params: Sequence[Any] = (),
         lock: Lock = Lock.NONE,
     ) -> list[R]:
-        source = f"{_select_all(table, self.INSTANT_AS_TEXT)} {self.index_hint(index)}"
-        return table.read(self.fetch(f"{source} WHERE {where} {self.locking(lock)}", params))
+        source = f"{table.name} {self.index_hint(index)} WHERE {where} {self.locking(lock)}"
+        return table.read(self.fetch_many(_readable(table, self.INSTANT_AS_TEXT), source, params))
 
     def get(self, table: Table[R], ids: Iterable[int], lock: Lock = Lock.NONE) -> list[R]:
         if not (ordered := sorted(ids)):
@@ -284,9 +300,8 @@ class Database(ABC):
 
 
 @cache
-def _select_all(table: Table[Any], instant_as_text: str) -> str:
-    columns = (
+def _readable(table: Table[Any], instant_as_text: str) -> list[str]:
+    return [
         instant_as_text.format(name) if table.kinds[name] is Kind.INSTANT else name
         for name in table.columns
-    )
-    return f"SELECT {', '.join(columns)} FROM {table.name}"
+    ]

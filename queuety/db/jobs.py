@@ -103,9 +103,7 @@ def unfinished_steps(db: Database, workflow_ids: Collection[int], lock: Lock) ->
 def unfinished_step_ids(db: Database, workflow_ids: Collection[int]) -> dict[int, int]:
     """The workflow of each of those jobs, whether or not it is locked."""
     source = f"{JOBS.name} {db.index_hint(OF_WORKFLOW)}"
-    return dict(
-        db.fetch(f"SELECT id, workflow_id FROM {source} WHERE {_unfinished(db, workflow_ids)}")
-    )
+    return db.fetch_by_id("workflow_id", f"{source} WHERE {_unfinished(db, workflow_ids)}")
 
 
 def _unfinished(db: Database, workflow_ids: Collection[int]) -> str:
@@ -115,9 +113,8 @@ def _unfinished(db: Database, workflow_ids: Collection[int]) -> str:
     )
 
 
-def tokens(db: Database, job_ids: Collection[int]) -> dict[int, int | None]:
-    """Leaves out jobs that do not exist. Takes no lock."""
-    return dict(db.fetch(f"SELECT id, token FROM {JOBS.name} WHERE id {db.among(job_ids)}"))
+def existing(db: Database, job_ids: Collection[int]) -> Collection[int]:
+    return db.fetch_by_id("id", f"{JOBS.name} WHERE id {db.among(job_ids)}")
 
 
 def held_by(db: Database, worker_id: int) -> Iterator[list[JobRecord]]:
@@ -129,10 +126,10 @@ def held_by(db: Database, worker_id: int) -> Iterator[list[JobRecord]]:
 
 
 def standings(db: Database, job_ids: Collection[int]) -> dict[int, Standing]:
-    rows = db.fetch(
-        f"SELECT job.id, job.token, run.status, {db.INSTANT_AS_TEXT.format('run.deadline_at')} "
-        f"FROM {JOBS.name} job JOIN {RUNS.name} run ON run.id = job.workflow_id "
-        f"WHERE job.id {db.among(job_ids)}"
+    rows = db.fetch_many(
+        ["job.id", "job.token", "run.status", db.INSTANT_AS_TEXT.format("run.deadline_at")],
+        f"{JOBS.name} job JOIN {RUNS.name} run ON run.id = job.workflow_id "
+        f"WHERE job.id {db.among(job_ids)}",
     )
     return {
         job_id: Standing(token, WorkflowStatus(status), at and datetime.fromisoformat(at))

@@ -79,29 +79,26 @@ def past_a_deadline_sql(db: Database, now: datetime) -> tuple[str, list[str]]:
 
 def done_sleeping(db: Database, now: datetime) -> Sizes:
     """Lock a batch of the workflows whose timers have run out."""
-    rows = db.fetch(
-        f"SELECT id, state_size FROM {RUNS.name} {db.index_hint('queuety_workflow_wake')} "
-        f"WHERE wake_at <= %s ORDER BY wake_at LIMIT {BATCH_ROWS} {db.locking(Lock.SKIP)}",
-        [db.instant(now)],
+    source = (
+        f"{RUNS.name} {db.index_hint('queuety_workflow_wake')} "
+        f"WHERE wake_at <= %s ORDER BY wake_at LIMIT {BATCH_ROWS} {db.locking(Lock.SKIP)}"
     )
-    return dict(rows)
+    return db.fetch_by_id("state_size", source, [db.instant(now)])
 
 
 def sizes_of(db: Database, ids: Collection[int]) -> Sizes:
     """Leaves out ids that no workflow has. Takes no lock."""
-    if not ids:
-        return {}
-    return dict(db.fetch(f"SELECT id, state_size FROM {RUNS.name} WHERE id {db.among(ids)}"))
+    return db.fetch_by_id("state_size", f"{RUNS.name} WHERE id {db.among(ids)}") if ids else {}
 
 
 def step_inputs(db: Database, ids: list[int]) -> dict[int, StepInput]:
     """Large states are read for the first ids only, as far as one batch allows."""
     if not ids:
         return {}
-    rows = db.fetch(
-        f"SELECT id, state_size, {db.INSTANT_AS_TEXT.format('deadline_at')}, "
-        f"CASE WHEN state_size <= {BATCH_BYTES // BATCH_ROWS} THEN encoded_state END "
-        f"FROM {RUNS.name} WHERE id {db.among(ids)}"
+    if_small = f"CASE WHEN state_size <= {BATCH_BYTES // BATCH_ROWS} THEN encoded_state END"
+    rows = db.fetch_many(
+        ["id", "state_size", db.INSTANT_AS_TEXT.format("deadline_at"), if_small],
+        f"{RUNS.name} WHERE id {db.among(ids)}",
     )
     inputs = {
         workflow_id: StepInput(state, deadline and datetime.fromisoformat(deadline))

@@ -1,6 +1,8 @@
 """SQLite. It has one writer at a time, so the write lock stands in for every row lock."""
 
+import json
 import sqlite3
+import time
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
@@ -9,6 +11,9 @@ from django.db import Error
 
 from queuety.db.base import PRIMARY, Column, Database, Lock
 from queuety.db.tables import RUNS, Kind
+
+#: Short, because the engine tries again by itself, and has other things to look at meanwhile.
+DEDICATED_TIMEOUT = 1
 
 _OUTAGES = (
     sqlite3.SQLITE_BUSY,
@@ -32,6 +37,20 @@ class SQLite(Database):
     def index_hint(self, index: str) -> str:
         return "" if index == PRIMARY else f"INDEXED BY {index}"
 
+    def fetch_many(
+        self, columns: Sequence[str], source: str, params: Sequence[Any] = ()
+    ) -> Sequence[Sequence[Any]]:
+        # As one row. The driver gives up the GIL for each, and winning it back from a handler that
+        # computes takes 5 ms, all with the write lock held.
+        names = ", ".join(f"c{n}" for n in range(len(columns)))
+        [(text,)] = self.fetch(
+            f"WITH found({names}) AS (SELECT {', '.join(columns)} FROM {source}) "
+            f"SELECT json_group_array(json_array({names})) FROM found",
+            params,
+        )
+        rows: list[list[Any]] = json.loads(text)
+        return rows
+
     def _insert(self, table: str, columns: list[Column], count: int) -> Iterable[int]:
         values, source, params = _batch(columns, Column("id", Kind.INTEGER, range(count)))
         with self._cursor() as cursor:
@@ -48,12 +67,29 @@ class SQLite(Database):
         self.execute(f"UPDATE {table} SET {changes} FROM {source} WHERE id = column1", params)
 
     def _begin(self, outermost: bool) -> None:
-        self.reserve_writing()
+        if self.urgent:
+            self._snatch_write_lock()
+        else:
+            self.reserve_writing()
 
     def reserve_writing(self) -> None:
         # A transaction that reads first is refused the write lock at once, not after a wait.
         if getattr(self.connection, "transaction_mode", None) not in ("IMMEDIATE", "EXCLUSIVE"):
             self.execute(f"DELETE FROM {RUNS.name} WHERE 0")
+
+    def _snatch_write_lock(self) -> None:
+        """SQLite itself tries ten times a second, and can miss every gap between busy writers."""
+        give_up_at = time.monotonic() + DEDICATED_TIMEOUT
+        self.execute("PRAGMA busy_timeout = 1")
+        try:
+            while True:
+                try:
+                    return self.execute(f"DELETE FROM {RUNS.name} WHERE 0")
+                except Error as error:
+                    if not self.is_contention(error) or time.monotonic() > give_up_at:
+                        raise
+        finally:
+            self.execute(f"PRAGMA busy_timeout = {DEDICATED_TIMEOUT * 1000}")
 
     def has_raw_transaction(self) -> bool:
         return bool(self.connection.connection.in_transaction)
@@ -69,8 +105,7 @@ class SQLite(Database):
 
     def dedicated_settings(self) -> dict[str, Any]:
         dedicated = super().dedicated_settings()
-        # The engine tries again by itself, and has other things to look at meanwhile.
-        dedicated["OPTIONS"] |= {"transaction_mode": "IMMEDIATE", "timeout": 1}
+        dedicated["OPTIONS"] |= {"transaction_mode": "DEFERRED", "timeout": DEDICATED_TIMEOUT}
         dedicated["OPTIONS"]["cached_statements"] = 16  # A batch's is large, and seldom repeats.
         return dedicated
 

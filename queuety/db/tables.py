@@ -1,6 +1,6 @@
 """Ties each kind of record to its model, which is looked up only once Django is set up."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from datetime import datetime
 from enum import Enum, StrEnum
@@ -82,7 +82,7 @@ class Table(Generic[R]):
             for field in self.model._meta.fields
         }
 
-    def read(self, rows: Iterable[Row]) -> list[R]:
+    def read(self, rows: Iterable[Sequence[Any]]) -> list[R]:
         """Make records of rows whose instants are ISO text. By column, which is the quicker way."""
         columns: list[Iterable[Any]] = list(zip(*rows, strict=True))
         if not columns:

@@ -81,7 +81,7 @@ class Chores:
         self._asked.set()
 
     def run(self) -> None:
-        db = dedicated_database()
+        db = dedicated_database(urgent=True)
         outage = Outage(db)
         while not self._closing or self._departures:
             self._asked.clear()

@@ -39,7 +39,8 @@ class Outage:
                 logger.warning("Waiting for the database: %s", cause)
             else:
                 logger.error("The worker cannot do its work, and keeps trying.", exc_info=error)
-        return min(0.01 * 2.0 ** min(self._failures, 10), LONGEST_WAIT) * random.uniform(0.5, 1)
+        doublings = 0 if routine else min(self._failures, 10)
+        return min(0.01 * 2.0**doublings, LONGEST_WAIT) * random.uniform(0.5, 1)
 
     def end(self) -> None:
         if self._logged:

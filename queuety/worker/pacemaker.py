@@ -52,7 +52,7 @@ def keep_beating(worker: WorkerRecord, database_settings: dict[str, Any], timeou
         QUEUETY={"WORKER_TIMEOUT": timeout},
     )
     django.setup()
-    db = dedicated_database()
+    db = dedicated_database(urgent=True)
     outage = Outage(db)
     while os.getppid() == worker.pid:
         try:

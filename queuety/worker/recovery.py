@@ -45,9 +45,13 @@ class Departure:
 
 def free(db: Database, departure: Departure) -> bool:
     """Returns False if some of its jobs were locked, so that it has to be done again."""
-    held = jobs.held_by(db, departure.worker_id)
-    carried = [record(db, [departure.outcome_of(job) for job in some]) for some in held]
-    return not any(carried)
+    held = locked = 0
+    for some in jobs.held_by(db, departure.worker_id):
+        held += len(some)
+        locked += len(record(db, [departure.outcome_of(job) for job in some]))
+    if held > locked and departure.reason:
+        logger.warning("Jobs taken back: %s. %s.", held - locked, departure.reason)
+    return not locked
 
 
 def give_up_on_silent_workers(db: Database, is_fair: Callable[[], bool] = lambda: True) -> None:

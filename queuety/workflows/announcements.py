@@ -10,7 +10,6 @@ logger = logging.getLogger("queuety.workflows")
 _LEVELS = {
     Event.WORKFLOW_FAILED: logging.ERROR,
     Event.WORKFLOW_OVERDUE: logging.WARNING,
-    Event.ATTEMPT_INTERRUPTED: logging.WARNING,
 }
 
 

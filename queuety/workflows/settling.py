@@ -54,8 +54,8 @@ def _still_owed(db: Database, unreached: list[Outcome]) -> list[Outcome]:
     """Tell rows that are locked from rows that have been deleted."""
     existing = runs.sizes_of(db, {outcome.job.workflow_id for outcome in unreached})
     db.delete(JOBS, [o.job for o in unreached if o.job.workflow_id not in existing])
-    tokens = jobs.tokens(db, {outcome.job.id for outcome in unreached})
-    return [outcome for outcome in unreached if outcome.job.id in tokens]
+    remaining = jobs.existing(db, {outcome.job.id for outcome in unreached})
+    return [outcome for outcome in unreached if outcome.job.id in remaining]
 
 
 def settle_with_its_writes(db: Database, outcome: Outcome) -> Store:

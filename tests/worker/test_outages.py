@@ -172,4 +172,4 @@ def test_three_workers_and_a_web_process_share_one_sqlite_file(workers, stock):
     assert set(Job.objects.values_list("attempts", "crashes")) == {(1, 0)}
     for worker in trio:
         assert "Giving up" not in worker.output
-        assert "locked" not in worker.output
+        assert "OperationalError" not in worker.output
