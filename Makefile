@@ -14,13 +14,16 @@ INSTALLED := $(VENV)/.base $(if $(DRIVER),$(VENV)/.extra-$(DRIVER))
 # Tests start hundreds of processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test chaos lint bench
 
 demo: $(INSTALLED) $(VENV)/.group-example
 	@$(BIN)/python manage.py demo
 
 test: $(INSTALLED) $(VENV)/.group-test
 	$(BIN)/pytest -q --numprocesses 3 $(ARGS)
+
+chaos: $(INSTALLED) $(VENV)/.group-test
+	$(BIN)/pytest -q --long -rP --show-capture=stdout tests/chaos tests/worker/test_outages.py -k "chaos or crash" $(ARGS)
 
 lint: $(INSTALLED) $(VENV)/.group-lint
 	$(BIN)/ruff check .

@@ -120,7 +120,7 @@ class Workers:
         while self.started:
             process = self.started.pop(0)
             process.kill()
-            print(process.output[-5000:])
+            print(process.output[-3000:], file=sys.stderr)
 
 
 def is_alive(pid):
