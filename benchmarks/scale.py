@@ -3,21 +3,18 @@
 Usage: DATABASE_URL=<an empty database> python benchmarks/scale.py [WORKFLOWS]
 """
 
-import os
 import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
-import django
 import psutil
 import queuety
-from django.core.management import call_command
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-ROOT = Path(__file__).parent.parent
+from project import ROOT, set_up_empty_database
+
 WORK_SECONDS = 20
 
 
@@ -67,21 +64,8 @@ def watch_a_worker() -> None:
     print(f"worker: {pace:,.0f} steps/s, largest process {peak / 2**20:.0f} MB")
 
 
-def main() -> None:
-    if "DATABASE_URL" not in os.environ:
-        raise SystemExit(__doc__)
-    sys.path.insert(0, str(ROOT))
-    os.environ["DJANGO_SETTINGS_MODULE"] = "example_project.settings"
-    django.setup()
-    call_command("migrate", verbosity=0)
-    from queuety.models import Workflow
-
-    if Workflow.objects.exists():
-        raise SystemExit("This database is not empty.")
+if __name__ == "__main__":
+    set_up_empty_database(__doc__)
     fill(int(sys.argv[1]) if sys.argv[1:] else 1_000_000)
     time_the_check()
     watch_a_worker()
-
-
-if __name__ == "__main__":
-    main()

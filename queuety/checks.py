@@ -32,8 +32,8 @@ def check_database(**kwargs: Any) -> list[CheckMessage]:
     if advice := db.better_settings():
         messages.append(
             Warning(
-                f"With its present settings, the database {db.alias!r} may report 'database is "
-                "locked' while a worker runs.",
+                f"With its present settings, the database {db.alias!r} may keep workers and your "
+                "own transactions waiting for locks, or refuse them.",
                 hint=advice,
                 id="queuety.W002",
             )

@@ -273,12 +273,20 @@ class Database(ABC):
         """Advice for a database that is set up badly for workers."""
         return None
 
+    def check_storable(self, text: str) -> None:
+        """Raises InvalidState if a statement could not carry this value."""
+        return
+
     def index_hint(self, index: str) -> str:
         """What follows a table's name to keep the planner on an index."""
         return ""
 
     def reserve_writing(self) -> None:
         """Make sure that this transaction, which may read first, will be allowed to write."""
+        return
+
+    def revoke(self) -> None:
+        """From another thread, end a transaction that would keep the engine from writing."""
         return
 
     @contextmanager

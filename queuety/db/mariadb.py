@@ -76,10 +76,12 @@ class MariaDB(Database):
                 yield from self._fitting(texts, start, middle)
                 yield from self._fitting(texts, middle, stop)
                 return
-            self._refuse_oversized(max((part.values[0] or "" for part in parts), key=len))
+            self.check_storable(max((part.values[0] or "" for part in parts), key=len))
         yield start, stop
 
-    def _refuse_oversized(self, text: str) -> None:
+    def check_storable(self, text: str) -> None:
+        if 4 * len(text) + _ROW_MARGIN <= _SMALLEST_PACKET:
+            return
         # The server would close the connection, and with it the caller's transaction.
         [(limit,)] = self.fetch("SELECT @@max_allowed_packet")
         size = len(text) + sum(map(text.count, "\\\"'"))
@@ -111,6 +113,14 @@ class MariaDB(Database):
 
     def _is_outage(self, error: Error) -> bool:
         return bool(error.args) and error.args[0] in _OUTAGES + _CONNECTION_ERRORS
+
+    def better_settings(self) -> str | None:
+        if self._reads_committed:
+            return None
+        return (
+            'Remove its "isolation_level" option. Above READ COMMITTED, a transaction that signals '
+            "or controls a workflow locks gaps in indexes, and holds up other workflows too."
+        )
 
     def dedicated_settings(self) -> dict[str, Any]:
         dedicated = super().dedicated_settings()

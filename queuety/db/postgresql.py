@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from django.db import Error, OperationalError
+from django.db import Error, InterfaceError, OperationalError
 
 from queuety.conf import settings
 from queuety.db.base import Column, Database, Lock
@@ -73,8 +73,11 @@ class PostgreSQL(Database):
             self.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
 
     def has_raw_transaction(self) -> bool:
-        in_transaction, in_error = 2, 3  # libpq's PQTRANS_INTRANS and PQTRANS_INERROR
-        return self.connection.connection.info.transaction_status in (in_transaction, in_error)
+        in_transaction, in_error, unknown = 2, 3, 4  # libpq's PGTransactionStatusType
+        status = self.connection.connection.info.transaction_status
+        if status == unknown:
+            raise InterfaceError("The connection is closed.")
+        return status in (in_transaction, in_error)
 
     def _is_deadlock(self, error: Error) -> bool:
         return _sqlstate(error) in _DEADLOCKS

@@ -4,6 +4,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -90,6 +91,18 @@ class SQLite(Database):
                         raise
         finally:
             self.execute(f"PRAGMA busy_timeout = {DEDICATED_TIMEOUT * 1000}")
+
+    def revoke(self) -> None:
+        def only_transactions(action: int, *details: object) -> int:
+            return (
+                sqlite3.SQLITE_OK if action == sqlite3.SQLITE_TRANSACTION else sqlite3.SQLITE_DENY
+            )
+
+        driver = self.connection.connection
+        with suppress(sqlite3.Error, AttributeError):  # Its own thread may have closed it.
+            driver.interrupt()
+            driver.set_authorizer(only_transactions)  # Or its later writes would autocommit.
+            driver.rollback()
 
     def has_raw_transaction(self) -> bool:
         return bool(self.connection.connection.in_transaction)

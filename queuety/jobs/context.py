@@ -30,6 +30,8 @@ class Claim:
     stopping: bool = False
     #: Brings `unwanted` and `deadline_at` up to date, where no other thread does.
     refresh: Callable[["Claim"], None] | None = None
+    #: Takes an atomic step's transaction from it, while its handler runs.
+    revoke: Callable[[], None] | None = None
 
     @property
     def key(self) -> ClaimKey:

@@ -34,6 +34,7 @@ class Options:
     backoff: Sequence[float] = ()
     timeout: float | None = None
     atomic: bool | None = None  # None leaves it to the handler's own `@step`.
+    unreadable: bool = False  # Damaged, or written by a later version.
 
     @property
     def at_most_once(self) -> bool:
@@ -48,7 +49,10 @@ class Options:
 
 @lru_cache(maxsize=1024)
 def read_options(text: str) -> Options:
-    return Options(**json.loads(text))
+    try:
+        return Options(**json.loads(text))
+    except (TypeError, ValueError):
+        return Options(unreadable=True)
 
 
 def write_options(given: Mapping[str, Any]) -> str:

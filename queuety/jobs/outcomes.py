@@ -61,7 +61,10 @@ class Outcome:
 
     @classmethod
     def of_error(cls, job: JobRecord, ending: Ending, error: BaseException) -> Self:
-        trace = "".join(traceback.format_exception(error))
+        try:
+            trace = "".join(traceback.format_exception(error))
+        except BaseException:
+            trace = ""
         return cls(job, ending, describe(error), printable(trace, TRACEBACK_LENGTH))
 
     @classmethod

@@ -5,15 +5,17 @@ import inspect
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from datetime import datetime
+from contextlib import suppress
+from datetime import datetime, timedelta
 from typing import Any
 
+from asgiref.sync import sync_to_async
 from django.db import transaction
 
 from queuety import clock, codec
 from queuety.db import database
 from queuety.db.records import JobRecord
-from queuety.exceptions import Fail, InvalidState
+from queuety.exceptions import Fail, InvalidState, QueuetyError
 from queuety.jobs import handlers
 from queuety.jobs.context import Claim, running_claim
 from queuety.jobs.outcomes import Ending, Outcome, RetryLater, describe
@@ -23,6 +25,11 @@ from queuety.workflows.announcements import announce
 from queuety.workflows.settling import Unwanted, settle_with_its_writes
 
 Unfinished = Coroutine[Any, Any, Outcome]
+
+UNWANTED = (
+    "Its writes were rolled back, because its workflow had ended. "
+    "To end its own workflow, an atomic step raises queuety.Fail"
+)
 
 logger = logging.getLogger("queuety.jobs")
 
@@ -41,6 +48,8 @@ def attempt(claim: Claim) -> Outcome | Unfinished:
     job, started_at = claim.job, clock.now()
     running_claim.set(claim)
     try:
+        if claim.options.unreadable:
+            raise QueuetyError(f"This worker cannot read the job's options: {job.options}")
         handler = handlers.find(job.handler)
         state = codec.decode(claim.state)
         if job.role is not Role.STEP:
@@ -72,6 +81,9 @@ async def _await(claim: Claim, result: Awaitable[object], started_at: datetime) 
     except BaseException as error:
         outcome = _raised(claim.job, error)
     if limit.expired():
+        # Cancelling does not stop a sync call that it awaited. If that hangs, so does this, and
+        # the supervisor goes on to stop the process.
+        await sync_to_async(time.monotonic)()
         outcome.ending = Ending.FAILED
         outcome.error = Outcome.of_timeout(claim.job, Ending.FAILED).error
     return _timed(outcome, started_at)
@@ -80,31 +92,34 @@ async def _await(claim: Claim, result: Awaitable[object], started_at: datetime) 
 def _atomically(
     claim: Claim, handler: Callable[..., Any], state: codec.State, started_at: datetime
 ) -> Outcome:
-    db, job = database(), claim.job
-    lost = Ending.UNSTARTED
+    """If a commit raises but went through, the token is spent and the failure will be ignored."""
+    db, job, called = database(), claim.job, False
     try:
         with transaction.atomic(db.alias):
             db.reserve_writing()
             if not may_start(claim):
                 return Outcome(job, Ending.UNSTARTED)
-            lost = Ending.INTERRUPTED
+            called, claim.revoke = True, db.revoke
             try:
                 outcome = _timed(_returned(job, handlers.call(handler, state)), started_at)
             except BaseException as error:
                 outcome = _raised(job, error)
+            claim.revoke = None
             if outcome.ending is not Ending.SUCCEEDED:
                 raise _Undo(outcome)
             store = settle_with_its_writes(db, outcome)
     except _Undo as undone:
         return undone.outcome
     except Unwanted:
-        return Outcome(job, Ending.INTERRUPTED, "Its writes were rolled back: it finished too late")
+        return Outcome(job, Ending.FAILED, UNWANTED)
     except InvalidState as refusal:
         return Outcome(job, Ending.FAILED_FOR_GOOD, describe(refusal))
     except Exception as error:
-        # If the commit did go through, the token is spent and this outcome will be ignored.
-        if db.is_transient(error):
-            return Outcome(job, lost, describe(error))
+        if not called and db.is_transient(error):
+            _log(job, "could not start", describe(error))
+            return Outcome(job, Ending.POSTPONED, delay=timedelta(seconds=1))
+        if db.is_contention(error):
+            return Outcome(job, Ending.INTERRUPTED, describe(error))
         raise
     announce(store)
     outcome.recorded = True
@@ -125,23 +140,28 @@ def _returned(job: JobRecord, result: object) -> Outcome:
 def _raised(job: JobRecord, error: BaseException) -> Outcome:
     if isinstance(error, Interrupted):
         return Outcome(job, Ending.INTERRUPTED, "Its worker was stopped")
-    if isinstance(error, RetryLater) and job.role is Role.STEP:
+    if isinstance(error, RetryLater) and job.role is Role.STEP and hasattr(error, "delay"):
         return Outcome(job, Ending.POSTPONED, delay=error.delay)
     deliberate = isinstance(error, Fail)
-    ending = Ending.FAILED_FOR_GOOD if deliberate else Ending.FAILED
     _start_traceback_at_the_handler(error)
-    outcome = Outcome.of_error(job, ending, error)
-    logger.log(
-        logging.WARNING if job.role is Role.STEP else logging.ERROR,
-        "Workflow #%s: attempt %s of %s failed: %s",
-        job.workflow_id,
-        job.attempts,
-        job.step_name if job.role is Role.STEP else job.role,
-        outcome.error,
-        exc_info=None if deliberate else error,
-        extra=log_fields(job),
-    )
+    outcome = Outcome.of_error(job, Ending.FAILED_FOR_GOOD if deliberate else Ending.FAILED, error)
+    _log(job, "failed", outcome.error, None if deliberate else error)
     return outcome
+
+
+def _log(job: JobRecord, what: str, why: str, error: BaseException | None = None) -> None:
+    with suppress(Exception):  # A project's broken log filter must not cost the outcome.
+        logger.log(
+            logging.WARNING if job.role is Role.STEP else logging.ERROR,
+            "Workflow #%s: attempt %s of %s %s: %s",
+            job.workflow_id,
+            job.attempts,
+            job.step_name if job.role is Role.STEP else job.role,
+            what,
+            why,
+            exc_info=error,
+            extra=log_fields(job),
+        )
 
 
 def _start_traceback_at_the_handler(error: BaseException) -> None:

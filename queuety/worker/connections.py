@@ -9,6 +9,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from queuety.db import VENDORS
 from queuety.jobs.outcomes import Ending, Outcome
 
+#: A thread that is idle this long closes its connections, before a server or firewall does.
+IDLE_SECONDS = 1.0
 LEFT_OPEN = "The handler left a transaction open, so its writes were rolled back"
 
 
@@ -25,6 +27,11 @@ class HandlerConnections:
             if used and _reset(connection, depth) and outcome.ending is Ending.SUCCEEDED:
                 outcome = Outcome(outcome.job, Ending.FAILED, LEFT_OPEN)
         return outcome
+
+    def distrust(self) -> None:
+        """Have Django test each connection at its next use: the server may have dropped it."""
+        for connection, _ in self._depths:
+            connection.health_check_enabled, connection.health_check_done = True, False
 
     def return_to_pools(self) -> None:
         for connection, _ in self._depths:

@@ -60,8 +60,8 @@ class Engine:
         pool.give_back(stale_at=now)
         finished = pool.collect()
         self.jobs_run += sum(outcome.ending is not Ending.UNSTARTED for outcome in finished)
-        self._progress.note(finished, now)
         self._unrecorded += [outcome for outcome in finished if not outcome.recorded]
+        self._progress.note(finished, now)
         room = int(min(pool.room(), most_claims))
         if finished or now >= self._survey_at or (room and self._wants_room):
             self._survey_at = 0  # If this fails, it is still due.
@@ -118,8 +118,7 @@ class Engine:
             if self._db.is_transient(error) or not self._unrecorded:
                 raise
             self._unrecorded = record(self._db, self._unrecorded)
-            turn = Turn(self._db, demand, self._rota)
-            turn.take([])
+            return 0
         self._start(turn.claims, turn.committing_at)
         return len(turn.claims)
 

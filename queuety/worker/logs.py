@@ -1,6 +1,7 @@
 """What a worker says about its work."""
 
 import logging
+from contextlib import suppress
 
 from queuety.jobs.outcomes import TRACEBACK_LENGTH, Ending, Outcome
 from queuety.statuses import Role
@@ -39,6 +40,10 @@ class Progress:
         self._count = 0
 
     def note(self, outcomes: list[Outcome], now: float) -> None:
+        with suppress(Exception):  # A project's broken log filter must not stop the work.
+            self._note(outcomes, now)
+
+    def _note(self, outcomes: list[Outcome], now: float) -> None:
         if now >= self._period_ends:
             if self._count > MOST_LINES:
                 logger.info("%s more jobs succeeded.", f"{self._count - MOST_LINES:,}")

@@ -10,8 +10,9 @@ from queue import Empty, SimpleQueue
 
 from queuety.jobs.context import Claim, ClaimKey
 from queuety.jobs.outcomes import Ending, Outcome
+from queuety.statuses import Role
 from queuety.worker.attempt import attempt
-from queuety.worker.connections import HandlerConnections
+from queuety.worker.connections import IDLE_SECONDS, HandlerConnections
 from queuety.worker.event_loop import EventLoop
 from queuety.worker.messages import Timer
 
@@ -19,8 +20,6 @@ from queuety.worker.messages import Timer
 PREFETCH_SECONDS = 0.025
 MOST_PREFETCHED = 500
 MOST_AWAITING = 500
-#: A thread that is idle this long closes its connections, before a server or firewall does.
-IDLE_SECONDS = 1.0
 #: In a pool that may grow, a handler that runs this long gives its place to a new thread.
 STUCK_SECONDS = 1.0
 #: How long an async handler has to obey its cancellation before it is treated as a sync one.
@@ -121,6 +120,8 @@ class Pool:
         for claim in self._running.copy():
             if claim.key == key and self._running.pop(claim, 0):
                 claim.unwanted = True
+                if revoke := claim.revoke:
+                    revoke()
                 self._finished.append(Outcome.of_timeout(claim.job, Ending.OVERRAN))
                 return True
         return False
@@ -140,6 +141,7 @@ class Pool:
             except Empty:
                 connections.close()
                 self._wake_ups.get()
+            connections.distrust()
             while claim := self._next():
                 self._run(claim, connections)
             # Only now: ringing gives up the GIL, and would cut a batch of quick jobs short.
@@ -169,7 +171,8 @@ class Pool:
                 at = began + timeout + CANCELLATION_SECONDS
                 self._set_timer(Timer(claim.key, at))
             self._awaiting.add(claim)
-            self._loop.start(result, partial(self._finish_awaiting, claim))
+            done = partial(self._finish_awaiting, claim)
+            self._loop.start(result, done, own_thread=claim.job.role is not Role.STEP)
         self._durations.append(time.monotonic() - began)
 
     def _finish(self, claim: Claim, outcome: Outcome) -> None:

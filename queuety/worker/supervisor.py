@@ -24,6 +24,8 @@ TICK = 1.0
 #: A child that dies younger than this counts towards the back-off.
 INFANCY_SECONDS = 5.0
 FREE_DEATHS = 3
+#: Suspect jobs get a process each, so that a long one does not hold up the others.
+MOST_ALONE = 4
 LONGEST_BACKOFF = 10.0
 #: How long the last jobs may take to be given back. After that, other workers will free them.
 CLOSING_SECONDS = 3.0
@@ -104,8 +106,8 @@ class Supervisor:
         news = self._chores.lanes_with_news
         for lane in {news.popleft() for _ in range(len(news))}:
             serving = self._serving(lane)
-            if lane is Lane.ALONE and not serving:
-                self._wanted[lane] = 1
+            if lane is Lane.ALONE and all(ward.is_ready for ward in serving):
+                self._wanted[lane] = min(len(serving) + 1, MOST_ALONE)
             for ward in serving:
                 ward.send(messages.Look())
 

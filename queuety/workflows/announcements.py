@@ -1,7 +1,9 @@
 """Telling `logging` about events that have been committed."""
 
 import logging
+from contextlib import suppress
 
+from queuety.db.records import EventRecord
 from queuety.statuses import Event
 from queuety.workflows.store import Store
 
@@ -18,19 +20,24 @@ def announce(store: Store) -> None:
     everything = logger.isEnabledFor(logging.DEBUG)
     for event in store.events:
         if everything or event.event in _LEVELS:
-            job = store.jobs.get(event.job_id) if event.job_id else None
-            logger.log(
-                _LEVELS.get(event.event, logging.DEBUG),
-                "%s #%s: %s%s%s",
-                store.changes[event.workflow_id].definition.name,
-                event.workflow_id,
-                event.event.removeprefix("workflow_").replace("_", " "),
-                f" at {event.step_name}" if event.step_name else "",
-                f": {event.message}" if event.message else "",
-                extra={
-                    "event": event.event.value,
-                    "workflow_id": event.workflow_id,
-                    "job_id": event.job_id,
-                    "attempt": job.attempts if job else None,
-                },
-            )
+            with suppress(Exception):  # A project's broken log filter must not stop the work.
+                _log(store, event)
+
+
+def _log(store: Store, event: EventRecord) -> None:
+    job = store.jobs.get(event.job_id) if event.job_id else None
+    logger.log(
+        _LEVELS.get(event.event, logging.DEBUG),
+        "Workflow #%s (%s): %s%s%s",
+        event.workflow_id,
+        store.changes[event.workflow_id].definition.name,
+        event.event.removeprefix("workflow_").replace("_", " "),
+        f" at {event.step_name}" if event.step_name else "",
+        f": {event.message}" if event.message else "",
+        extra={
+            "event": event.event.value,
+            "workflow_id": event.workflow_id,
+            "job_id": event.job_id,
+            "attempt": job.attempts if job else None,
+        },
+    )

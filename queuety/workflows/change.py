@@ -35,6 +35,9 @@ class Facts(Protocol):
     def other_run(self, workflow_id: int) -> Run | None:
         """Another workflow, only to be read."""
 
+    def check_storable(self, text: str) -> None:
+        """Raises InvalidState if the database could not take a value this large."""
+
 
 class Change:
     __slots__ = ("added", "definition", "facts", "now", "removed", "run")

@@ -47,15 +47,18 @@ def settle(store: Store, outcomes: Sequence[Outcome], lock: Lock) -> list[Outcom
             unreached.append(outcome)
         elif outcome.belongs_to(job):
             transitions.settle(changes[job.workflow_id], job, outcome)
-    return _still_owed(store.db, unreached) if unreached else []
+    return _still_owed(store, unreached) if unreached else []
 
 
-def _still_owed(db: Database, unreached: list[Outcome]) -> list[Outcome]:
-    """Tell rows that are locked from rows that have been deleted."""
+def _still_owed(store: Store, unreached: list[Outcome]) -> list[Outcome]:
+    """Tell rows that are locked from rows that do not exist."""
+    db = store.db
     existing = runs.sizes_of(db, {outcome.job.workflow_id for outcome in unreached})
     db.delete(JOBS, [o.job for o in unreached if o.job.workflow_id not in existing])
-    remaining = jobs.existing(db, {outcome.job.id for outcome in unreached})
-    return [outcome for outcome in unreached if outcome.job.id in remaining]
+    # Whoever holds a workflow may be a commit still in flight, with a job that is not visible yet.
+    locked = existing.keys() - store.changes.keys()
+    visible = jobs.existing(db, {outcome.job.id for outcome in unreached})
+    return [o for o in unreached if o.job.workflow_id in locked or o.job.id in visible]
 
 
 def settle_with_its_writes(db: Database, outcome: Outcome) -> Store:

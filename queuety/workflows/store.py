@@ -130,3 +130,6 @@ class Store:
         # A caller's old snapshot may lack a workflow that exists.
         found = self.db.get(RUNS, [workflow_id]) or self.db.get(RUNS, [workflow_id], Lock.LATEST)
         return found[0] if found else None
+
+    def check_storable(self, text: str) -> None:
+        self.db.check_storable(text)

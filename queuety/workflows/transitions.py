@@ -56,8 +56,9 @@ def wake(change: Change) -> None:
 
 def _leave_step(change: Change, output: str) -> None:
     run = change.run
-    run.encoded_state = codec.merge(run.encoded_state, output)
-    run.state_size = len(run.encoded_state)
+    state = codec.merge(run.encoded_state, output)
+    change.facts.check_storable(state)
+    run.encoded_state, run.state_size = state, len(state)
     change.record_visit(StepStatus.COMPLETED, output)
     run.visit += 1
     run.step_index += 1

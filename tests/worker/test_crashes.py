@@ -191,3 +191,12 @@ def test_a_worker_that_freezes_inside_a_turn_does_not_keep_its_locks(workers):
     workers.start(WORKER_TIMEOUT=2)
     wait_until(all_completed)
     assert state(run) == {"n": 2}
+
+
+def test_a_long_suspect_does_not_hold_up_the_other_suspects(workers):
+    flow(gated).dispatch()
+    quick = flow(count).dispatch()
+    Job.objects.update(lane="alone", crashes=2)
+    workers.start(WORKER_TIMEOUT=6)
+    wait_until(lambda: status(quick) == "completed")
+    assert len({entry.pid for entry in trail.read()}) == 2

@@ -1,6 +1,7 @@
 """What handlers do to a worker, and to each other."""
 
 import asyncio
+import logging
 import time
 
 import pytest
@@ -155,13 +156,13 @@ def test_children_share_no_connection_with_djangos_pool_on(workers, request):
 def test_logs_carry_the_workflow_job_and_attempt_as_fields(workers):
     run = flow(count, handlers.explode, max_attempts=1).dispatch()
     line = "%(name)s %(levelname)s %(workflow_id)s %(job_id)s %(attempt)s"
-    logging = {
+    config = {
         "version": 1,
         "formatters": {"fields": {"format": line}},
         "handlers": {"out": {"class": "logging.StreamHandler", "formatter": "fields"}},
         "loggers": {"queuety.jobs": {"handlers": ["out"], "level": "INFO", "propagate": False}},
     }
-    worker = workers.drain(settings={"LOGGING": logging})
+    worker = workers.drain(settings={"LOGGING": config})
     first, second = Job.objects.order_by("id").values_list("pk", flat=True)
     assert f"queuety.jobs INFO {run} {first} 1\n" in worker.output
     assert f"queuety.jobs WARNING {run} {second} 1\n" in worker.output
@@ -178,3 +179,59 @@ def test_a_terminal_gets_few_lines_and_no_control_characters(workers):
     assert "\\x1b[2Jgone" in output
     assert "\x1b" not in output
     assert len(output.splitlines()) < 200
+
+
+def cancel_myself(state):
+    trail.leave("step")
+    queuety.cancel_workflow(queuety.current().workflow_id)
+
+
+def close_my_connection(state):
+    trail.leave("step")
+    connection.close()
+
+
+@pytest.mark.parametrize("handler", [cancel_myself, close_my_connection])
+def test_an_atomic_step_that_can_never_commit_runs_out_of_attempts(workers, handler):
+    run = flow(handler, atomic=True, backoff=0).dispatch()
+    workers.drain()
+    assert (status(run), len(trail.steps())) == ("failed", 3)
+
+
+async def iterate_slowly(state):
+    async for _ in Write.objects.aiterator(chunk_size=1):
+        await asyncio.sleep(0.5)
+
+
+def test_an_async_handler_keeps_its_connection_while_it_runs(workers, request):
+    if request.config.getoption("pooler"):
+        pytest.skip("a pooler has no server-side cursors")
+    Write.objects.bulk_create(Write(workflow_id=0) for _ in range(5))
+    run = flow(iterate_slowly, max_attempts=1).dispatch()
+    workers.drain()
+    assert status(run) == "completed"
+
+
+class HalfMade(queuety.RetryLater):
+    def __init__(self):
+        pass
+
+
+def break_reporting(state):
+    for name in ("queuety.jobs", "queuety.workflows"):
+        logging.getLogger(name).addFilter(lambda record: 1 / 0)
+    raise HalfMade
+
+
+def test_a_fault_in_reporting_loses_no_outcome(workers):
+    broken = flow(break_reporting, max_attempts=1).dispatch_many([{}] * 2)
+    sound = flow(count, count).dispatch()
+    workers.drain("--threads", 1)
+    assert [status(run) for run in (*broken, sound)] == ["failed", "failed", "completed"]
+
+
+def test_a_job_whose_options_cannot_be_read_fails_alone(workers):
+    newer, sound = flow(count).dispatch_many([{}] * 2)
+    Job.objects.filter(workflow=newer).update(options='{"from_the_future":1}', attempts=2)
+    workers.drain()
+    assert ("cannot read the job's options" in error(newer), status(sound)) == (True, "completed")

@@ -51,14 +51,15 @@ def test_a_handlers_idle_connection_that_was_dropped_costs_no_attempt(workers):
 @pytest.mark.parametrize("commit_gets_through", [False, True])
 @pytest.mark.parametrize("atomic", [False, True])
 def test_a_commit_whose_outcome_is_unknown_is_applied_once(workers, commit_gets_through, atomic):
-    run = flow(write, atomic=atomic).then(count).then(count).dispatch()
+    run = flow(write, atomic=atomic, backoff=0).then(count).then(count).dispatch()
     with CuttingProxy("INSERT INTO queuety_step", commit_gets_through) as proxy:
         workers.drain(settings=proxy.settings)
     assert proxy.has_cut
     assert (state(run), Step.objects.count(), Write.objects.count()) == ({"n": 3}, 3, 1)
     rolled_back = ["write"] * (atomic and not commit_gets_through)
     assert trail.steps() == [*rolled_back, "write", "count", "count_2"]
-    assert set(Job.objects.values_list("attempts")) == {(1,)}
+    attempts = Job.objects.order_by("id").values_list("attempts", flat=True)
+    assert list(attempts) == [1 + len(rolled_back), 1, 1]
 
 
 @with_row_locks

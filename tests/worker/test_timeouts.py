@@ -1,4 +1,7 @@
+from datetime import timedelta
+
 import pytest
+from asgiref.sync import sync_to_async
 
 import queuety
 from tests.support import handlers, trail
@@ -60,10 +63,45 @@ def test_once_cancels_an_async_handler():
     assert error(run) == TIMED_OUT
 
 
-def test_an_atomic_step_that_times_out_writes_nothing(workers):
-    run = flow(handlers.write_then_wait, atomic=True, timeout=0.5, max_attempts=1).dispatch()
-    workers.drain("--grace", 1)
-    assert (error(run), Write.objects.count()) == (TIMED_OUT, 0)
+def write_before_and_after_the_gate(state):
+    handlers.write_then_wait(state)
+    try:
+        handlers.write(state)
+    finally:
+        trail.leave("done")
+
+
+def test_an_atomic_step_that_times_out_fails_at_once_and_writes_nothing(workers):
+    neighbour = flow(gated).dispatch({"gate": "never"})
+    built = flow(write_before_and_after_the_gate, atomic=True, timeout=0.5, max_attempts=1)
+    run = built.dispatch()
+    workers.start("--grace", 600)
+    wait_until(lambda: status(run) == "failed")
+    trail.open_gate()
+    wait_until(lambda: trail.read("done"))
+    assert (error(run), Write.objects.count(), status(neighbour)) == (TIMED_OUT, 0, "running")
+
+
+async def hang_in_a_sync_call(state):
+    await sync_to_async(handlers.read_a_silent_socket)(state)
+
+
+def test_an_async_handler_that_hangs_in_a_sync_call_is_really_stopped(workers):
+    run = flow(hang_in_a_sync_call, timeout=0.5, max_attempts=2, backoff=0).dispatch()
+    workers.drain()
+    assert (error(run), len({entry.pid for entry in trail.read()})) == (TIMED_OUT, 2)
+
+
+async def async_alert(state):
+    await sync_to_async(handlers.alert)(state)
+
+
+def test_an_async_hook_that_hangs_in_a_sync_call_holds_up_no_other(workers):
+    workers.start(DEADLINE_CHECK_INTERVAL=0.2)
+    flow().delay(600).on_deadline(hang_in_a_sync_call).dispatch(deadline=timedelta(0, 0.01))
+    wait_until(trail.steps)
+    run = flow().delay(600).on_deadline(async_alert).dispatch(deadline=timedelta(0, 0.01))
+    wait_until(lambda: trail.alerts() == [run])
 
 
 def test_a_handler_that_ends_in_time_is_left_alone(workers):

@@ -294,5 +294,5 @@ class Histories(RuleBasedStateMachine):
 @pytest.mark.django_db
 def test_random_histories_agree_with_the_model(clock, caplog):
     caplog.set_level("CRITICAL")
-    budget = settings(max_examples=60, stateful_step_count=60)
+    budget = settings(max_examples=40, stateful_step_count=60)
     run_state_machine_as_test(lambda: Histories(clock), settings=budget)

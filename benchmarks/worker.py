@@ -1,0 +1,116 @@
+"""What an idle worker costs, and how soon the jobs of a dead process run again.
+
+Usage: DATABASE_URL=<an empty database> python benchmarks/worker.py
+"""
+
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import queuety
+from django.db import connection
+
+from project import ROOT, set_up_empty_database
+
+IDLE_SECONDS = 30
+KILLS = 5
+
+
+def hang(state: dict[str, str]) -> None:
+    with open(state["starts"], "a") as starts:
+        print(os.getpid(), time.monotonic(), file=starts)
+    time.sleep(3600)
+
+
+@contextmanager
+def running_worker() -> Iterator[subprocess.Popen[bytes]]:
+    command = [sys.executable, ROOT / "manage.py", "queuety_work"]
+    worker = subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True)
+    try:
+        yield worker
+    finally:
+        if worker.poll() is None:
+            os.killpg(worker.pid, signal.SIGKILL)
+            worker.wait()
+
+
+def server_count() -> int | None:
+    """Statements on MariaDB, and transactions on PostgreSQL, as the server counts them."""
+    sql = {
+        "postgresql": "SELECT xact_commit FROM pg_stat_database WHERE datname = current_database()",
+        "mysql": "SELECT variable_value FROM information_schema.global_status "
+        "WHERE variable_name = 'questions'",
+    }.get(connection.vendor)
+    if not sql:
+        return None
+    with connection.cursor() as cursor:
+        cursor.execute(sql)
+        return int(cursor.fetchone()[0])
+
+
+def measure_idleness() -> None:
+    with running_worker() as worker:
+        time.sleep(5)
+        supervisor = psutil.Process(worker.pid)
+        family = [supervisor, *supervisor.children()]
+        cpu, queries = sum(sum(p.cpu_times()[:2]) for p in family), server_count()
+        time.sleep(IDLE_SECONDS)
+        used = sum(sum(p.cpu_times()[:2]) for p in family) - cpu
+        print(f"idle: {used / IDLE_SECONDS:.2%} of a core, over {len(family)} processes")
+        if queries is not None:
+            print(f"idle: {((server_count() or 0) - queries) / IDLE_SECONDS:.1f} queries/s")
+
+
+def wait_for_start(starts: Path, number: int) -> tuple[int, float]:
+    while len(lines := starts.read_text().splitlines()) < number:
+        time.sleep(0.01)
+    pid, at = lines[number - 1].split()
+    return int(pid), float(at)
+
+
+@contextmanager
+def hanging_job() -> Iterator[Path]:
+    with tempfile.NamedTemporaryFile() as starts:
+        flow = queuety.workflow("hang").then("benchmarks.worker.hang")
+        workflow_id = flow.dispatch({"starts": starts.name})
+        yield Path(starts.name)
+        queuety.cancel_workflow(workflow_id)
+
+
+def measure_child_deaths() -> None:
+    waits = []
+    for _ in range(KILLS):
+        with running_worker(), hanging_job() as starts:
+            pid, _ = wait_for_start(starts, 1)
+            killed_at = time.monotonic()
+            os.kill(pid, signal.SIGKILL)
+            waits.append(wait_for_start(starts, 2)[1] - killed_at)
+    print(
+        f"a child dies: runs again in {statistics.median(waits):.2f} s, at worst {max(waits):.2f}"
+    )
+
+
+def measure_a_vanished_host() -> None:
+    with running_worker() as doomed, hanging_job() as starts:
+        wait_for_start(starts, 1)
+        with running_worker():
+            killed_at = time.monotonic()  # Just after a heartbeat, which is the worst case.
+            os.killpg(doomed.pid, signal.SIGKILL)
+            doomed.wait()
+            waited = wait_for_start(starts, 2)[1] - killed_at
+    print(f"a host vanishes: runs again in {waited:.1f} s")
+
+
+if __name__ == "__main__":
+    set_up_empty_database(__doc__)
+    measure_idleness()
+    measure_a_vanished_host()
+    measure_child_deaths()
