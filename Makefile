@@ -20,7 +20,7 @@ demo: $(INSTALLED) $(VENV)/.group-example
 	@$(BIN)/python manage.py demo
 
 test: $(INSTALLED) $(VENV)/.group-test
-	$(BIN)/pytest -q --numprocesses 3 $(ARGS)
+	$(BIN)/pytest -q --numprocesses 4 $(ARGS)
 
 chaos: $(INSTALLED) $(VENV)/.group-test
 	$(BIN)/pytest -q --long -rP --show-capture=stdout tests/chaos tests/worker/test_outages.py -k "chaos or crash" $(ARGS)

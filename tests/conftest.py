@@ -31,7 +31,7 @@ def pytest_addoption(parser):
 
 def pytest_itemcollected(item):
     if "workers" in item.fixturenames:
-        item.add_marker("processes")
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

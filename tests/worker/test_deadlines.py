@@ -134,6 +134,7 @@ def test_rule_09_a_handler_is_stopped_at_its_timeout_and_not_retried(workers):
     assert (error(run), len(trail.read("alert started"))) == ("Deadline exceeded", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.django_db(transaction=True)
 def test_a_last_step_that_finishes_at_the_instant_of_the_check_completes_or_fails(caplog):
     caplog.set_level("CRITICAL")

@@ -291,6 +291,7 @@ class Histories(RuleBasedStateMachine):
                 assert self.ended.setdefault(row.pk, standing) == standing
 
 
+@pytest.mark.slow
 @pytest.mark.django_db
 def test_random_histories_agree_with_the_model(clock, caplog):
     caplog.set_level("CRITICAL")
