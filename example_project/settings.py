@@ -25,6 +25,7 @@ if DATABASES["default"]["ENGINE"].endswith("sqlite3"):
 QUEUETY = {"DEADLINE_CHECK_INTERVAL": env.float("DEADLINE_CHECK_INTERVAL", default=60)}
 
 IMPORT_ALERTS_TO = env.list("IMPORT_ALERTS_TO", default=["imports@example.com"])
+ORDER_APPROVERS = env.list("ORDER_APPROVERS", default=["approvals@example.com"])
 _mail_backend = env("MAIL_BACKEND", default="django.core.mail.backends.console.EmailBackend")
 if django.VERSION >= (6, 1):
     MAILERS = {"default": {"BACKEND": _mail_backend}}
@@ -40,6 +41,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "queuety",
     "example_project.catalogue",
+    "example_project.shop",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

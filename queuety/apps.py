@@ -1,5 +1,6 @@
 from django.apps import AppConfig
 from django.core import checks
+from django.utils.module_loading import autodiscover_modules
 
 from queuety.checks import check_database, check_settings
 
@@ -11,3 +12,4 @@ class QueuetyConfig(AppConfig):
     def ready(self) -> None:
         checks.register(check_settings)
         checks.register(check_database)
+        autodiscover_modules("workflows", "jobs")  # So that `.register()` runs in every process.

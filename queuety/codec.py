@@ -8,7 +8,7 @@ import json
 import math
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -37,16 +37,18 @@ _dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _load = json.JSONDecoder().raw_decode
 
 
-def encode(value: object, label: str = "the state") -> str:
+def encode(value: object, label: str = "the state", limit: int | None = None) -> str:
     """Raise InvalidState, naming the path of the value at fault, if it cannot be kept."""
-    limit = settings().max_state_bytes
+    limit = limit or settings().max_state_bytes
     try:
-        packed = _Packer(limit).pack(value, MAX_DEPTH)
+        text = _dump(_Packer(limit).pack(value, MAX_DEPTH))
     except _Refused as refused:
         raise InvalidState(refused.explain(label)) from None
     except _TooLarge:
         raise _too_large(label, limit) from None
-    return _within(limit, _dump(packed), label)
+    if len(text) > limit:
+        raise _too_large(label, limit)
+    return text
 
 
 def decode(text: str) -> Any:
@@ -58,17 +60,54 @@ def merge(state: str, output: str) -> str:
         return state
     merged = _load(state)[0]
     merged.update(_load(output)[0])
-    return _within(settings().max_state_bytes, _dump(merged), "the state")
+    return within_limit(_dump(merged), "the state")
+
+
+def keys(state: str) -> list[str]:
+    return list(map(_unpack_key, _load(state)[0]))
+
+
+def only(state: str, wanted: Callable[[str], bool]) -> str:
+    """The same state, with just the keys that are wanted."""
+    return _dump({key: item for key, item in _load(state)[0].items() if wanted(_unpack_key(key))})
+
+
+def only_public(state: str) -> str:
+    return only(state, lambda key: not key.startswith("_"))
+
+
+def under(key: str, value: str) -> str:
+    """A state with one key, whose value is encoded already."""
+    return f"{{{_dump(_pack_key(key))}:{value}}}"
+
+
+def listed(values: Iterable[str]) -> str:
+    return f"[{','.join(values)}]"
+
+
+def split_list(state: str, key: str) -> tuple[str, list[str]]:
+    """The state without a key, and each item of the list that was under it."""
+    rest = _load(state)[0]
+    if (name := _pack_key(key)) not in rest:
+        raise InvalidState(f"The state has no key {key!r}, which should hold a list.")
+    if not isinstance(items := rest.pop(name), list):
+        kind = type(decode(_dump(items))).__name__
+        raise InvalidState(f"The state's {key!r} must be a list, not {kind}.")
+    return _dump(rest), list(map(_dump, items))
+
+
+def within_limit(text: str, label: str) -> str:
+    check_size(len(text), label)
+    return text
+
+
+def check_size(size: int, label: str) -> None:
+    if size > (limit := settings().max_state_bytes):
+        raise _too_large(label, limit)
 
 
 def public(state: State) -> State:
     return {key: value for key, value in state.items() if not key.startswith("_")}
-
-
-def _within(limit: int, text: str, label: str) -> str:
-    if len(text) > limit:
-        raise _too_large(label, limit)
-    return text
 
 
 def _too_large(label: str, limit: int) -> InvalidState:

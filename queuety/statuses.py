@@ -23,6 +23,7 @@ class StepStatus(StrEnum):
     COMPLETED = auto()
     FAILED = auto()
     CANCELLED = auto()
+    SKIPPED = auto()
     LATE = auto()  # It succeeded after its workflow had ended, so its output was not merged.
 
 
@@ -34,11 +35,17 @@ class JobStatus(StrEnum):
 
 
 class Role(StrEnum):
-    """What a job does for its workflow. All but a step are hooks."""
+    """What a job does for its workflow."""
 
     STEP = auto()
+    COMPENSATION = auto()
     ON_DEADLINE = auto()
     ON_OVERDUE = auto()
+    ON_FAILURE = auto()
+    ON_CANCEL = auto()
+
+
+HOOKS = frozenset(Role) - {Role.STEP, Role.COMPENSATION}
 
 
 class Lane(StrEnum):
@@ -64,3 +71,5 @@ class Event(StrEnum):
     ATTEMPT_FAILED = auto()
     ATTEMPT_INTERRUPTED = auto()
     HOOK_FAILED = auto()
+    COMPENSATION_FAILED = auto()
+    COMPENSATION_RETRIED = auto()

@@ -66,7 +66,7 @@ def test_a_check_names_better_sqlite_settings(monkeypatch):
 
 @pytest.mark.django_db
 def test_no_migration_is_missing():
-    call_command("makemigrations", "queuety", "catalogue", check=True, dry_run=True)
+    call_command("makemigrations", "queuety", "catalogue", "shop", check=True, dry_run=True)
 
 
 def test_it_migrates_back_and_forth_with_warnings_as_errors(workers):

@@ -11,6 +11,7 @@ from django.db import connection
 import queuety
 from example_project.catalogue import price_list
 from example_project.catalogue.models import Product, StagedProduct
+from queuety.models import Workflow
 
 State = dict[str, Any]
 
@@ -31,19 +32,20 @@ class ReadFile:
 
 def validate(state: State) -> State:
     try:
-        return {"_products": price_list.clean_rows(state["_rows"]), "_rows": None}
+        products = price_list.clean_rows(state["_rows"])
     except price_list.BadPriceList as problem:
         raise queuety.Fail(problem) from None
+    chunks = [products[at : at + BATCH_SIZE] for at in range(0, len(products), BATCH_SIZE)]
+    return {"_chunks": chunks, "_rows": None}
 
 
-def stage(state: State) -> None:
-    """Write in small transactions. `seconds_per_row` slows it down, to go easy on a database."""
+def stage(state: State, chunk: list[State], index: int) -> None:
+    """Write one chunk. `seconds_per_row` slows it down, to go easy on a database."""
     workflow_id, pause = queuety.current().workflow_id, state.get("seconds_per_row", 0)
-    products, size = state["_products"], 1 if pause else BATCH_SIZE
-    for start in range(0, len(products), size):
-        _stage(workflow_id, products[start : start + size])
+    for products in [[product] for product in chunk] if pause else [chunk]:
+        _stage(workflow_id, products)
         # Asked after writing: the deadline handler either sees these rows or has already run.
-        if queuety.workflow_status(workflow_id).finished_at:
+        if Workflow.objects.filter(pk=workflow_id).exclude(finished_at=None).exists():
             StagedProduct.objects.filter(workflow_id=workflow_id).delete()
             raise queuety.Fail("The import was stopped")
         time.sleep(pause)
@@ -59,8 +61,9 @@ def publish(state: State) -> State:
     """Happens exactly once, and not at all if the deadline gets there first."""
     workflow_id = queuety.current().workflow_id
     staged = StagedProduct.objects.filter(workflow_id=workflow_id)
-    if staged.count() < len(state["_products"]):  # Removed by an expiry, before a retry.
-        _stage(workflow_id, state["_products"])
+    if staged.count() < state["rows"]:  # Removed by an expiry, before a retry.
+        for chunk in state["_chunks"]:
+            _stage(workflow_id, chunk)
     published = Product.objects.bulk_create(
         (Product(**row) for row in staged.values(*price_list.COLUMNS)),
         BATCH_SIZE,
@@ -71,7 +74,7 @@ def publish(state: State) -> State:
         else None,
     )
     staged.delete()
-    return {"published": len(published), "_products": None}
+    return {"published": len(published), "_chunks": None}
 
 
 class ImportTimeout:
@@ -93,8 +96,9 @@ data_import = (
     queuety.workflow("data_import")
     .then(ReadFile)
     .then(validate)
-    .then(stage)
+    .for_each("_chunks", stage, max_parallel=4)
     .then(publish)
     .must_complete_within(hours=24)
     .on_deadline(ImportTimeout)
+    .register()
 )

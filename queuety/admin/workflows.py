@@ -19,7 +19,7 @@ from queuety.models import Workflow
 from queuety.reports.health import health_warnings
 from queuety.reports.workflow import WorkflowReport, readable_definition
 from queuety.statuses import WorkflowStatus
-from queuety.workflows.control import retry_workflow
+from queuety.workflows.control import retry_compensation, retry_workflow
 from queuety.workflows.ids import as_workflow_id
 
 if TYPE_CHECKING:
@@ -106,7 +106,6 @@ class WorkflowAdmin(ModelAdmin):
         if not self.has_view_permission(request) or request.method == "POST":
             raise PermissionDenied
         workflow = self._get(request, object_id)
-        may_retry = workflow.status == WorkflowStatus.FAILED and self.has_retry_permission(request)
         context = {
             **self.admin_site.each_context(request),
             "title": str(workflow),
@@ -115,7 +114,7 @@ class WorkflowAdmin(ModelAdmin):
             "workflow": workflow,
             "badge": self.state(workflow),
             "report": WorkflowReport(workflow),
-            "retry_form": RetryForm() if may_retry else None,
+            "retry_form": RetryForm() if self.has_retry_permission(request) else None,
         }
         request.current_app = self.admin_site.name
         return TemplateResponse(request, "admin/queuety/workflow/detail.html", context)
@@ -124,7 +123,9 @@ class WorkflowAdmin(ModelAdmin):
         if not self.has_retry_permission(request):
             raise PermissionDenied
         workflow, form = self._get(request, object_id), RetryForm(request.POST)
-        if form.is_valid():
+        if "compensation" in request.POST:
+            self._retry_compensation(request, workflow)
+        elif form.is_valid():
             minutes = form.cleaned_data["minutes"]
             self._retry(request, [workflow], minutes and timedelta(minutes=minutes))
         else:
@@ -138,6 +139,15 @@ class WorkflowAdmin(ModelAdmin):
             text = f"Skipped {others} that had not failed."
             self.message_user(request, text, messages.WARNING)
         self._retry(request, failed, None)
+
+    def _retry_compensation(self, request: HttpRequest, workflow: Workflow) -> None:
+        try:
+            retry_compensation(workflow.pk)
+        except QueuetyError as refusal:
+            self.message_user(request, str(refusal), messages.ERROR)
+        else:
+            self.log_change(request, workflow, "Retried its compensation.")
+            self.message_user(request, "The compensation will run again.")
 
     def _retry(self, request: HttpRequest, chosen: list[Workflow], more: timedelta | None) -> None:
         retried = doomed = 0

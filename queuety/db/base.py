@@ -310,6 +310,8 @@ class Database(ABC):
 @cache
 def _readable(table: Table[Any], instant_as_text: str) -> list[str]:
     return [
-        instant_as_text.format(name) if table.kinds[name] is Kind.INSTANT else name
+        instant_as_text.format(name)
+        if table.kinds[name] is Kind.INSTANT
+        else table.read_as.get(name, name)
         for name in table.columns
     ]

@@ -45,6 +45,7 @@ class Standing:
 
     token: int | None
     workflow_status: WorkflowStatus
+    visit: int
     deadline_at: datetime | None
 
 
@@ -96,21 +97,32 @@ def done_sleeping(db: Database, now: datetime, count: int) -> list[JobRecord]:
     return db.select(JOBS, "queuety_job_wake", where, [db.instant(now)], Lock.SKIP)
 
 
-def unfinished_steps(db: Database, workflow_ids: Collection[int], lock: Lock) -> list[JobRecord]:
-    return db.select(JOBS, OF_WORKFLOW, _unfinished(db, workflow_ids), (), lock)
+def unfinished_steps(
+    db: Database, workflow_ids: Collection[int], visit: int, lock: Lock
+) -> list[JobRecord]:
+    return db.select(JOBS, OF_WORKFLOW, _unfinished(db, workflow_ids, visit), (), lock)
 
 
-def unfinished_step_ids(db: Database, workflow_ids: Collection[int]) -> dict[int, int]:
+def unfinished_step_ids(db: Database, workflow_ids: Collection[int], visit: int) -> dict[int, int]:
     """The workflow of each of those jobs, whether or not it is locked."""
     source = f"{JOBS.name} {db.index_hint(OF_WORKFLOW)}"
-    return db.fetch_by_id("workflow_id", f"{source} WHERE {_unfinished(db, workflow_ids)}")
+    return db.fetch_by_id("workflow_id", f"{source} WHERE {_unfinished(db, workflow_ids, visit)}")
 
 
-def _unfinished(db: Database, workflow_ids: Collection[int]) -> str:
+def _unfinished(db: Database, workflow_ids: Collection[int], visit: int) -> str:
     return (
-        f"workflow_id {db.among(workflow_ids)} AND role = '{Role.STEP}' "
+        f"workflow_id {db.among(workflow_ids)} AND visit = {visit:d} AND role = '{Role.STEP}' "
         f"AND status <> '{JobStatus.COMPLETED}'"
     )
+
+
+def claimed_steps(db: Database, workflow_id: int) -> Collection[int]:
+    """The ids of those that a process may be running, from any visit."""
+    source = (
+        f"{JOBS.name} {db.index_hint(OF_WORKFLOW)} WHERE workflow_id = {workflow_id:d} "
+        f"AND role = '{Role.STEP}' AND worker_id IS NOT NULL {db.locking(Lock.LATEST)}"
+    )
+    return db.fetch_by_id("id", source)
 
 
 def existing(db: Database, job_ids: Collection[int]) -> Collection[int]:
@@ -127,13 +139,19 @@ def held_by(db: Database, worker_id: int) -> Iterator[list[JobRecord]]:
 
 def standings(db: Database, job_ids: Collection[int]) -> dict[int, Standing]:
     rows = db.fetch_many(
-        ["job.id", "job.token", "run.status", db.INSTANT_AS_TEXT.format("run.deadline_at")],
+        [
+            "job.id",
+            "job.token",
+            "run.status",
+            "run.visit",
+            db.INSTANT_AS_TEXT.format("run.deadline_at"),
+        ],
         f"{JOBS.name} job JOIN {RUNS.name} run ON run.id = job.workflow_id "
         f"WHERE job.id {db.among(job_ids)}",
     )
     return {
-        job_id: Standing(token, WorkflowStatus(status), at and datetime.fromisoformat(at))
-        for job_id, token, status, at in rows
+        job_id: Standing(token, WorkflowStatus(status), visit, at and datetime.fromisoformat(at))
+        for job_id, token, status, visit, at in rows
     }
 
 

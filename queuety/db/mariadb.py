@@ -76,7 +76,7 @@ class MariaDB(Database):
                 yield from self._fitting(texts, start, middle)
                 yield from self._fitting(texts, middle, stop)
                 return
-            self.check_storable(max((part.values[0] or "" for part in parts), key=len))
+            self.check_storable("".join(part.values[0] or "" for part in parts))
         yield start, stop
 
     def check_storable(self, text: str) -> None:

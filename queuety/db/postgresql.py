@@ -60,7 +60,7 @@ class PostgreSQL(Database):
         )
 
     def _begin(self, outermost: bool) -> None:
-        if self.dedicated:
+        if self.dedicated and outermost:
             # Local to the transaction, so that nothing is left on a pooler's connection.
             # The timeout frees the locks of a worker that freezes while it holds them.
             frozen = round(settings().worker_timeout * 1000)

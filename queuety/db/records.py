@@ -13,11 +13,13 @@ from queuety.statuses import Event, JobStatus, Lane, Role, StepStatus, WorkflowS
 Row = tuple[Any, ...]
 
 UNSAVED = 0
+#: The `item` of a job that serves its step from the side: a condition or a reducer.
+ASIDE = -1
 
 
 @dataclass(slots=True)
 class Run:
-    """A workflow's row."""
+    """A workflow's row. A large state is empty here until `Change.state` has read it."""
 
     id: int
     definition_digest: str
@@ -37,6 +39,7 @@ class Run:
     awaited: bool = False
     finished_at: datetime | None = None
     error_message: str | None = None
+    memo: str | None = None
     stored: Row = ()
 
 
@@ -54,6 +57,9 @@ class JobRecord:
     priority: int
     created_at: datetime
     run_at: datetime
+    item: int | None = None
+    arguments: str | None = None
+    result: str | None = None
     payload: str | None = None
     status: JobStatus = JobStatus.PENDING
     attempts: int = 0
@@ -67,6 +73,11 @@ class JobRecord:
     error_message: str | None = None
     stored: Row = ()
 
+    @property
+    def is_item(self) -> bool:
+        """Whether it is one item of a `for_each`, and so takes its state from the join."""
+        return self.arguments is not None and self.item != ASIDE
+
 
 @dataclass(slots=True)
 class StepRecord:
@@ -79,6 +90,7 @@ class StepRecord:
     started_at: datetime
     finished_at: datetime
     encoded_output: str
+    undo_state: str | None = None
     stored: Row = ()
 
 
@@ -109,5 +121,50 @@ class WaitRecord:
     id: int
     workflow_id: int
     target_id: int
+    visit: int
+    owns: bool
     due: bool | None = True
     stored: Row = ()
+
+
+@dataclass(slots=True)
+class JoinRecord:
+    id: int
+    workflow_id: int
+    total: int
+    state_size: int = 0
+    encoded_state: str | None = None
+    queued: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    held: int = 0
+    held_from: int = 0
+    result_size: int = 0
+    decided: bool = False
+    stored: Row = ()
+
+
+@dataclass(slots=True)
+class PageRecord:
+    id: int
+    workflow_id: int
+    first_item: int
+    items: str
+    stored: Row = ()
+
+
+@dataclass(slots=True)
+class BranchResult:
+    """How one job of a visit stands, without the rest of its row."""
+
+    status: JobStatus
+    result: str | None
+    error_message: str | None
+
+
+@dataclass(slots=True)
+class RunOutcome:
+    """How another workflow stands."""
+
+    status: WorkflowStatus
+    error_message: str | None

@@ -1,13 +1,13 @@
 """Queries that find workflows."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from queuety.db.base import Database, Lock
+from queuety.db.base import PRIMARY, Database, Lock
 from queuety.db.jobs import HOOKS_OWED
-from queuety.db.records import SignalRecord, StepRecord, WaitRecord
-from queuety.db.tables import JOBS, RUNS, SIGNALS, STEPS, WAITS
+from queuety.db.records import RunOutcome, SignalRecord, StepRecord, WaitRecord
+from queuety.db.tables import JOBS, JOINS, RUNS, SIGNALS, SMALL_STATE, STEPS, WAITS
 from queuety.statuses import ACTIVE, WorkflowStatus
 
 BATCH_ROWS = 500
@@ -32,12 +32,12 @@ class StepInput:
     deadline_at: datetime | None
 
 
-def batches(sizes: Sizes, rows: int = BATCH_ROWS) -> Iterator[list[int]]:
+def batches(sizes: Sizes) -> Iterator[list[int]]:
     """Group ids so that neither a transaction nor its memory grows with the backlog."""
     batch: list[int] = []
     weight = 0
     for workflow_id, size in sizes.items():
-        if batch and (len(batch) == rows or weight + size > BATCH_BYTES):
+        if batch and (len(batch) == BATCH_ROWS or weight + size > BATCH_BYTES):
             yield batch
             batch, weight = [], 0
         batch.append(workflow_id)
@@ -91,24 +91,44 @@ def sizes_of(db: Database, ids: Collection[int]) -> Sizes:
     return db.fetch_by_id("state_size", f"{RUNS.name} WHERE id {db.among(ids)}") if ids else {}
 
 
-def step_inputs(db: Database, ids: list[int]) -> dict[int, StepInput]:
-    """Large states are read for the first ids only, as far as one batch allows."""
+def step_inputs(db: Database, ids: list[int], *, of_items: bool = False) -> dict[int, StepInput]:
+    """Large states are read for the first ids only, as far as one batch allows.
+
+    The items of a `for_each` share a state of their own, which is on its join.
+    """
     if not ids:
         return {}
-    if_small = f"CASE WHEN state_size <= {BATCH_BYTES // BATCH_ROWS} THEN encoded_state END"
+    source, holder = f"{RUNS.name} run", "run"
+    if of_items:
+        source, holder = f"{source} JOIN {JOINS.name} fan ON fan.workflow_id = run.id", "fan"
+    size, state = f"{holder}.state_size", f"{holder}.encoded_state"
+    deadline = db.INSTANT_AS_TEXT.format("run.deadline_at")
     rows = db.fetch_many(
-        ["id", "state_size", db.INSTANT_AS_TEXT.format("deadline_at"), if_small],
-        f"{RUNS.name} WHERE id {db.among(ids)}",
+        ["run.id", size, deadline, f"CASE WHEN {size} <= {SMALL_STATE} THEN {state} END"],
+        f"{source} WHERE run.id {db.among(set(ids))}",
     )
     inputs = {
-        workflow_id: StepInput(state, deadline and datetime.fromisoformat(deadline))
-        for workflow_id, _, deadline, state in rows
+        workflow_id: StepInput(text, at and datetime.fromisoformat(at))
+        for workflow_id, _, at, text in rows
     }
-    if large := {workflow_id: size for workflow_id, size, _, state in rows if state is None}:
-        first = next(batches({i: large[i] for i in ids if i in large}))
-        for run in db.get(RUNS, first):
-            inputs[run.id].state = run.encoded_state
+    if large := {workflow_id: length for workflow_id, length, _, text in rows if text is None}:
+        first = db.among(next(batches({i: large[i] for i in ids if i in large})))
+        for workflow_id, text in db.fetch(
+            f"SELECT run.id, {state} FROM {source} WHERE run.id {first}"
+        ):
+            inputs[workflow_id].state = text
     return inputs
+
+
+def states_of(db: Database, ids: Collection[int], lock: Lock = Lock.NONE) -> dict[int, str]:
+    source = f"{RUNS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(ids)}"
+    return dict(db.fetch(f"SELECT id, encoded_state FROM {source} {db.locking(lock)}"))
+
+
+def outcomes_of(db: Database, ids: Collection[int], lock: Lock) -> dict[int, RunOutcome]:
+    source = f"{RUNS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(ids)} {db.locking(lock)}"
+    rows = db.fetch_many(["id", "status", "error_message"], source) if ids else []
+    return {i: RunOutcome(WorkflowStatus(status), error) for i, status, error in rows}
 
 
 def visit_record(db: Database, workflow_id: int, visit: int) -> StepRecord | None:
@@ -117,9 +137,23 @@ def visit_record(db: Database, workflow_id: int, visit: int) -> StepRecord | Non
     return found[0] if found else None
 
 
-def unread_signals(db: Database, workflow_id: int, name: str) -> list[SignalRecord]:
-    where = "workflow_id = %s AND name = %s ORDER BY id"
-    return db.select(SIGNALS, "queuety_signal_workflow", where, [workflow_id, name], Lock.LATEST)
+def last_undoable(db: Database, workflow_id: int, before: int) -> StepRecord | None:
+    where = "workflow_id = %s AND visit < %s AND undo_state IS NOT NULL ORDER BY visit DESC LIMIT 1"
+    found = db.select(STEPS, "queuety_step_workflow", where, [workflow_id, before], Lock.LATEST)
+    return found[0] if found else None
+
+
+def unread_signals(db: Database, workflow_id: int, names: Sequence[str]) -> list[SignalRecord]:
+    where = f"workflow_id = %s AND name IN ({', '.join(['%s'] * len(names))}) ORDER BY id"
+    return db.select(SIGNALS, "queuety_signal_workflow", where, [workflow_id, *names], Lock.LATEST)
+
+
+def awaited_ids(db: Database, workflow_id: int, visit: int) -> set[int]:
+    source = (
+        f"{WAITS.name} {db.index_hint('queuety_wait_workflow')} "
+        f"WHERE workflow_id = %s AND visit = %s {db.locking(Lock.LATEST)}"
+    )
+    return set(db.fetch_by_id("target_id", source, [workflow_id, visit]).values())
 
 
 def due_waits(db: Database, after: int) -> list[WaitRecord]:

@@ -14,12 +14,17 @@ from django.db.models import Model
 from queuety.db.records import (
     EventRecord,
     JobRecord,
+    JoinRecord,
+    PageRecord,
     Row,
     Run,
     SignalRecord,
     StepRecord,
     WaitRecord,
 )
+
+SMALL_STATE = 2**15
+IF_SMALL = f"CASE WHEN state_size <= {SMALL_STATE} THEN encoded_state ELSE '' END"
 
 _parse_instant = datetime.fromisoformat
 
@@ -55,7 +60,9 @@ def table_name(model_name: str) -> str:
 
 
 class Table(Generic[R]):
-    def __init__(self, model_name: str, record: type[R]) -> None:
+    def __init__(self, model_name: str, record: type[R], **read_as: str) -> None:
+        """`read_as` has SQL to read in the place of some columns."""
+        self.read_as = read_as
         self.model_name = model_name
         self.record = record
         types = {field.name: field.type for field in fields(record) if field.name != "stored"}
@@ -107,8 +114,12 @@ class Table(Generic[R]):
 
 
 RUNS = Table("Workflow", Run)
+#: For transitions, most of which never look at a large state.
+SLIM_RUNS = Table("Workflow", Run, encoded_state=IF_SMALL)
 JOBS = Table("Job", JobRecord)
 STEPS = Table("Step", StepRecord)
 EVENTS = Table("LogEvent", EventRecord)
 SIGNALS = Table("Signal", SignalRecord)
 WAITS = Table("Wait", WaitRecord)
+JOINS = Table("Join", JoinRecord)
+PAGES = Table("ItemPage", PageRecord)

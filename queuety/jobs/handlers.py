@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
 from queuety.conf import settings
@@ -37,7 +37,7 @@ def declared_options(handler: object) -> dict[str, Any]:
     return getattr(handler, _DECLARED, {})
 
 
-def path_of(handler: object) -> str:
+def path_of(handler: object, parameters: Sequence[str]) -> str:
     """Refuses what a worker could not find or call. A path is not imported yet."""
     if isinstance(handler, str):
         parts = handler.split(".")
@@ -67,28 +67,28 @@ def path_of(handler: object) -> str:
             f"A worker would not find this handler at {path}. Define it at module level under "
             "that name, with any decorators on the definition."
         )
-    check_callable(handler, path)
+    check_callable(handler, path, parameters)
     return path
 
 
-def check_callable(handler: object, path: str) -> None:
+def check_callable(handler: object, path: str, parameters: Sequence[str]) -> None:
     if not callable(handler):
         raise InvalidDefinition(f"{path} is not a function or a class, so it cannot be a handler.")
+    listed = ", ".join(parameters)
     if not isinstance(handler, type):
-        _check_accepts(handler, ["state"], f"{path} must take one argument, the state.")
+        _check_accepts(handler, parameters, f"{path} must take the arguments ({listed}).")
         return
-    handle = getattr(handler, "handle", None)
-    if not callable(handle):
+    if not callable(handle := getattr(handler, "handle", None)):
         raise InvalidDefinition(
-            f"{path} cannot be a handler. Give it a handle(self, state) method."
+            f"{path} cannot be a handler. Give it a handle(self, {listed}) method."
         )
     _check_accepts(handler, [], f"{path} is created with no arguments, so it must not need any.")
     unbound = inspect.isfunction(inspect.getattr_static(handler, "handle"))
-    arguments = ["self", "state"] if unbound else ["state"]
-    _check_accepts(handle, arguments, f"{path}.handle must be handle(self, state).")
+    arguments = ["self", *parameters] if unbound else parameters
+    _check_accepts(handle, arguments, f"{path}.handle must be handle(self, {listed}).")
 
 
-def _check_accepts(function: Callable[..., Any], arguments: list[str], problem: str) -> None:
+def _check_accepts(function: Callable[..., Any], arguments: Sequence[str], problem: str) -> None:
     try:
         inspect.signature(function, follow_wrapped=False).bind(*arguments)
     except TypeError:
@@ -128,5 +128,5 @@ def _is_being_imported(module: str) -> bool:
     return getattr(sys.modules[module].__spec__, "_initializing", False)
 
 
-def call(handler: Callable[..., Any], state: object) -> Any:
-    return handler().handle(state) if isinstance(handler, type) else handler(state)
+def call(handler: Callable[..., Any], arguments: Sequence[object]) -> Any:
+    return handler().handle(*arguments) if isinstance(handler, type) else handler(*arguments)

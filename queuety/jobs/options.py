@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from queuety.durations import Seconds, positive, span
 from queuety.exceptions import InvalidDefinition
@@ -15,6 +15,9 @@ from queuety.text import brief, valid_name
 DEFAULT_QUEUE = "default"
 FIRST_BACKOFF = 2
 LONGEST_BACKOFF = 3600
+
+
+Returns = Literal["dict", "bool", "value"]
 
 
 class StepOptions(TypedDict, total=False):
@@ -34,6 +37,7 @@ class Options:
     backoff: Sequence[float] = ()
     timeout: float | None = None
     atomic: bool | None = None  # None leaves it to the handler's own `@step`.
+    returns: Returns = "dict"
     unreadable: bool = False  # Damaged, or written by a later version.
 
     @property

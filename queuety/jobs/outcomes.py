@@ -11,7 +11,7 @@ from queuety.db.records import JobRecord
 from queuety.durations import Seconds, duration
 from queuety.exceptions import QueuetyError
 from queuety.jobs.options import read_options
-from queuety.statuses import JobStatus, Lane, Role
+from queuety.statuses import HOOKS, JobStatus, Lane
 from queuety.text import printable
 
 MESSAGE_LENGTH = 2000
@@ -108,7 +108,7 @@ def conclude(job: JobRecord, outcome: Outcome, now: datetime) -> None:
         job.finished_at = outcome.finished_at or now
         job.error_message = None
     elif ending in FAILURES:
-        final = ending is Ending.FAILED_FOR_GOOD or job.role is not Role.STEP
+        final = ending is Ending.FAILED_FOR_GOOD or job.role in HOOKS
         _use_attempt(job, outcome.error, now, final=final)
     elif ending is Ending.POSTPONED:
         _give_back(job, now + outcome.delay, now)

@@ -95,51 +95,29 @@ class Migration(migrations.Migration):
                 ("created_at", queuety.models.fields.InstantField()),
                 ("finished_at", queuety.models.fields.InstantField(null=True)),
                 ("error_message", queuety.models.fields.MessageField(null=True)),
-                ("state_size", models.IntegerField()),
-                ("encoded_state", models.TextField()),
-            ],
-            options={
-                "permissions": (("retry_workflow", "Can retry workflow"),),
-                "default_permissions": ("view",),
-                "indexes": [
-                    models.Index(
-                        fields=["status", "expires_while_waiting", "deadline_at"],
-                        name="queuety_workflow_deadline",
-                    ),
-                    queuety.models.fields.SparseIndex(
-                        fields=["overdue_at"], name="queuety_workflow_overdue"
-                    ),
-                    queuety.models.fields.SparseIndex(
-                        fields=["wake_at"], name="queuety_workflow_wake"
-                    ),
-                    queuety.models.fields.SparseIndex(
-                        fields=["subject_id", "subject_type"], name="queuety_workflow_subject"
-                    ),
-                ],
-            },
-        ),
-        migrations.CreateModel(
-            name="IdempotencyKey",
-            fields=[
                 (
-                    "digest",
-                    queuety.models.fields.NameField(
-                        max_length=64, primary_key=True, serialize=False
+                    "memo",
+                    models.TextField(
+                        help_text="What the engine remembers between steps.", null=True
                     ),
                 ),
-                ("text", queuety.models.fields.MessageField()),
+                ("state_size", models.IntegerField()),
+                ("encoded_state", models.TextField()),
                 (
-                    "workflow",
+                    "parent",
                     models.ForeignKey(
                         db_constraint=False,
-                        on_delete=django.db.models.deletion.CASCADE,
-                        related_name="keys",
+                        db_index=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.SET_NULL,
+                        related_name="children",
                         to="queuety.workflow",
                     ),
                 ),
             ],
             options={
-                "default_permissions": (),
+                "permissions": (("retry_workflow", "Can retry workflow"),),
+                "default_permissions": ("view",),
             },
         ),
         migrations.CreateModel(
@@ -149,6 +127,13 @@ class Migration(migrations.Migration):
                     "id",
                     models.BigAutoField(
                         auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("visit", models.BigIntegerField()),
+                (
+                    "owns",
+                    models.BooleanField(
+                        help_text="Whether the target is the workflow's own child."
                     ),
                 ),
                 ("due", models.BooleanField(null=True)),
@@ -175,11 +160,6 @@ class Migration(migrations.Migration):
             ],
             options={
                 "default_permissions": (),
-                "indexes": [
-                    models.Index(fields=["workflow"], name="queuety_wait_workflow"),
-                    models.Index(fields=["target"], name="queuety_wait_target"),
-                    queuety.models.fields.SparseIndex(fields=["due"], name="queuety_wait_due"),
-                ],
             },
         ),
         migrations.CreateModel(
@@ -201,6 +181,7 @@ class Migration(migrations.Migration):
                             ("completed", "Completed"),
                             ("failed", "Failed"),
                             ("cancelled", "Cancelled"),
+                            ("skipped", "Skipped"),
                             ("late", "Late"),
                         ],
                         max_length=16,
@@ -209,6 +190,12 @@ class Migration(migrations.Migration):
                 ("started_at", queuety.models.fields.InstantField()),
                 ("finished_at", queuety.models.fields.InstantField()),
                 ("encoded_output", models.TextField()),
+                (
+                    "undo_state",
+                    models.TextField(
+                        help_text="The state for its compensation, if any.", null=True
+                    ),
+                ),
                 (
                     "workflow",
                     models.ForeignKey(
@@ -223,7 +210,6 @@ class Migration(migrations.Migration):
             options={
                 "ordering": ("id",),
                 "default_permissions": (),
-                "indexes": [models.Index(fields=["workflow"], name="queuety_step_workflow")],
             },
         ),
         migrations.CreateModel(
@@ -250,7 +236,6 @@ class Migration(migrations.Migration):
             ],
             options={
                 "default_permissions": (),
-                "indexes": [models.Index(fields=["workflow"], name="queuety_signal_workflow")],
             },
         ),
         migrations.CreateModel(
@@ -280,6 +265,8 @@ class Migration(migrations.Migration):
                             ("attempt_failed", "Attempt failed"),
                             ("attempt_interrupted", "Attempt interrupted"),
                             ("hook_failed", "Hook failed"),
+                            ("compensation_failed", "Compensation failed"),
+                            ("compensation_retried", "Compensation retried"),
                         ],
                         max_length=32,
                     ),
@@ -303,7 +290,48 @@ class Migration(migrations.Migration):
             options={
                 "ordering": ("id",),
                 "default_permissions": (),
-                "indexes": [models.Index(fields=["workflow"], name="queuety_event_workflow")],
+            },
+        ),
+        migrations.CreateModel(
+            name="Join",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("total", models.IntegerField()),
+                ("queued", models.IntegerField(help_text="How many of its jobs exist so far.")),
+                ("succeeded", models.IntegerField()),
+                ("failed", models.IntegerField()),
+                (
+                    "held",
+                    models.IntegerField(
+                        help_text="Jobs that a retry revived, and that have no room yet."
+                    ),
+                ),
+                ("held_from", models.IntegerField()),
+                ("result_size", models.BigIntegerField()),
+                ("decided", models.BooleanField()),
+                ("state_size", models.IntegerField()),
+                (
+                    "encoded_state",
+                    models.TextField(help_text="The state without the items.", null=True),
+                ),
+                (
+                    "workflow",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="joins",
+                        to="queuety.workflow",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
             },
         ),
         migrations.CreateModel(
@@ -316,14 +344,23 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("visit", models.BigIntegerField()),
+                (
+                    "item",
+                    models.IntegerField(
+                        help_text="Which branch or item of its step it is.", null=True
+                    ),
+                ),
                 ("step_name", queuety.models.fields.NameField(max_length=150)),
                 (
                     "role",
                     queuety.models.fields.NameField(
                         choices=[
                             ("step", "Step"),
+                            ("compensation", "Compensation"),
                             ("on_deadline", "On deadline"),
                             ("on_overdue", "On overdue"),
+                            ("on_failure", "On failure"),
+                            ("on_cancel", "On cancel"),
                         ],
                         max_length=16,
                     ),
@@ -374,8 +411,16 @@ class Migration(migrations.Migration):
                 ("error_message", queuety.models.fields.MessageField(null=True)),
                 (
                     "payload",
+                    models.TextField(help_text="Its own state, if it is not a step.", null=True),
+                ),
+                (
+                    "arguments",
+                    models.TextField(help_text="What it is given after the state.", null=True),
+                ),
+                (
+                    "result",
                     models.TextField(
-                        help_text="For a hook, the state when it was owed.", null=True
+                        help_text="Kept here until its step has an output.", null=True
                     ),
                 ),
                 (
@@ -391,17 +436,140 @@ class Migration(migrations.Migration):
             ],
             options={
                 "default_permissions": (),
-                "indexes": [
-                    queuety.models.fields.SparseIndex(
-                        fields=["ready", "lane", "queue", "-priority", "run_at", "id"],
-                        name="queuety_job_ready",
-                    ),
-                    models.Index(fields=["workflow"], name="queuety_job_workflow"),
-                    queuety.models.fields.SparseIndex(fields=["wake_at"], name="queuety_job_wake"),
-                    queuety.models.fields.SparseIndex(
-                        fields=["worker_id"], name="queuety_job_worker"
-                    ),
-                ],
             },
+        ),
+        migrations.CreateModel(
+            name="ItemPage",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("first_item", models.IntegerField()),
+                ("items", models.TextField()),
+                (
+                    "workflow",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to="queuety.workflow",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="IdempotencyKey",
+            fields=[
+                (
+                    "digest",
+                    queuety.models.fields.NameField(
+                        max_length=64, primary_key=True, serialize=False
+                    ),
+                ),
+                ("text", queuety.models.fields.MessageField()),
+                (
+                    "workflow",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="keys",
+                        to="queuety.workflow",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.AddIndex(
+            model_name="workflow",
+            index=models.Index(
+                fields=["status", "expires_while_waiting", "deadline_at"],
+                name="queuety_workflow_deadline",
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="workflow",
+            index=queuety.models.fields.SparseIndex(
+                fields=["overdue_at"], name="queuety_workflow_overdue"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="workflow",
+            index=queuety.models.fields.SparseIndex(
+                fields=["parent"], name="queuety_workflow_parent"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="workflow",
+            index=queuety.models.fields.SparseIndex(
+                fields=["wake_at"], name="queuety_workflow_wake"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="workflow",
+            index=queuety.models.fields.SparseIndex(
+                fields=["subject_id", "subject_type"], name="queuety_workflow_subject"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="wait",
+            index=models.Index(fields=["workflow"], name="queuety_wait_workflow"),
+        ),
+        migrations.AddIndex(
+            model_name="wait",
+            index=models.Index(fields=["target"], name="queuety_wait_target"),
+        ),
+        migrations.AddIndex(
+            model_name="wait",
+            index=queuety.models.fields.SparseIndex(fields=["due"], name="queuety_wait_due"),
+        ),
+        migrations.AddIndex(
+            model_name="step",
+            index=models.Index(fields=["workflow", "visit"], name="queuety_step_workflow"),
+        ),
+        migrations.AddIndex(
+            model_name="signal",
+            index=models.Index(fields=["workflow"], name="queuety_signal_workflow"),
+        ),
+        migrations.AddIndex(
+            model_name="logevent",
+            index=models.Index(fields=["workflow"], name="queuety_event_workflow"),
+        ),
+        migrations.AddIndex(
+            model_name="join",
+            index=models.Index(fields=["workflow"], name="queuety_join_workflow"),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=queuety.models.fields.SparseIndex(
+                fields=["ready", "lane", "queue", "-priority", "run_at", "id"],
+                name="queuety_job_ready",
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(fields=["workflow", "visit", "item"], name="queuety_job_workflow"),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=queuety.models.fields.SparseIndex(fields=["wake_at"], name="queuety_job_wake"),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=queuety.models.fields.SparseIndex(
+                fields=["worker_id"], name="queuety_job_worker"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="itempage",
+            index=models.Index(fields=["workflow", "first_item"], name="queuety_page_workflow"),
         ),
     ]

@@ -2,13 +2,16 @@
 
 from queuety.models.history import LogEvent, Step
 from queuety.models.job import Job, Worker
+from queuety.models.joins import ItemPage, Join
 from queuety.models.waiting import Signal, Wait
 from queuety.models.workflow import Definition, IdempotencyKey, Workflow
 
 __all__ = [
     "Definition",
     "IdempotencyKey",
+    "ItemPage",
     "Job",
+    "Join",
     "LogEvent",
     "Signal",
     "Step",

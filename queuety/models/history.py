@@ -22,10 +22,11 @@ class Step(models.Model):
     started_at = InstantField()
     finished_at = InstantField()
     encoded_output = models.TextField()
+    undo_state = models.TextField(null=True, help_text="The state for its compensation, if any.")
 
     class Meta:
         ordering = ("id",)
-        indexes = (models.Index(fields=("workflow",), name="queuety_step_workflow"),)
+        indexes = (models.Index(fields=("workflow", "visit"), name="queuety_step_workflow"),)
         default_permissions = ()
 
     def __str__(self) -> str:

@@ -18,6 +18,7 @@ class Job(models.Model):
         Workflow, models.CASCADE, db_constraint=False, db_index=False, related_name="jobs"
     )
     visit = models.BigIntegerField()
+    item = models.IntegerField(null=True, help_text="Which branch or item of its step it is.")
     step_name = NameField(max_length=NAME_LENGTH)
     role = NameField(max_length=16, choices=choices(Role))
     lane = NameField(max_length=8, choices=choices(Lane))
@@ -37,7 +38,9 @@ class Job(models.Model):
     handler = MessageField()
     options = models.TextField()
     error_message = MessageField(null=True)
-    payload = models.TextField(null=True, help_text="For a hook, the state when it was owed.")
+    payload = models.TextField(null=True, help_text="Its own state, if it is not a step.")
+    arguments = models.TextField(null=True, help_text="What it is given after the state.")
+    result = models.TextField(null=True, help_text="Kept here until its step has an output.")
 
     class Meta:
         indexes = (
@@ -45,7 +48,7 @@ class Job(models.Model):
                 fields=("ready", "lane", "queue", "-priority", "run_at", "id"),
                 name="queuety_job_ready",
             ),
-            models.Index(fields=("workflow",), name="queuety_job_workflow"),
+            models.Index(fields=("workflow", "visit", "item"), name="queuety_job_workflow"),
             SparseIndex(fields=("wake_at",), name="queuety_job_wake"),
             SparseIndex(fields=("worker_id",), name="queuety_job_worker"),
         )

@@ -40,6 +40,8 @@ class Wait(models.Model):
     target = models.ForeignKey(
         Workflow, tell_waiter, db_constraint=False, db_index=False, related_name="waiters"
     )
+    visit = models.BigIntegerField()
+    owns = models.BooleanField(help_text="Whether the target is the workflow's own child.")
     due = models.BooleanField(null=True)
 
     class Meta:

@@ -36,11 +36,15 @@ class Workflow(models.Model):
     overdue_at = InstantField(null=True, help_text="The soft deadline, while it can still fire.")
     unread_signals = models.IntegerField()
     awaited = models.BooleanField(help_text="Whether another workflow waits for its end.")
+    parent = models.ForeignKey(
+        "self", models.SET_NULL, "children", null=True, db_constraint=False, db_index=False
+    )
     subject_type = NameField(max_length=SUBJECT_LENGTH, null=True)
     subject_id = NameField(max_length=SUBJECT_LENGTH, null=True)
     created_at = InstantField()
     finished_at = InstantField(null=True)
     error_message = MessageField(null=True)
+    memo = models.TextField(null=True, help_text="What the engine remembers between steps.")
     state_size = models.IntegerField()
     encoded_state = models.TextField()
 
@@ -53,6 +57,7 @@ class Workflow(models.Model):
                 name="queuety_workflow_deadline",
             ),
             SparseIndex(fields=("overdue_at",), name="queuety_workflow_overdue"),
+            SparseIndex(fields=("parent",), name="queuety_workflow_parent"),
             SparseIndex(fields=("wake_at",), name="queuety_workflow_wake"),
             SparseIndex(fields=("subject_id", "subject_type"), name="queuety_workflow_subject"),
         )

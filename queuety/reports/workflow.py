@@ -6,13 +6,15 @@ from functools import cached_property
 
 from queuety import clock
 from queuety.db import database
-from queuety.models import Job, LogEvent, Step, Workflow
+from queuety.models import Job, Join, LogEvent, Step, Workflow
 from queuety.reports.values import show_state
 from queuety.statuses import ENDED, Event, Role, StepStatus, WorkflowStatus
 from queuety.workflows.definition import Definition
+from queuety.workflows.memo import Memo
 from queuety.workflows.store import definition_of
 
 MOST_EVENTS = 200
+MOST_VISITS = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,12 +56,41 @@ class WorkflowReport:
     @cached_property
     def traceback(self) -> str:
         """That of the attempt which failed the workflow, if an exception did."""
-        causes = (e for e in reversed(self.events) if e.message == self.workflow.error_message)
+        error = self.workflow.error_message or ""
+        causes = (e for e in reversed(self.events) if e.message and error.startswith(e.message))
         return next((e.traceback for e in causes if e.event == Event.ATTEMPT_FAILED), "")
 
     @cached_property
     def failed_hooks(self) -> list[LogEvent]:
         return [event for event in self.events if event.event == Event.HOOK_FAILED]
+
+    @cached_property
+    def buried_compensation(self) -> LogEvent | None:
+        job_id = self._memo.undo_is_stuck_at_job
+        failures = self._events.filter(event=Event.COMPENSATION_FAILED, job_id=job_id)
+        return failures.last() if job_id else None
+
+    @property
+    def is_retryable(self) -> bool:
+        failed = self.workflow.status == WorkflowStatus.FAILED
+        return failed and self._memo.undone_from_visit is None
+
+    @cached_property
+    def _memo(self) -> Memo:
+        try:
+            return Memo.read(self.workflow.memo)
+        except (TypeError, ValueError):
+            return Memo()
+
+    @cached_property
+    def version(self) -> str | None:
+        definition = readable_definition(self.workflow)
+        return definition.version if definition else None
+
+    @cached_property
+    def join(self) -> Join | None:
+        joins = Join.objects.using(self._alias).filter(workflow_id=self.workflow.pk)
+        return joins.defer("encoded_state").first()
 
     @cached_property
     def current_step(self) -> str | None:
@@ -72,11 +103,12 @@ class WorkflowReport:
 
     @cached_property
     def steps(self) -> list[StepLine]:
-        """The visits that have ended, the one under way, and the steps still ahead."""
+        """The latest visits that have ended, the one under way, and the steps still ahead."""
         workflow = self.workflow
-        jobs = Job.objects.using(self._alias).filter(workflow_id=workflow.pk, role=Role.STEP)
+        latest = {"workflow_id": workflow.pk, "visit__gte": workflow.visit - MOST_VISITS}
+        jobs = Job.objects.using(self._alias).filter(role=Role.STEP, item=None, **latest)
         attempts = dict(jobs.values_list("visit", "attempts"))
-        visits = list(Step.objects.using(self._alias).filter(workflow_id=workflow.pk))
+        visits = Step.objects.using(self._alias).filter(**latest).defer("undo_state")
         lines = [
             StepLine(
                 visit.name,

@@ -19,7 +19,7 @@ from queuety.exceptions import Fail, InvalidState, QueuetyError
 from queuety.jobs import handlers
 from queuety.jobs.context import Claim, running_claim
 from queuety.jobs.outcomes import Ending, Outcome, RetryLater, describe
-from queuety.statuses import Role
+from queuety.statuses import HOOKS, Role
 from queuety.worker.watching import may_start
 from queuety.workflows.announcements import announce
 from queuety.workflows.settling import Unwanted, settle_with_its_writes
@@ -52,18 +52,19 @@ def attempt(claim: Claim) -> Outcome | Unfinished:
             raise QueuetyError(f"This worker cannot read the job's options: {job.options}")
         handler = handlers.find(job.handler)
         state = codec.decode(claim.state)
-        if job.role is not Role.STEP:
-            state = codec.public(state)
+        arguments = [state if job.role is Role.STEP else codec.public(state)]
+        if job.arguments:
+            arguments += codec.decode(job.arguments)
         atomic = claim.options.atomic
         if atomic or (atomic is None and handlers.declared_options(handler).get("atomic")):
-            outcome = _atomically(claim, handler, state, started_at)
+            outcome = _atomically(claim, handler, arguments, started_at)
         elif not may_start(claim):
             return Outcome(job, Ending.UNSTARTED)
         else:
-            result = handlers.call(handler, state)
+            result = handlers.call(handler, arguments)
             if type(result) is not dict and result is not None and inspect.isawaitable(result):
                 return _await(claim, result, started_at)
-            outcome = _returned(job, result)
+            outcome = _returned(claim, result)
     except BaseException as error:
         outcome = _raised(job, error)
     return _timed(outcome, started_at)
@@ -77,7 +78,7 @@ async def _await(claim: Claim, result: Awaitable[object], started_at: datetime) 
     limit = asyncio.timeout(claim.options.timeout)
     try:
         async with limit:
-            outcome = _returned(claim.job, await result)
+            outcome = _returned(claim, await result)
     except BaseException as error:
         outcome = _raised(claim.job, error)
     if limit.expired():
@@ -90,7 +91,7 @@ async def _await(claim: Claim, result: Awaitable[object], started_at: datetime) 
 
 
 def _atomically(
-    claim: Claim, handler: Callable[..., Any], state: codec.State, started_at: datetime
+    claim: Claim, handler: Callable[..., Any], arguments: list[Any], started_at: datetime
 ) -> Outcome:
     """If a commit raises but went through, the token is spent and the failure will be ignored."""
     db, job, called = database(), claim.job, False
@@ -101,7 +102,7 @@ def _atomically(
                 return Outcome(job, Ending.UNSTARTED)
             called, claim.revoke = True, db.revoke
             try:
-                outcome = _timed(_returned(job, handlers.call(handler, state)), started_at)
+                outcome = _timed(_returned(claim, handlers.call(handler, arguments)), started_at)
             except BaseException as error:
                 outcome = _raised(job, error)
             claim.revoke = None
@@ -126,12 +127,15 @@ def _atomically(
     return outcome
 
 
-def _returned(job: JobRecord, result: object) -> Outcome:
-    if result is None or job.role is not Role.STEP:
+def _returned(claim: Claim, result: object) -> Outcome:
+    job, returns = claim.job, claim.options.returns
+    if job.role is not Role.STEP or (result is None and returns == "dict"):
         return Outcome(job, Ending.SUCCEEDED)
     try:
-        if not isinstance(result, dict):
+        if returns == "dict" and not isinstance(result, dict):
             raise InvalidState(f"A step must return a dict or None, not {type(result).__name__}.")
+        if returns == "bool" and not isinstance(result, bool):
+            raise InvalidState(f"A condition must return a bool, not {type(result).__name__}.")
         return Outcome(job, Ending.SUCCEEDED, "", "", codec.encode(result, "the step's result"))
     except InvalidState as refusal:
         return Outcome(job, Ending.FAILED_FOR_GOOD, describe(refusal))
@@ -140,7 +144,7 @@ def _returned(job: JobRecord, result: object) -> Outcome:
 def _raised(job: JobRecord, error: BaseException) -> Outcome:
     if isinstance(error, Interrupted):
         return Outcome(job, Ending.INTERRUPTED, "Its worker was stopped")
-    if isinstance(error, RetryLater) and job.role is Role.STEP and hasattr(error, "delay"):
+    if isinstance(error, RetryLater) and job.role not in HOOKS and hasattr(error, "delay"):
         return Outcome(job, Ending.POSTPONED, delay=error.delay)
     deliberate = isinstance(error, Fail)
     _start_traceback_at_the_handler(error)
@@ -152,7 +156,7 @@ def _raised(job: JobRecord, error: BaseException) -> Outcome:
 def _log(job: JobRecord, what: str, why: str, error: BaseException | None = None) -> None:
     with suppress(Exception):  # A project's broken log filter must not cost the outcome.
         logger.log(
-            logging.WARNING if job.role is Role.STEP else logging.ERROR,
+            logging.ERROR if job.role in HOOKS else logging.WARNING,
             "Workflow #%s: attempt %s of %s %s: %s",
             job.workflow_id,
             job.attempts,

@@ -24,13 +24,15 @@ class Claimant:
 
     def take(self, db: Database, ready: list[JobRecord]) -> list[Claim]:
         """Jobs whose states do not fit in one batch are left for a later one."""
-        inputs = runs.step_inputs(db, [job.workflow_id for job in ready])
-        db.delete(JOBS, [job for job in ready if job.workflow_id not in inputs])
         claims = []
-        for job in ready:
-            given = inputs.get(job.workflow_id)
-            if given and (state := job.payload or given.state):
-                self.mark(job)
-                claims.append(Claim(job, read_options(job.options), state, given.deadline_at))
+        for of_items in (False, True):
+            some = [job for job in ready if job.is_item is of_items]
+            inputs = runs.step_inputs(db, [job.workflow_id for job in some], of_items=of_items)
+            db.delete(JOBS, [job for job in some if job.workflow_id not in inputs])
+            for job in some:
+                given = inputs.get(job.workflow_id)
+                if given and (state := job.payload or given.state):
+                    self.mark(job)
+                    claims.append(Claim(job, read_options(job.options), state, given.deadline_at))
         db.save(JOBS, ready)
-        return claims
+        return sorted(claims, key=lambda claim: -claim.job.priority)

@@ -60,7 +60,7 @@ def check_deadlines() -> int:
         claimant = Claimant(worker.id, store.now)
         for change in store.changes.values():
             for record in change.added:
-                if isinstance(record, JobRecord):
+                if isinstance(record, JobRecord) and record.lane is Lane.HOOKS:
                     claimant.mark(record)
 
     check = DeadlineCheck(db, before_writing=claim_hooks)
@@ -71,9 +71,10 @@ def check_deadlines() -> int:
         _run_claimed_hooks(db, worker)
         if check.hooks_owed:
             recover_dead_workers(db)
-            lanes = dict.fromkeys((Lane.HOOKS, Lane.ALONE), (jobs.HOOK_QUEUE,))
-            while worker.claim_and_run(ready_jobs(db, lanes, BATCH_SIZE)):
-                pass
+        # Those of a dead process, and those that were to follow the ones that have just run.
+        lanes = dict.fromkeys((Lane.HOOKS, Lane.ALONE), (jobs.HOOK_QUEUE,))
+        while worker.claim_and_run(ready_jobs(db, lanes, BATCH_SIZE)):
+            pass
     _resolve_waits(db)
     worker.pass_on_stop_signal()
     return check.expired

@@ -74,16 +74,16 @@ class Turn:
             for job in change.added:
                 if (
                     type(job) is JobRecord
+                    and job.ready
                     and job.lane is demand.lane
                     and job.priority >= bar
                     and (demand.queues is None or job.queue in demand.queues)
-                    and not (others_wait and job.visit % LONGEST_STREAK == 0)
+                    and not (others_wait and _must_queue(job))
                     and demand.admits(job)
                 ):
                     claimant.mark(job)
-                    run = change.run
-                    options = read_options(job.options)
-                    claims.append(Claim(job, options, run.encoded_state, run.deadline_at))
+                    options, state = read_options(job.options), change.input_of(job)
+                    claims.append(Claim(job, options, state, change.run.deadline_at))
         return claims
 
     def _lock_ready_jobs(self) -> list[JobRecord]:
@@ -100,3 +100,8 @@ class Turn:
             if demand.room <= 0:
                 break
         return admitted
+
+
+def _must_queue(job: JobRecord) -> bool:
+    """Whether handing it off could keep other jobs waiting for ever."""
+    return job.visit % LONGEST_STREAK == 0 or job.is_item

@@ -26,7 +26,8 @@ def may_start(claim: Claim) -> bool:
     claim.start_by = time.monotonic() + CLAIM_LIFE
     if standing is None or standing.token != job.token:
         return False
-    return job.role is not Role.STEP or standing.workflow_status is WorkflowStatus.RUNNING
+    running = standing.workflow_status is WorkflowStatus.RUNNING and standing.visit == job.visit
+    return running or job.role is not Role.STEP
 
 
 def refresh_claims(db: Database, claims: Collection[Claim]) -> None:
@@ -37,5 +38,6 @@ def refresh_claims(db: Database, claims: Collection[Claim]) -> None:
         if standing is None or standing.token != job.token:
             claim.unwanted = True
         else:
-            claim.unwanted = job.role is Role.STEP and standing.workflow_status in ENDED
+            passed_by = standing.workflow_status in ENDED or standing.visit != job.visit
+            claim.unwanted = passed_by and job.role is Role.STEP
             claim.deadline_at = standing.deadline_at

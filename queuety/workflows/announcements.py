@@ -11,6 +11,7 @@ logger = logging.getLogger("queuety.workflows")
 
 _LEVELS = {
     Event.WORKFLOW_FAILED: logging.ERROR,
+    Event.COMPENSATION_FAILED: logging.ERROR,
     Event.WORKFLOW_OVERDUE: logging.WARNING,
 }
 

@@ -1,68 +1,180 @@
 """The builder that users chain. It is immutable, and only dispatching touches a database."""
 
-import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from functools import cached_property
 from itertools import count
 from typing import Any, Self, Unpack
 
 from django.db.models import Model
 
 from queuety.durations import Seconds, duration
-from queuety.exceptions import HandlerNotFound, InvalidDefinition
-from queuety.jobs import handlers
+from queuety.exceptions import InvalidDefinition
 from queuety.jobs.handlers import Handler
-from queuety.jobs.options import DEFAULT_QUEUE, StepOptions, valid_options, write_options
+from queuety.jobs.options import StepOptions, valid_options
 from queuety.statuses import Role
 from queuety.text import NAME_LENGTH, brief, valid_name
 from queuety.twins import async_twin
-from queuety.workflows import launching
-from queuety.workflows.definition import Definition, Hook
+from queuety.workflows import drafting, launching, registry
+from queuety.workflows.definition import Definition
 from queuety.workflows.ids import as_workflow_id
-from queuety.workflows.steps import Call, Delay, Step, WaitForSignal, WaitForWorkflow
+from queuety.workflows.steps import waits
+from queuety.workflows.steps.base import END, Step
+from queuety.workflows.steps.calls import Call, Repeat
+from queuety.workflows.steps.children import RunWorkflow, Starter, StartWorkflows
+from queuety.workflows.steps.fan_out import ForEach, Parallel
+from queuety.workflows.steps.quorum import Mode, Quorum
 
 HOOK_TIMEOUT = 600
-
-logger = logging.getLogger("queuety.workflows")
+MOST_PARALLEL = 10_000
 
 
 def workflow(name: str) -> "WorkflowBuilder":
     """Begin a workflow's definition."""
-    return WorkflowBuilder(valid_name(name, "A workflow's name"))
+    return WorkflowBuilder(Definition(valid_name(name, "A workflow's name")))
 
 
-@dataclass(frozen=True)
-class _Draft:
-    """A step whose name and options depend on the rest of the chain."""
-
-    step: Step
-    named: bool
-    options: Mapping[str, Any]
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class WorkflowBuilder:
     """Each method returns a new builder, so a workflow can be shared and built upon."""
 
-    name: str
-    _drafts: tuple[_Draft, ...] = field(default=(), repr=False)
-    _defaults: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    _hooks: Mapping[Role, Hook] = field(default_factory=dict, repr=False)
-    _deadlines: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    _compiled: list[Definition] = field(default_factory=list, init=False, repr=False)
+    draft: Definition
+    _defaults: Mapping[str, Any] = field(default_factory=dict)
+    _children: Mapping[str, "WorkflowBuilder"] = field(default_factory=dict)  # By step name.
 
-    # Steps
+    @property
+    def name(self) -> str:
+        return self.draft.name
+
+    def __repr__(self) -> str:
+        return f"<workflow {self.name}: {', '.join(self.draft.positions)}>"
+
+    def _with(self, **changes: Any) -> Self:
+        return replace(self, draft=replace(self.draft, **changes))
+
+    def _append(self, step: Step, name: str | None) -> Self:
+        """Without a `name`, the step keeps its own, numbered if that is taken."""
+        taken = {*self.draft.positions, END}
+        if name is None:
+            name, numbers = step.name, count(2)
+            while name in taken:
+                name = f"{step.name[: NAME_LENGTH - 10]}_{next(numbers)}"
+        elif (name := valid_name(name, "A step's name")) in taken:
+            raise InvalidDefinition(f"{self.name} already has a step named {name!r}.")
+        return self._with(steps=(*self.draft.steps, replace(step, name=name)))
+
+    # Running handlers
 
     def then(
-        self, handler: Handler, name: str | None = None, **options: Unpack[StepOptions]
+        self,
+        handler: Handler,
+        name: str | None = None,
+        *,
+        when: Handler | None = None,
+        **options: Unpack[StepOptions],
     ) -> Self:
-        """Run a handler. The dict that it returns is merged into the state."""
-        path, given = handlers.path_of(handler), valid_options(options)
-        if not isinstance(handler, str):
-            handlers.check_options_suit(handler, handlers.declared_options(handler) | given)
-        default_name = path.rpartition(".")[2][: NAME_LENGTH - 10]
-        return self._append(Call(default_name, path, DEFAULT_QUEUE, 0, ""), name, given)
+        """Run a handler, if `when` holds. The dict that it returns is merged into the state."""
+        task = drafting.task(handler, options)
+        condition = None if when is None else drafting.condition(when, options)
+        return self._append(Call(drafting.name_of(task), task, condition), name)
+
+    def parallel(
+        self,
+        handlers: Sequence[Handler],
+        name: str | None = None,
+        *,
+        mode: Mode = "all",
+        quorum: int | None = None,
+        **options: Unpack[StepOptions],
+    ) -> Self:
+        """Run handlers at once on the same state, and merge their results in this order."""
+        tasks = [drafting.task(each, options) for each in drafting.several(handlers, "handlers")]
+        rule = Quorum.of(mode, quorum, len(tasks))
+        return self._append(Parallel(Parallel.kind, tasks, quorum=rule), name)
+
+    def for_each(
+        self,
+        items_key: str,
+        handler: Handler,
+        result_key: str | None = None,
+        *,
+        mode: Mode = "all",
+        quorum: int | None = None,
+        max_parallel: int | None = None,
+        allow_failures: bool = False,
+        reducer: Handler | None = None,
+        name: str | None = None,
+        **options: Unpack[StepOptions],
+    ) -> Self:
+        """Call `handler(state, item, index)` for each item of the list `state[items_key]`."""
+        task = drafting.task(handler, options, ("state", "item", "index"), returns="value")
+        rule, placement = Quorum.of(mode, quorum), drafting.placement(options)
+        step = ForEach(
+            drafting.name_of(task),
+            valid_name(items_key, "items_key"),
+            task,
+            drafting.key(result_key, "result_key"),
+            None
+            if max_parallel is None
+            else drafting.count(max_parallel, "max_parallel", MOST_PARALLEL),
+            # The other modes allow for failures by themselves.
+            drafting.flag(allow_failures, "allow_failures") and mode == "all",
+            None if reducer is None else drafting.task(reducer, placement, ("state", "outcomes")),
+            quorum=rule,
+        )
+        return self._append(step, name)
+
+    def compensate_with(self, handler: Handler, **options: Unpack[StepOptions]) -> Self:
+        """Undo the step before this call, if the workflow is cancelled after it."""
+        if not self.draft.steps:
+            raise InvalidDefinition("compensate_with() must follow the step that it undoes.")
+        *earlier, last = self.draft.steps
+        if last.compensation:
+            raise InvalidDefinition(f"{last.name} has a compensation already.")
+        return self._with(
+            steps=(*earlier, replace(last, compensation=drafting.task(handler, options)))
+        )
+
+    def compensate_on_failure(self) -> Self:
+        """Run the compensations on failure too, after which the workflow cannot be retried."""
+        return self._with(compensate_on_failure=True)
+
+    # Loops
+
+    def repeat_until(
+        self,
+        step_name: str,
+        condition: Handler,
+        max_iterations: int | None = None,
+        *,
+        name: str | None = None,
+    ) -> Self:
+        """Go back to an earlier step until the condition holds."""
+        return self._append(self._loop("until", step_name, condition, max_iterations), name)
+
+    def repeat_while(
+        self,
+        step_name: str,
+        condition: Handler,
+        max_iterations: int | None = None,
+        *,
+        name: str | None = None,
+    ) -> Self:
+        """Go back to an earlier step while the condition holds."""
+        return self._append(self._loop("while", step_name, condition, max_iterations), name)
+
+    def _loop(self, word: str, target: str, condition: Handler, most: int | None) -> Repeat:
+        if not isinstance(target, str) or target not in self.draft.positions:
+            raise InvalidDefinition(
+                f"repeat_{word} goes back to {brief(target)}, but the steps before it are "
+                f"{', '.join(self.draft.positions) or 'none'}."
+            )
+        limit = None if most is None else drafting.count(most, "max_iterations")
+        test = drafting.condition(condition, {})
+        return Repeat(f"repeat_{word}", target, test, word == "while", limit)
+
+    # Waiting
 
     def delay(
         self,
@@ -74,34 +186,161 @@ class WorkflowBuilder:
         name: str | None = None,
     ) -> Self:
         """Sleep durably, holding no thread. The time counts towards the deadline."""
-        length = duration(seconds, minutes, hours, days)
-        return self._append(Delay(Delay.kind, length.total_seconds()), name)
+        length = duration(seconds, minutes, hours, days).total_seconds()
+        return self._append(waits.Delay(waits.Delay.kind, length), name)
 
-    def wait_for_signal(self, name: str, result_key: str | None = None) -> Self:
-        """Park until `queuety.signal(id, name, data)`, which may also come early."""
-        signal = valid_name(name, "A signal's name")
-        return self._append(WaitForSignal(signal, signal, _valid_key(result_key)), None)
-
-    def wait_for_workflow(
-        self, id_or_state_key: int | str, result_key: str | None = None, *, name: str | None = None
+    def wait_for_signal(
+        self,
+        signal: str | None = None,
+        result_key: str | None = None,
+        *,
+        match: dict[str, Any] | None = None,
+        correlate: str | None = None,
+        timeout: Seconds | None = None,
+        on_timeout: str | None = None,
+        name: str | None = None,
     ) -> Self:
-        """Park until another workflow completes, and take its public state."""
-        target = id_or_state_key
-        if not (target if isinstance(target, str) else as_workflow_id(target)):
-            raise InvalidDefinition(
-                f"wait_for_workflow takes an id or a key of the state, not {brief(target)}."
-            )
-        step = WaitForWorkflow(WaitForWorkflow.kind, target, _valid_key(result_key))
+        """Park until `queuety.signal(id, signal, data)`. A `name` alone names the signal too."""
+        awaited = valid_name(name if signal is None else signal, "A signal's name")
+        given = drafting.waiting(result_key, timeout, on_timeout) | drafting.matching(
+            match, correlate
+        )
+        step = waits.WaitForSignal(f"wait_for_{awaited}"[:NAME_LENGTH], [awaited], **given)
+        return self._append(step, None if signal is None else name)
+
+    def wait_for_signals(
+        self,
+        names: Sequence[str],
+        mode: Mode = "all",
+        result_key: str | None = None,
+        *,
+        quorum: int | None = None,
+        match: dict[str, Any] | None = None,
+        correlate: str | None = None,
+        timeout: Seconds | None = None,
+        on_timeout: str | None = None,
+        name: str | None = None,
+    ) -> Self:
+        """Park until enough of these signals have come. Their data is keyed by their names."""
+        signals = [valid_name(each, "A signal's name") for each in drafting.several(names, "names")]
+        if len(set(signals)) < len(signals):
+            raise InvalidDefinition(f"A signal is named twice in {brief(signals)}.")
+        given = drafting.waiting(result_key, timeout, on_timeout) | drafting.matching(
+            match, correlate
+        )
+        rule = Quorum.of(mode, quorum, len(signals))
+        step = waits.WaitForSignals(waits.WaitForSignals.kind, signals, quorum=rule, **given)
         return self._append(step, name)
 
-    def _append(
-        self, step: Step, name: str | None, options: Mapping[str, Any] | None = None
+    def wait_for_approval(
+        self,
+        result_key: str = "approval",
+        *,
+        timeout: Seconds | None = None,
+        on_timeout: str | None = None,
+        name: str | None = None,
     ) -> Self:
-        if name is not None:
-            step = replace(step, name=valid_name(name, "A step's name"))
-            if any(draft.named and draft.step.name == name for draft in self._drafts):
-                raise InvalidDefinition(f"{self.name} already has a step named {name!r}.")
-        return replace(self, _drafts=(*self._drafts, _Draft(step, name is not None, options or {})))
+        """Park until `queuety.approve(id, data)`. `queuety.reject(id)` fails the workflow."""
+        given = drafting.waiting(result_key, timeout, on_timeout)
+        return self._append(
+            waits.WaitForApproval("wait_for_approval", waits.ANSWERS, quorum=Quorum(1), **given),
+            name,
+        )
+
+    def wait_for_decision(
+        self,
+        result_key: str = "decision",
+        *,
+        timeout: Seconds | None = None,
+        on_timeout: str | None = None,
+        name: str | None = None,
+    ) -> Self:
+        """Park until `queuety.approve` or `queuety.reject`, and go on either way."""
+        given = drafting.waiting(result_key, timeout, on_timeout)
+        return self._append(
+            waits.WaitForDecision("wait_for_decision", waits.ANSWERS, quorum=Quorum(1), **given),
+            name,
+        )
+
+    def wait_for_input(
+        self,
+        result_key: str = "input",
+        *,
+        timeout: Seconds | None = None,
+        on_timeout: str | None = None,
+        name: str | None = None,
+    ) -> Self:
+        """Park until `queuety.submit_input(id, data)`."""
+        return self.wait_for_signal(
+            waits.INPUT, result_key, timeout=timeout, on_timeout=on_timeout, name=name
+        )
+
+    def wait_for_workflow(
+        self,
+        id_or_state_key: int | str,
+        result_key: str | None = None,
+        *,
+        timeout: Seconds | None = None,
+        on_timeout: str | None = None,
+        name: str | None = None,
+    ) -> Self:
+        """Park until another workflow completes, and take its public state."""
+        targets = _targets(
+            id_or_state_key if isinstance(id_or_state_key, str) else [id_or_state_key]
+        )
+        given = drafting.waiting(result_key, timeout, on_timeout)
+        return self._append(
+            waits.WaitForWorkflow(waits.WaitForWorkflow.kind, targets, **given), name
+        )
+
+    def wait_for_workflows(
+        self,
+        ids_or_state_key: Sequence[int] | str,
+        mode: Mode = "all",
+        result_key: str | None = None,
+        *,
+        quorum: int | None = None,
+        timeout: Seconds | None = None,
+        on_timeout: str | None = None,
+        name: str | None = None,
+    ) -> Self:
+        """Park until enough other workflows complete, and list their public states."""
+        targets = _targets(ids_or_state_key)
+        rule = Quorum.of(mode, quorum, None if isinstance(targets, str) else len(set(targets)))
+        given = drafting.waiting(result_key, timeout, on_timeout)
+        step = waits.WaitForWorkflows(waits.WaitForWorkflows.kind, targets, quorum=rule, **given)
+        return self._append(step, name)
+
+    # Other workflows
+
+    def run_workflow(self, child: "WorkflowBuilder", *, name: str | None = None) -> Self:
+        """Run a child on the public state as one step, and merge its final public state."""
+        return self._append_starter(RunWorkflow(_valid_child(child).name, ""), child, name)
+
+    def start_workflows(
+        self,
+        items_key: str,
+        child: "WorkflowBuilder",
+        result_key: str | None = None,
+        *,
+        payload_key: str = "item",
+        inherit_state: bool = True,
+        name: str | None = None,
+    ) -> Self:
+        """Start an independent workflow for each item of a list, and store their ids."""
+        step = StartWorkflows(
+            _valid_child(child).name,
+            "",
+            valid_name(items_key, "items_key"),
+            drafting.key(result_key, "result_key"),
+            valid_name(payload_key, "payload_key"),
+            drafting.flag(inherit_state, "inherit_state"),
+        )
+        return self._append_starter(step, child, name)
+
+    def _append_starter(self, step: Starter, child: "WorkflowBuilder", name: str | None) -> Self:
+        longer = self._append(replace(step, child=child.draft.digest), name)
+        return replace(longer, _children={**self._children, longer.draft.steps[-1].name: child})
 
     # Defaults for every step
 
@@ -117,7 +356,7 @@ class WorkflowBuilder:
     def _default(self, **option: object) -> Self:
         return replace(self, _defaults={**self._defaults, **valid_options(option)})
 
-    # Deadlines
+    # Deadlines and hooks
 
     def must_complete_within(
         self,
@@ -129,18 +368,16 @@ class WorkflowBuilder:
         even_while_waiting: bool = False,
     ) -> Self:
         """Fail the workflow if it is still running this long after its dispatch."""
-        if not isinstance(even_while_waiting, bool):
-            raise InvalidDefinition("even_while_waiting must be True or False.")
-        length = duration(seconds, minutes, hours, days).total_seconds()
-        hard = {"deadline": length, "even_while_waiting": even_while_waiting}
-        return replace(self, _deadlines={**self._deadlines, **hard})
+        return self._with(
+            deadline=duration(seconds, minutes, hours, days).total_seconds(),
+            even_while_waiting=drafting.flag(even_while_waiting, "even_while_waiting"),
+        )
 
     def should_complete_within(
         self, seconds: Seconds = 0, minutes: float = 0, hours: float = 0, days: float = 0
     ) -> Self:
         """Log the workflow as overdue after this long, and let it carry on."""
-        length = duration(seconds, minutes, hours, days).total_seconds()
-        return replace(self, _deadlines={**self._deadlines, "soft_deadline": length})
+        return self._with(soft_deadline=duration(seconds, minutes, hours, days).total_seconds())
 
     def on_deadline(self, handler: Handler, timeout: Seconds | None = HOOK_TIMEOUT) -> Self:
         """Call a handler with the public state, once for each expiry."""
@@ -150,12 +387,47 @@ class WorkflowBuilder:
         """Call a handler with the public state when the soft deadline passes."""
         return self._hook(Role.ON_OVERDUE, handler, timeout)
 
+    def on_failure(self, handler: Handler, timeout: Seconds | None = HOOK_TIMEOUT) -> Self:
+        """Call a handler with the public state, once for each failure, after any compensations."""
+        return self._hook(Role.ON_FAILURE, handler, timeout)
+
+    def on_cancel(self, handler: Handler, timeout: Seconds | None = HOOK_TIMEOUT) -> Self:
+        """Call a handler with the public state on cancellation, after any compensations."""
+        return self._hook(Role.ON_CANCEL, handler, timeout)
+
     def _hook(self, role: Role, handler: Handler, timeout: Seconds | None) -> Self:
-        options = valid_options({"timeout": timeout, "backoff": 0, "atomic": False})
-        hook = Hook(handlers.path_of(handler), write_options(options))
-        return replace(self, _hooks={**self._hooks, role: hook})
+        return self._with(hooks={**(self.draft.hooks or {}), role: drafting.hook(handler, timeout)})
+
+    # Budgets. Passing one fails the workflow at once.
+
+    def max_transitions(self, n: int) -> Self:
+        """The most visits to steps."""
+        return self._with(max_transitions=drafting.count(n, "max_transitions"))
+
+    def max_for_each_items(self, n: int) -> Self:
+        return self._with(max_for_each_items=drafting.count(n, "max_for_each_items"))
+
+    def max_state_bytes(self, n: int) -> Self:
+        return self._with(max_state_bytes=drafting.count(n, "max_state_bytes"))
+
+    def max_started_workflows(self, n: int) -> Self:
+        return self._with(max_started_workflows=drafting.count(n, "max_started_workflows"))
+
+    def prune_state_after(self, steps: int = 2) -> Self:
+        """Keep only the keys of the dispatch, and those that this many latest steps returned."""
+        return self._with(prune_state_after=drafting.count(steps, "steps"))
 
     # Dispatching
+
+    def version(self, label: str) -> Self:
+        """A label that the admin shows beside the definition's digest."""
+        return self._with(version=valid_name(label, "A version"))
+
+    def register(self) -> Self:
+        """End the chain, and make it dispatchable by name with `queuety.dispatch`."""
+        drafting.check_whole(self.draft)
+        registry.register(self)
+        return self
 
     def dispatch(
         self,
@@ -166,7 +438,7 @@ class WorkflowBuilder:
         subject: Model | None = None,
     ) -> int:
         """Start a run and return its id. In a transaction, it exists exactly if that commits."""
-        return launching.dispatch(self._definition(), state, deadline, idempotency_key, subject)
+        return launching.dispatch(self._definitions, state, deadline, idempotency_key, subject)
 
     def dispatch_many(
         self,
@@ -175,60 +447,39 @@ class WorkflowBuilder:
         deadline: datetime | timedelta | None = None,
     ) -> list[int]:
         """Start a run for each state, all or none, and return their ids in order."""
-        return launching.dispatch_many(self._definition(), states, deadline)
+        return launching.dispatch_many(self._definitions, states, deadline)
 
     adispatch = async_twin(dispatch)
     adispatch_many = async_twin(dispatch_many)
 
-    def _definition(self) -> Definition:
-        if self._compiled:
-            return self._compiled[0]
-        if not self._drafts:
-            raise InvalidDefinition(f"{self.name} has no steps. Add one with .then(handler).")
-        if Role.ON_OVERDUE in self._hooks and "soft_deadline" not in self._deadlines:
-            raise InvalidDefinition(
-                f"{self.name} has on_overdue() but can never be overdue. "
-                "Add should_complete_within()."
-            )
-        for hook in self._hooks.values():
-            _import(hook.handler)
-        steps = map(self._finish, self._drafts, _unique_names(self._drafts))
-        self._compiled.append(Definition(self.name, tuple(steps), self._hooks, **self._deadlines))
-        return self._compiled[0]
-
-    def _finish(self, draft: _Draft, name: str) -> Step:
-        if not isinstance(draft.step, Call):
-            return replace(draft.step, name=name)
-        handler = _import(draft.step.handler)
-        options = {**self._defaults, **handlers.declared_options(handler), **draft.options}
-        handlers.check_options_suit(handler, options)
-        queue, priority = options.get("queue", DEFAULT_QUEUE), options.get("priority", 0)
-        return Call(name, draft.step.handler, queue, priority, write_options(options))
+    @cached_property
+    def _definitions(self) -> list[Definition]:
+        """This workflow's, and then those of all that it may start."""
+        drafting.check_whole(self.draft)
+        steps = [
+            replace(step, child=self._children[step.name]._definitions[0].digest)
+            if isinstance(step, Starter)
+            else step
+            for step in self.draft.steps
+        ]
+        own = drafting.finished(replace(self.draft, steps=steps), self._defaults)
+        below = {d.digest: d for child in self._children.values() for d in child._definitions}
+        return [own, *below.values()]
 
 
-def _import(path: str) -> object:
-    """A handler that this process lacks may still exist on the workers."""
-    try:
-        handler = handlers.find(path)
-    except HandlerNotFound as missing:
-        logger.warning("%s It is dispatched without any @queuety.step options.", missing)
-        return None
-    handlers.check_callable(handler, path)
-    return handler
+def _valid_child(child: object) -> WorkflowBuilder:
+    if not isinstance(child, WorkflowBuilder):
+        raise InvalidDefinition(f"A child must come from queuety.workflow(), not {brief(child)}.")
+    drafting.check_whole(child.draft)
+    return child
 
 
-def _unique_names(drafts: tuple[_Draft, ...]) -> list[str]:
-    taken = {draft.step.name for draft in drafts if draft.named}
-    numbers = {draft.step.name: count(2) for draft in drafts}
-    names = []
-    for draft in drafts:
-        name = draft.step.name
-        while not draft.named and name in taken:
-            name = f"{draft.step.name[: NAME_LENGTH - 10]}_{next(numbers[draft.step.name])}"
-        taken.add(name)
-        names.append(name)
-    return names
-
-
-def _valid_key(key: str | None) -> str | None:
-    return None if key is None else valid_name(key, "result_key")
+def _targets(given: object) -> Sequence[int] | str:
+    if isinstance(given, str):
+        return valid_name(given, "The key of the awaited workflows")
+    ids = [as_workflow_id(each) for each in given] if isinstance(given, list | tuple) else [None]
+    if None in ids:
+        raise InvalidDefinition(
+            f"A wait for workflows takes an id or a key of the state, not {brief(given)}."
+        )
+    return [workflow_id for workflow_id in ids if workflow_id]

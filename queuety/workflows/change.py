@@ -1,54 +1,73 @@
 """One workflow's share of a transaction: its row, changed in place, and the rows to add."""
 
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from queuety.db.jobs import HOOK_QUEUE
 from queuety.db.records import (
     UNSAVED,
+    BranchResult,
     EventRecord,
     JobRecord,
+    JoinRecord,
     Run,
+    RunOutcome,
     SignalRecord,
     StepRecord,
     WaitRecord,
 )
-from queuety.statuses import Event, Lane, Role, StepStatus
+from queuety.jobs import outcomes
+from queuety.statuses import Event, JobStatus, Lane, Role, StepStatus, WorkflowStatus
+from queuety.workflows.definition import Definition, Task
+from queuety.workflows.memo import Memo
 
 if TYPE_CHECKING:
-    from queuety.workflows.definition import Definition
-    from queuety.workflows.steps import Step
+    from queuety.workflows.steps.base import Step
+
+
+T = TypeVar("T")
 
 
 class Facts(Protocol):
-    """What a transition may ask about beyond its own row. It does no I/O of its own."""
+    """What a transition may ask about beyond its own row. It does no I/O of its own.
 
-    def unfinished_jobs(self, run: Run) -> list[JobRecord]:
-        """The jobs of the current visit that have not completed. Changes to them are saved."""
+    Changes to the jobs and joins that it returns are saved.
+    """
 
-    def visit_record(self, run: Run) -> StepRecord | None:
-        """The record of the current visit, if the workflow ended during it."""
+    def read_state(self, run: Run) -> None: ...
+    def check_storable(self, text: str) -> None: ...
+    def unfinished_jobs(self, run: Run) -> list[JobRecord]: ...
+    def job(self, job_id: int) -> JobRecord | None: ...
+    def has_step_in_flight(self, run: Run) -> bool: ...
+    def visit_record(self, run: Run) -> StepRecord | None: ...
+    def last_undoable(self, run: Run, before: int) -> StepRecord | None: ...
+    def unread_signals(self, run: Run, names: Sequence[str]) -> list[SignalRecord]: ...
 
-    def unread_signals(self, run: Run, name: str) -> list[SignalRecord]:
-        """Oldest first."""
+    def join(self, run: Run) -> JoinRecord | None: ...
+    def drop_join(self, run: Run) -> None: ...
+    def item(self, run: Run, index: int) -> str: ...
+    def results(self, run: Run) -> dict[int, BranchResult]: ...
+    def next_held_job(self, run: Run, first_item: int) -> JobRecord | None: ...
 
-    def other_run(self, workflow_id: int) -> Run | None:
-        """Another workflow, only to be read."""
-
-    def check_storable(self, text: str) -> None:
-        """Raises InvalidState if the database could not take a value this large."""
+    def awaited_ids(self, run: Run) -> set[int]: ...
+    def outcomes_of(self, workflow_ids: Collection[int]) -> dict[int, RunOutcome]: ...
+    def public_states_of(self, workflow_ids: Collection[int]) -> dict[int, str]: ...
+    def lock_other(self, workflow_id: int) -> "Change | None": ...
+    def start_workflows(self, parent: Run, digest: str, states: Iterable[str]) -> list[int]: ...
 
 
 class Change:
-    __slots__ = ("added", "definition", "facts", "now", "removed", "run")
+    __slots__ = ("added", "definition", "facts", "now", "read_memo", "removed", "run")
 
-    def __init__(self, run: Run, definition: "Definition", facts: Facts, now: datetime) -> None:
+    def __init__(self, run: Run, definition: Definition, facts: Facts, now: datetime) -> None:
         self.run = run
         self.definition = definition
         self.facts = facts
         self.now = now
         self.added: list[Any] = []
         self.removed: list[Any] = []
+        self.read_memo: Memo | None = None
 
     @property
     def step(self) -> "Step":
@@ -58,6 +77,25 @@ class Change:
     def step_name(self) -> str:
         """Empty once the last step is behind it."""
         return self.step.name if self.run.step_index < len(self.definition.steps) else ""
+
+    @property
+    def is_running(self) -> bool:
+        return self.run.status is WorkflowStatus.RUNNING
+
+    @property
+    def state(self) -> str:
+        """Encoded."""
+        if not self.run.encoded_state:
+            self.facts.read_state(self.run)
+        return self.run.encoded_state
+
+    @property
+    def memo(self) -> Memo:
+        if self.read_memo is None:
+            self.read_memo = Memo.read(self.run.memo)
+        return self.read_memo
+
+    # History
 
     def log(
         self, event: Event, message: str = "", job: JobRecord | None = None, traceback: str = ""
@@ -69,7 +107,7 @@ class Change:
             )
         )
 
-    def record_visit(self, status: StepStatus, output: str) -> None:
+    def record_visit(self, status: StepStatus, output: str, undo_state: str | None = None) -> None:
         run, now = self.run, self.now
         self.added.append(
             StepRecord(
@@ -82,16 +120,28 @@ class Change:
                 run.step_started_at or now,
                 now,
                 output,
+                undo_state,
             )
         )
 
     def reopen_visit(self) -> StepRecord | None:
         """Take back the record of the current visit, which is going to end another way."""
-        if record := self.facts.visit_record(self.run):
+        fresh = (record for record in self._added(StepRecord) if record.visit == self.run.visit)
+        if record := next(fresh, None):
+            self.added.remove(record)
+        elif (record := self.facts.visit_record(self.run)) and record not in self.removed:
             self.removed.append(record)
         return record
 
-    def add_job(self, handler: str, options: str, queue: str, priority: int) -> JobRecord:
+    def last_undoable(self, before: int) -> StepRecord | None:
+        fresh = [r for r in self._added(StepRecord) if r.undo_state and r.visit < before]
+        return fresh[-1] if fresh else self.facts.last_undoable(self.run, before)
+
+    # Jobs
+
+    def add_job(
+        self, task: Task, item: int | None = None, arguments: str | None = None
+    ) -> JobRecord:
         run, now = self.run, self.now
         job = JobRecord(
             UNSAVED,
@@ -100,40 +150,77 @@ class Change:
             self.step.name,
             Role.STEP,
             Lane.SHARED,
-            handler,
-            options,
-            queue,
-            priority,
+            task.handler,
+            task.options,
+            task.queue,
+            task.priority,
             now,
             now,
+            item,
+            arguments,
         )
         self.added.append(job)
         return job
 
-    def owe(self, role: Role) -> None:
+    def owe(self, role: Role) -> bool:
         """Queue the definition's hook for this role, if it has one, on the state as it is now."""
-        if hook := self.definition.hooks.get(role):
-            job = self.add_job(hook.handler, hook.options, HOOK_QUEUE, priority=0)
-            job.role, job.lane, job.payload = role, Lane.HOOKS, self.run.encoded_state
+        if hook := self.definition.hook(role):
+            job = self.add_job(hook)
+            job.role, job.lane, job.queue, job.payload = role, Lane.HOOKS, HOOK_QUEUE, self.state
+        return hook is not None
+
+    def input_of(self, job: JobRecord) -> str:
+        """The state that a job of this change is to be given."""
+        join = self.join if job.is_item else None
+        return job.payload or (join and join.encoded_state) or self.state
+
+    def unfinished_jobs(self) -> list[JobRecord]:
+        """Those of the current visit."""
+        fresh = [
+            j for j in self._added(JobRecord) if j.visit == self.run.visit and j.role is Role.STEP
+        ]
+        return self.facts.unfinished_jobs(self.run) + fresh
+
+    def bury_pending_jobs(self, reason: str) -> None:
+        for job in self.unfinished_jobs():
+            if job.status is JobStatus.PENDING:
+                outcomes.bury(job, reason, self.now)
+
+    @property
+    def join(self) -> JoinRecord | None:
+        return self.facts.join(self.run) or next(iter(self._added(JoinRecord)), None)
+
+    # Waiting
 
     def keep_signal(self, name: str, data: str) -> None:
         self.added.append(SignalRecord(UNSAVED, self.run.id, name, data))
         self.run.unread_signals += 1
 
-    def consume_signal(self, name: str) -> SignalRecord | None:
-        """The oldest signal of this name."""
+    def unread_signals(self, names: Sequence[str]) -> list[SignalRecord]:
+        """Oldest first."""
         if not self.run.unread_signals:
-            return None
-        stored = self.facts.unread_signals(self.run, name)
-        if signal := next((signal for signal in stored if signal not in self.removed), None):
-            self.removed.append(signal)
-        else:
-            fresh = (r for r in self.added if isinstance(r, SignalRecord) and r.name == name)
-            if not (signal := next(fresh, None)):
-                return None
-            self.added.remove(signal)
-        self.run.unread_signals -= 1
-        return signal
+            return []
+        consumed = {record.id for record in self.removed if isinstance(record, SignalRecord)}
+        stored = [s for s in self.facts.unread_signals(self.run, names) if s.id not in consumed]
+        return stored + [signal for signal in self._added(SignalRecord) if signal.name in names]
 
-    def wait_for(self, workflow_id: int) -> None:
-        self.added.append(WaitRecord(UNSAVED, self.run.id, workflow_id))
+    def consume(self, signal: SignalRecord) -> None:
+        if signal.id == UNSAVED:
+            self.added.remove(signal)
+        else:
+            self.removed.append(signal)
+        self.run.unread_signals -= 1
+
+    def wait_for(self, workflow_ids: Collection[int], *, owns: bool = False) -> None:
+        """Be woken when any of them ends."""
+        visit = self.run.visit
+        known = {wait.target_id for wait in self._added(WaitRecord) if wait.visit == visit}
+        known |= self.facts.awaited_ids(self.run)
+        self.added += [
+            WaitRecord(UNSAVED, self.run.id, target_id, visit, owns)
+            for target_id in workflow_ids
+            if target_id not in known
+        ]
+
+    def _added(self, kind: type[T]) -> list[T]:
+        return [record for record in self.added if type(record) is kind]

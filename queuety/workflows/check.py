@@ -57,7 +57,7 @@ class DeadlineCheck:
 
     def _apply(self, store: Store, ids: list[int]) -> tuple[int, runs.Sizes]:
         changes = store.lock(ids, Lock.SKIP)
-        half_locked = store.lock_unfinished_jobs(changes.keys(), Lock.SKIP)
+        half_locked = store.lock_unfinished_jobs([c.run for c in changes.values()], Lock.SKIP)
         expired = sum(deadlines.check(c) for i, c in changes.items() if i not in half_locked)
         self._before_writing(store)
         return expired, runs.sizes_of(store.db, (set(ids) - changes.keys()) | half_locked)

@@ -8,9 +8,10 @@ from queuety.db.base import Lock
 from queuety.durations import Seconds, duration, positive
 from queuety.text import valid_name
 from queuety.twins import async_twin
-from queuety.workflows import deadlines, transitions
+from queuety.workflows import aftermath, deadlines, transitions
 from queuety.workflows.change import Change
 from queuety.workflows.ids import not_found, valid_id
+from queuety.workflows.steps.waits import APPROVAL, INPUT, REJECTION
 from queuety.workflows.store import Store
 
 
@@ -48,6 +49,26 @@ def signal(id: int, name: str, data: object = None) -> None:
     _apply(id, lambda change: transitions.deliver(change, name, encoded))
 
 
+def approve(id: int, data: object = None) -> None:
+    """Answer `wait_for_approval` or `wait_for_decision`."""
+    signal(id, APPROVAL, data)
+
+
+def reject(id: int, data: object = None) -> None:
+    """Answer `wait_for_decision`, or fail a workflow at its `wait_for_approval`."""
+    signal(id, REJECTION, data)
+
+
+def submit_input(id: int, data: object = None) -> None:
+    """Answer `wait_for_input`."""
+    signal(id, INPUT, data)
+
+
+def retry_compensation(id: int) -> None:
+    """Run a buried compensation again, and then the rest of the chain."""
+    _apply(id, aftermath.retry_compensation)
+
+
 def extend_deadline(
     id: int, seconds: Seconds = 0, minutes: float = 0, hours: float = 0, days: float = 0
 ) -> None:
@@ -75,3 +96,7 @@ acancel_workflow = async_twin(cancel_workflow)
 aretry_workflow = async_twin(retry_workflow)
 asignal = async_twin(signal)
 aextend_deadline = async_twin(extend_deadline)
+aapprove = async_twin(approve)
+areject = async_twin(reject)
+asubmit_input = async_twin(submit_input)
+aretry_compensation = async_twin(retry_compensation)

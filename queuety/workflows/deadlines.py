@@ -5,8 +5,9 @@ from datetime import UTC, datetime, timedelta
 from queuety.db.records import Run
 from queuety.exceptions import InvalidValue
 from queuety.statuses import ACTIVE, FINAL, Event, Role, WorkflowStatus
+from queuety.workflows import aftermath
 from queuety.workflows.change import Change
-from queuety.workflows.transitions import fail, refuse_if
+from queuety.workflows.transitions import refuse_if, stop
 
 DEADLINE_EXCEEDED = "Deadline exceeded"
 
@@ -42,10 +43,18 @@ def _warn(change: Change) -> None:
 
 
 def _expire(change: Change) -> None:
-    fail(change, DEADLINE_EXCEEDED)
+    stop(change, DEADLINE_EXCEEDED)
     change.run.deadline_exceeded = True
     change.log(Event.WORKFLOW_DEADLINE_EXCEEDED, f"It was due at {_show(change.run.deadline_at)}")
-    change.owe(Role.ON_DEADLINE)
+    definition = change.definition
+    is_followed = (
+        definition.hook(Role.ON_FAILURE)
+        or definition.hook(Role.ON_CANCEL)
+        or definition.has_compensations
+    )
+    if change.owe(Role.ON_DEADLINE) and is_followed:
+        change.memo.alerts_running += 1
+    aftermath.begin(change)
 
 
 def extend(change: Change, more: timedelta) -> None:

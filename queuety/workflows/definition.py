@@ -1,45 +1,93 @@
 """A workflow's steps and hooks, as they are stored. A run keeps the one that it started with."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 from hashlib import blake2b
-from typing import Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from queuety.statuses import Role
-from queuety.workflows.steps import KINDS, Step
-
-
-@dataclass(frozen=True, slots=True)
-class Hook:
-    handler: str
-    options: str
+if TYPE_CHECKING:
+    from queuety.workflows.steps.base import Step
 
 
 @dataclass(frozen=True)
-class Definition:
+class Part:
+    """A piece of a definition. It is stored under its `kind`, which must therefore never change."""
+
+    kind: ClassVar[str]
+    _kinds: ClassVar[dict[str, type["Part"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            Part._kinds[cls.kind] = cls
+
+
+@dataclass(frozen=True)
+class Task(Part):
+    """A handler, and how its jobs are run."""
+
+    kind = "task"
+    handler: str
+    parameters: Sequence[str]
+    options: str
+    queue: str = ""
+    priority: int = 0
+
+
+@dataclass(frozen=True)
+class Definition(Part):
+    kind = "workflow"
     name: str
-    steps: tuple[Step, ...]
-    hooks: Mapping[Role, Hook]
+    steps: Sequence["Step"] = ()
+    hooks: Mapping[str, Task] | None = None
+    version: str | None = None
     deadline: float | None = None
     even_while_waiting: bool = False
     soft_deadline: float | None = None
+    compensate_on_failure: bool = False
+    max_transitions: int | None = None
+    max_for_each_items: int | None = None
+    max_state_bytes: int | None = None
+    max_started_workflows: int | None = None
+    prune_state_after: int | None = None
 
     @cached_property
     def content(self) -> str:
-        fields = asdict(self)
-        for step, stored in zip(self.steps, fields["steps"], strict=True):
-            stored["kind"] = step.kind
-        return json.dumps(fields, separators=(",", ":"), sort_keys=True)
+        return json.dumps(self, default=_written, separators=(",", ":"), sort_keys=True)
 
     @cached_property
     def digest(self) -> str:
         return blake2b(self.content.encode(), digest_size=16).hexdigest()
 
-    @classmethod
-    def read(cls, content: str) -> Self:
-        fields = json.loads(content)
-        fields["steps"] = tuple(KINDS[step.pop("kind")](**step) for step in fields["steps"])
-        fields["hooks"] = {Role(role): Hook(**hook) for role, hook in fields["hooks"].items()}
-        return cls(**fields)
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {step.name: index for index, step in enumerate(self.steps)}
+
+    @cached_property
+    def has_compensations(self) -> bool:
+        return any(step.compensation for step in self.steps)
+
+    @cached_property
+    def starts_workflows(self) -> bool:
+        return any(step.starts_workflows for step in self.steps)
+
+    def hook(self, role: str) -> Task | None:
+        return self.hooks.get(role) if self.hooks else None
+
+    @staticmethod
+    def read(content: str) -> "Definition":
+        definition: Definition = json.loads(content, object_hook=_read)
+        return definition
+
+
+def _written(part: Part) -> dict[str, Any]:
+    """Defaults are left out, so that a field added later changes no digest."""
+    values = {field: getattr(part, field.name) for field in fields(part)}
+    return {"kind": part.kind} | {
+        f.name: value for f, value in values.items() if value != f.default
+    }
+
+
+def _read(stored: dict[str, Any]) -> Any:
+    return Part._kinds[stored.pop("kind")](**stored) if "kind" in stored else stored

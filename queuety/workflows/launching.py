@@ -1,7 +1,7 @@
 """Starting workflows, through the caller's connection."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from hashlib import sha256
@@ -9,17 +9,15 @@ from hashlib import sha256
 from django.db import IntegrityError
 
 from queuety import codec
-from queuety.db import Database, catalogue, database, runs
+from queuety.db import Database, catalogue, database
 from queuety.db.base import Lock
-from queuety.db.records import UNSAVED, Run
 from queuety.durations import positive
 from queuety.exceptions import InvalidContext, InvalidState, InvalidValue
 from queuety.subjects import Subject
 from queuety.text import brief, printable
-from queuety.workflows import transitions
+from queuety.workflows import store
 from queuety.workflows.deadlines import valid_deadline
 from queuety.workflows.definition import Definition
-from queuety.workflows.store import Store
 
 KEY_SHOWN = 1000
 
@@ -28,22 +26,17 @@ KEY_SHOWN = 1000
 class Launch:
     """What the workflows of one dispatch have in common."""
 
-    definition: Definition
+    #: The workflow's own, and then those of all the workflows that it may start.
+    definitions: Sequence[Definition]
     deadline: datetime | timedelta | None
     subject: Subject | None = None
 
-    def deadline_at(self, now: datetime) -> datetime | None:
-        if isinstance(self.deadline, datetime):
-            return self.deadline
-        return now + self.deadline if self.deadline else _after(now, self.definition.deadline)
-
 
 def dispatch(
-    definition: Definition, state: object, deadline: object, key: object, subject: object
+    definitions: Sequence[Definition], state: object, deadline: object, key: object, subject: object
 ) -> int:
-    launch = Launch(
-        definition, _valid_override(deadline), None if subject is None else Subject.of(subject)
-    )
+    about = None if subject is None else Subject.of(subject)
+    launch = Launch(definitions, _valid_override(deadline), about)
     encoded = _encode(state, "the state")
     db = database()
     if key is None:
@@ -53,22 +46,19 @@ def dispatch(
     return _dispatch_once(db, launch, encoded, key)
 
 
-def dispatch_many(definition: Definition, states: Iterable[object], deadline: object) -> list[int]:
-    launch = Launch(definition, _valid_override(deadline))
+def dispatch_many(
+    definitions: Sequence[Definition], states: Iterable[object], deadline: object
+) -> list[int]:
+    launch = Launch(definitions, _valid_override(deadline))
     if isinstance(states, dict | str | bytes) or not isinstance(states, Iterable):
         raise InvalidValue(f"dispatch_many takes a list of states, not {brief(states)}.")
     encoded = [_encode(state, f"states[{n}]") for n, state in enumerate(states)]
     db = database()
-
-    def insert_all() -> list[int]:
-        batches = runs.batches(dict(enumerate(map(len, encoded))), rows=5000)
-        return [i for batch in batches for i in _insert(db, launch, [encoded[n] for n in batch])]
-
-    return db.transact(insert_all) if encoded else []
+    return db.transact(lambda: _insert(db, launch, encoded)) if encoded else []
 
 
 def _dispatch_once(db: Database, launch: Launch, state: str, key: str) -> int:
-    spelled = json.dumps([launch.definition.name, key], ensure_ascii=False)
+    spelled = json.dumps([launch.definitions[0].name, key], ensure_ascii=False)
     digest = sha256(spelled.encode(errors="surrogatepass")).hexdigest()
     if db.in_transaction:
         db.reserve_writing()
@@ -92,36 +82,17 @@ def _dispatch_once(db: Database, launch: Launch, state: str, key: str) -> int:
 
 
 def _insert(db: Database, launch: Launch, states: list[str]) -> list[int]:
-    definition, subject = launch.definition, launch.subject
-    catalogue.keep_definition(db, definition.digest, definition.content)
-    store = Store(db)
-    deadline_at = launch.deadline_at(store.now)
-    overdue_at = _after(store.now, definition.soft_deadline)
-    started = [
-        Run(
-            UNSAVED,
-            definition.digest,
-            store.now,
-            state,
-            len(state),
-            deadline_at,
-            definition.even_while_waiting,
-            overdue_at,
-        )
-        for state in states
-    ]
-    for run in started:
-        transitions.start(store.start(run, definition))
-    store.write(
-        name=definition.name,
+    for definition in launch.definitions:
+        catalogue.keep_definition(db, definition.digest, definition.content)
+    subject = launch.subject
+    return store.launch(
+        db,
+        launch.definitions[0],
+        states,
+        launch.deadline,
         subject_type=subject and subject.type,
         subject_id=subject and subject.id,
     )
-    return [run.id for run in started]
-
-
-def _after(now: datetime, seconds: float | None) -> datetime | None:
-    return None if seconds is None else now + timedelta(seconds=seconds)
 
 
 def _encode(state: object, label: str) -> str:

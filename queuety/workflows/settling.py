@@ -39,14 +39,16 @@ def settle(store: Store, outcomes: Sequence[Outcome], lock: Lock) -> list[Outcom
     """Returns the outcomes that must wait because another transaction holds their rows."""
     changes = store.lock({outcome.job.workflow_id for outcome in outcomes}, lock)
     store.lock_jobs({o.job.id for o in outcomes if o.job.workflow_id in changes}, lock)
-    failing = {o.job.workflow_id for o in outcomes if o.ending is not Ending.SUCCEEDED and o.error}
-    store.lock_unfinished_jobs(failing & changes.keys(), Lock.WAIT)
+    mine = [o for o in outcomes if o.job.workflow_id in changes]
+    store.read_joins({o.job.workflow_id for o in mine if o.job.item is not None})
+    failing = {o.job.workflow_id for o in mine if o.error and o.job.item is None}
+    store.lock_unfinished_jobs([changes[workflow_id].run for workflow_id in failing], Lock.WAIT)
     unreached = []
     for outcome in outcomes:
         if (job := store.jobs.get(outcome.job.id)) is None:
             unreached.append(outcome)
         elif outcome.belongs_to(job):
-            transitions.settle(changes[job.workflow_id], job, outcome)
+            transitions.settle(store.changes[job.workflow_id], job, outcome)
     return _still_owed(store, unreached) if unreached else []
 
 

@@ -35,20 +35,21 @@ def workflow_status(id: int) -> WorkflowSnapshot:
     if not (found := db.get(RUNS, [workflow_id])):
         raise not_found(workflow_id)
     [run] = found
+    state = codec.decode(run.encoded_state)
     definition = definition_of(db, run.definition_digest)
     step = definition.steps[run.step_index] if run.step_index < len(definition.steps) else None
     return WorkflowSnapshot(
         id=run.id,
         name=definition.name,
         status=run.status,
-        state=codec.public(codec.decode(run.encoded_state)),
+        state=codec.public(state),
         current_step=run.step_index,
         step_name=step.name if step else None,
         total_steps=len(definition.steps),
         error_message=run.error_message,
         deadline_at=run.deadline_at,
         deadline_exceeded=bool(run.deadline_exceeded),
-        waiting_for=step.waiting_for(run) if step and run.status in WAITING else [],
+        waiting_for=step.waiting_for(state) if step and run.status in WAITING else [],
         created_at=run.created_at,
         finished_at=run.finished_at,
     )

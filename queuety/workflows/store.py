@@ -1,20 +1,37 @@
 """The unit of work: reads rows for transitions, and writes their changes in a few statements."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
+from itertools import islice
 from typing import Any
 
 from queuety import clock
-from queuety.db import Database, catalogue, jobs, runs
+from queuety.db import Database, catalogue, runs
 from queuety.db.base import Lock
-from queuety.db.records import UNSAVED, EventRecord, JobRecord, Run, SignalRecord, StepRecord
-from queuety.db.tables import EVENTS, JOBS, RUNS, SIGNALS, STEPS, WAITS, Table
+from queuety.db.records import UNSAVED, EventRecord, JobRecord, Run
+from queuety.db.tables import (
+    EVENTS,
+    JOBS,
+    JOINS,
+    PAGES,
+    RUNS,
+    SIGNALS,
+    SLIM_RUNS,
+    STEPS,
+    WAITS,
+    Table,
+)
 from queuety.exceptions import QueuetyError
-from queuety.statuses import ENDED, JobStatus
+from queuety.statuses import ENDED
+from queuety.workflows import transitions
 from queuety.workflows.change import Change
 from queuety.workflows.definition import Definition
+from queuety.workflows.facts import StoredFacts
 
-_CHILD_TABLES: tuple[Table[Any], ...] = (STEPS, JOBS, EVENTS, SIGNALS, WAITS)
+LAUNCH_ROWS = 5000
+
+_CHILD_TABLES: tuple[Table[Any], ...] = (STEPS, JOBS, EVENTS, SIGNALS, WAITS, JOINS, PAGES)
 _MOST_CACHED = 1024
 
 _definitions: dict[str, Definition] = {}
@@ -31,23 +48,21 @@ def definition_of(db: Database, digest: str) -> Definition:
     return definition
 
 
-class Store:
+class Store(StoredFacts):
     """Lives for one transaction, in which each row is read once and written once."""
 
     def __init__(self, db: Database) -> None:
-        self.db = db
+        super().__init__(db)
         self.now = clock.now()
-        self.changes: dict[int, Change] = {}
-        self.jobs: dict[int, JobRecord] = {}
         self.events: list[EventRecord] = []
-        self._started: list[Change] = []
-        self._unfinished: dict[int, list[JobRecord]] = {}
+        self._unsaved: list[Change] = []
+        self._patience = Lock.SKIP
 
     def lock(self, workflow_ids: Iterable[int], lock: Lock) -> dict[int, Change]:
         """Leaves out workflows that do not exist and, with SKIP, those that another holds."""
-        found = self.db.get(RUNS, workflow_ids, lock)
+        found = self.db.get(SLIM_RUNS, workflow_ids, lock)
         if lock is Lock.WAIT:
-            self.now = clock.now()
+            self.now, self._patience = clock.now(), lock
         db, now = self.db, self.now
         locked = {
             run.id: Change(run, definition_of(db, run.definition_digest), self, now)
@@ -56,37 +71,45 @@ class Store:
         self.changes.update(locked)
         return locked
 
-    def lock_jobs(self, job_ids: Iterable[int], lock: Lock) -> None:
-        """Adds them to `jobs`. Their workflows must be locked already."""
-        self.jobs.update({job.id: job for job in self.db.get(JOBS, job_ids, lock)})
+    def lock_other(self, workflow_id: int) -> Change | None:
+        """It waits for the lock only in a transaction that has waited already."""
+        if workflow_id not in self.changes:
+            self.lock([workflow_id], self._patience)
+        change = self.changes.get(workflow_id)
+        return (
+            None
+            if not change or self.lock_unfinished_jobs([change.run], self._patience)
+            else change
+        )
 
-    def lock_unfinished_jobs(self, workflow_ids: Collection[int], lock: Lock) -> set[int]:
-        """Read ahead for `unfinished_jobs`. Returns the workflows of which a job was skipped."""
-        if not workflow_ids:
-            return set()
-        self._unfinished.update((workflow_id, []) for workflow_id in workflow_ids)
-        for job in jobs.unfinished_steps(self.db, workflow_ids, lock):
-            self._unfinished[job.workflow_id].append(self.jobs.setdefault(job.id, job))
-        if lock is Lock.WAIT:
-            return set()
-        every = jobs.unfinished_step_ids(self.db, workflow_ids)
-        return {workflow_id for job_id, workflow_id in every.items() if job_id not in self.jobs}
+    def start_workflows(self, parent: Run, digest: str, states: Iterable[str]) -> list[int]:
+        with self.db.transaction():
+            return launch(self.db, definition_of(self.db, digest), states, parent_id=parent.id)
 
-    def start(self, run: Run, definition: Definition) -> Change:
-        change = Change(run, definition, self, self.now)
-        self._started.append(change)
-        return change
+    def start(self, definition: Definition, started: list[Run], **columns: object) -> None:
+        """Start new runs and write them. `columns` are those that transitions do not use."""
+        changes = [Change(run, definition, self, self.now) for run in started]
+        if definition.starts_workflows:  # A parent needs its id first.
+            self.db.insert(RUNS, started, **columns)
+            for change in changes:
+                change.run.stored = RUNS.row_of(change.run)
+                self.changes[change.run.id] = change
+        for change in changes:
+            transitions.start(change)
+        if not definition.starts_workflows:
+            _write_memos(changes)
+            self.db.insert(RUNS, started, **columns)
+            for change in changes:
+                for record in change.added:
+                    record.workflow_id = change.run.id
+            self._unsaved = changes
+        self.write()
 
-    def write(self, **of_started: object) -> None:
-        """`of_started` fills the columns of new workflows that transitions do not use."""
-        db = self.db
-        db.insert(RUNS, [change.run for change in self._started], **of_started)
-        for change in self._started:
-            for record in change.added:
-                record.workflow_id = change.run.id
+    def write(self) -> None:
+        db, changes = self.db, self.changes.values()
         added, removed = defaultdict(list), defaultdict(list)
         ended, timers = [], False
-        for change in (*self._started, *self.changes.values()):
+        for change in (*self._unsaved, *changes):
             for record in change.added:
                 added[type(record)].append(record)
             for record in change.removed:
@@ -96,8 +119,12 @@ class Store:
             if run.awaited and run.status in ENDED:
                 run.awaited = False
                 ended.append(run.id)
-        db.save(RUNS, [change.run for change in self.changes.values()])
+        _write_memos(changes)
+        # Apart, or a state that was never read would be overwritten along with the others.
+        db.save(RUNS, [change.run for change in changes if change.run.encoded_state])
+        db.save(RUNS, [change.run for change in changes if not change.run.encoded_state])
         db.save(JOBS, self.jobs.values())
+        db.save(JOINS, filter(None, self.joins.values()))
         for table in _CHILD_TABLES:
             db.delete(table, removed[table.record])
             db.insert(table, added[table.record])
@@ -107,29 +134,46 @@ class Store:
         if offered or timers or ended or added[WAITS.record]:
             db.notify()
 
-    # Facts
 
-    def unfinished_jobs(self, run: Run) -> list[JobRecord]:
-        if run.id not in self._unfinished and run.id != UNSAVED:
-            self.lock_unfinished_jobs([run.id], Lock.WAIT)
-        return [
-            job
-            for job in self._unfinished.get(run.id, ())
-            if job.visit == run.visit and job.status is not JobStatus.COMPLETED
-        ]
+def _write_memos(changes: Iterable[Change]) -> None:
+    for change in changes:
+        if change.read_memo:
+            change.run.memo = change.read_memo.written()
 
-    def visit_record(self, run: Run) -> StepRecord | None:
-        return runs.visit_record(self.db, run.id, run.visit)
 
-    def unread_signals(self, run: Run, name: str) -> list[SignalRecord]:
-        return runs.unread_signals(self.db, run.id, name)
+def launch(
+    db: Database,
+    definition: Definition,
+    states: Iterable[str],
+    deadline: datetime | timedelta | None = None,
+    **columns: object,
+) -> list[int]:
+    """Start a run for each state, a batch at a time. The definition must be stored already."""
+    ids: list[int] = []
+    remaining = iter(states)
+    while batch := _next_batch(remaining):
+        store = Store(db)
+        now = store.now
+        deadline_at = now + deadline if isinstance(deadline, timedelta) else deadline
+        times = (
+            deadline_at or _after(now, definition.deadline),
+            definition.even_while_waiting,
+            _after(now, definition.soft_deadline),
+        )
+        started = [Run(UNSAVED, definition.digest, now, s, len(s), *times) for s in batch]
+        store.start(definition, started, name=definition.name, **columns)
+        ids += [run.id for run in started]
+    return ids
 
-    def other_run(self, workflow_id: int) -> Run | None:
-        if change := self.changes.get(workflow_id):
-            return change.run
-        # A caller's old snapshot may lack a workflow that exists.
-        found = self.db.get(RUNS, [workflow_id]) or self.db.get(RUNS, [workflow_id], Lock.LATEST)
-        return found[0] if found else None
 
-    def check_storable(self, text: str) -> None:
-        self.db.check_storable(text)
+def _next_batch(states: Iterator[str]) -> list[str]:
+    batch, size = [], 0
+    for state in islice(states, LAUNCH_ROWS):
+        batch.append(state)
+        if (size := size + len(state)) >= runs.BATCH_BYTES:
+            break
+    return batch
+
+
+def _after(now: datetime, seconds: float | None) -> datetime | None:
+    return None if seconds is None else now + timedelta(seconds=seconds)

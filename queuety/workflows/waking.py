@@ -1,14 +1,17 @@
 """Moving on what was waiting for a time or for another workflow."""
 
+from collections.abc import Iterable
+
 from queuety import clock
 from queuety.db import Database, jobs, runs
 from queuety.db.base import Lock
 from queuety.db.records import WaitRecord
 from queuety.db.tables import JOBS, WAITS
 from queuety.jobs.outcomes import enqueue
-from queuety.statuses import ENDED, WorkflowStatus
+from queuety.statuses import ACTIVE, ENDED
 from queuety.workflows import transitions
 from queuety.workflows.batch import apply_to_each
+from queuety.workflows.change import Change
 from queuety.workflows.store import Store
 
 
@@ -48,10 +51,7 @@ def resolve_due_waits(db: Database) -> bool:
     """
     after, resolved = 0, 0
     while waits := runs.due_waits(db, after):
-        sizes = runs.sizes_of(db, {i for wait in waits for i in (wait.workflow_id, wait.target_id)})
-        weights = {w.id: sizes.get(w.workflow_id, 0) + sizes.get(w.target_id, 0) for w in waits}
-        for batch in runs.batches(weights):
-            resolved += sum(apply_to_each(db, batch, _resolve))
+        resolved += sum(apply_to_each(db, [wait.id for wait in waits], _resolve))
         after = waits[-1].id
     return bool(resolved)
 
@@ -65,15 +65,32 @@ def _resolve(store: Store, wait_ids: list[int]) -> int:
     over: list[WaitRecord] = []
     for wait in db.get(WAITS, wait_ids, Lock.SKIP):
         waiter, target = changes.get(wait.workflow_id), changes.get(wait.target_id)
-        if wait.target_id in busy:
+        if wait.target_id in busy or (wait.owns and wait.workflow_id in busy):
             continue
-        if target and target.run.status not in ENDED:
+        if wait.owns and waiter and waiter.run.status in ENDED and waiter.run.visit == wait.visit:
+            transitions.settle_abandoned_child(waiter)
+            over.append(wait)
+        elif target and target.run.status not in ENDED:
             target.run.awaited, wait.due = True, None
             marked.append(wait)
         elif wait.workflow_id not in busy:
-            if waiter and waiter.run.status is WorkflowStatus.WAITING_FOR_WORKFLOWS:
-                transitions.wake(waiter)
             over.append(wait)
     db.save(WAITS, marked)
     db.delete(WAITS, over)
+    for waiter in _those_to_wake(changes, over):
+        transitions.wake(waiter)
     return len(marked) + len(over)
+
+
+def _those_to_wake(changes: dict[int, Change], over: list[WaitRecord]) -> Iterable[Change]:
+    stirred = {}
+    for wait in over:
+        waiter, target = changes.get(wait.workflow_id), changes.get(wait.target_id)
+        still_waits = waiter and waiter.run.status in ACTIVE and waiter.run.visit == wait.visit
+        if (
+            waiter
+            and still_waits
+            and waiter.step.heed(waiter, target.run.status if target else None)
+        ):
+            stirred[wait.workflow_id] = waiter
+    return stirred.values()

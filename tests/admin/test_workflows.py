@@ -6,10 +6,11 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 import queuety
-from queuety.models import Definition, Workflow
+from queuety.models import Definition, Job, Workflow
 from queuety.workflows import store
+from tests.support import trail
 from tests.support.driving import all_rows, drain, flow, status
-from tests.support.handlers import alert_and_explode, count, explode, scripted
+from tests.support.handlers import alert_and_explode, count, explode, explode_until_mended, scripted
 
 pytestmark = pytest.mark.django_db
 
@@ -171,3 +172,18 @@ def test_not_even_a_superuser_can_edit_add_or_delete(admin_client):
         assert admin_client.post(url, {"post": "yes", "status": "running"}).status_code == 403
     assert admin_client.get(f"{LIST}{run}/retry/").status_code == 405
     assert all_rows() == before
+
+
+def test_a_buried_compensation_is_shown_and_can_be_retried(admin_client):
+    built = flow(count).compensate_with(explode_until_mended).then(explode).max_attempts(1)
+    run = built.compensate_on_failure().version("spring-2030").dispatch()
+    drain()
+    text = page(admin_client, run)
+    assert "Undoing count failed" in text
+    assert "spring-2030" in text
+    assert 'value="Retry"' not in text
+    trail.open_gate("mended")
+    admin_client.post(f"{LIST}{run}/retry/", {"compensation": "1"})
+    drain()
+    assert "Undoing count failed" not in page(admin_client, run)
+    assert Job.objects.get(role="compensation").status == "completed"

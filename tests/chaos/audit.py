@@ -1,6 +1,8 @@
 """Compares the database with the trail that handlers left, and lists every broken promise."""
 
+import json
 from collections import Counter, defaultdict
+from itertools import chain
 
 from queuety.models import Job, LogEvent, Step, Workflow
 from tests.support import trail
@@ -13,18 +15,46 @@ THAW_SECONDS = 0.25
 
 def audit(fates, thaws):
     workflows = {workflow.pk: workflow for workflow in Workflow.objects.all()}
+    roots = {pk: workflow for pk, workflow in workflows.items() if not workflow.parent_id}
     runs = defaultdict(list)
     for run in trail.read("step"):
-        runs[run.workflow, run.step].append(run)
+        runs[run.job].append(run)
     steps = list(Step.objects.filter(status__in=["completed", "late"]).order_by("visit"))
-    signed = [step for step in steps if "path" in step.output]
+    signed = [step for step in steps if "path" in step.output and step.name != "side"]
+    recorded = _recorded_nonces(signed)
     return [
-        *_fates(fates, workflows),
-        *_histories(workflows, signed, runs),
-        *_reruns(signed, runs, thaws),
-        *_atomic_writes(signed),
-        *_alerts(workflows),
+        *_fates(fates, roots),
+        *_children(workflows, steps),
+        *_histories(roots, signed, runs),
+        *_reruns(recorded, runs, thaws),
+        *_atomic_writes(recorded, signed, roots),
+        *_alerts(roots),
     ]
+
+
+def _recorded_nonces(signed):
+    """Each completed job that signs its work, with the nonce that the database has for it."""
+    by_visit = {(step.workflow_id, step.visit): step.output["path"][-1] for step in signed}
+    recorded = {}
+    for job in Job.objects.filter(role="step", status="completed"):
+        if job.item is None and (job.workflow_id, job.visit) in by_visit:
+            recorded[job] = by_visit[job.workflow_id, job.visit]
+        elif job.result and "nonce" in job.result:
+            recorded[job] = json.loads(job.result)["nonce"]
+    return recorded
+
+
+def _children(workflows, steps):
+    started = Counter(workflow.parent_id for workflow in workflows.values())
+    for step in steps:
+        if step.name == "side" and started[step.workflow_id] != 1:
+            yield f"#{step.workflow_id} did not start exactly one child"
+        if step.output.get("items_done", 3) != 3 or None in step.output.get("ys", []):
+            yield f"#{step.workflow_id} joined before all its items were done"
+    for pk, child in workflows.items():
+        if child.parent_id and child.status != "completed":
+            if (child.status, workflows[child.parent_id].status) != ("cancelled", "failed"):
+                yield f"#{pk}, a child, is {child.status}"
 
 
 def _fates(fates, workflows):
@@ -48,41 +78,40 @@ def _histories(workflows, signed, runs):
             yield f"#{step.workflow_id} recorded {step.name} twice, or out of order"
         if step.status == "completed":
             paths[step.workflow_id] = step.output["path"]
-        if step.output["path"][-1] not in [run.nonce for run in runs[step.workflow_id, step.name]]:
-            yield f"#{step.workflow_id} recorded a run of {step.name} that never happened"
     for pk, workflow in workflows.items():
         if workflow.state["path"] != paths[pk] or (
-            workflow.status == "completed" and len(paths[pk]) != 4
+            workflow.status == "completed" and len(paths[pk]) < 3
         ):
             yield f"#{pk} has a state that is not what its steps returned"
-    for (pk, name), some in runs.items():
-        if any(run.path != paths[pk][: len(run.path)] for run in some):
-            yield f"#{pk} ran {name} on a result that was later lost"
+    for run in chain(*runs.values()):
+        if run.workflow in workflows and run.path != paths[run.workflow][: len(run.path)]:
+            yield f"#{run.workflow} ran {run.step} on a result that was later lost"
 
 
-def _reruns(signed, runs, thaws):
+def _reruns(recorded, runs, thaws):
     """The run that was recorded must be the last to start."""
-    for step in signed:
-        some = runs[step.workflow_id, step.name]
-        recorded_at = [run.at for run in some if run.nonce == step.output["path"][-1]]
-        for run in some if recorded_at else ():
-            if run.at <= recorded_at[0] or any(0 <= run.at - thaw < THAW_SECONDS for thaw in thaws):
-                continue
-            if run.at > step.finished_at.timestamp():
-                yield f"#{step.workflow_id} ran {step.name} again after it was committed"
-            else:
-                yield f"#{step.workflow_id} recorded {step.name} under a claim that had passed on"
+    for job, nonce in recorded.items():
+        what = f"#{job.workflow_id} {job.step_name}"
+        if not (started := [run.at for run in runs[job.pk] if run.nonce == nonce]):
+            yield f"{what} was recorded from a run that never happened"
+            continue
+        for run in runs[job.pk]:
+            if run.at > started[0] and not any(0 <= run.at - thaw < THAW_SECONDS for thaw in thaws):
+                yield f"{what} ran again after the run that was recorded"
 
 
-def _atomic_writes(signed):
+def _atomic_writes(recorded, signed, workflows):
     expected = Counter(
-        (step.workflow_id, step.output["path"][-1])
+        (job.workflow_id, n) for job, n in recorded.items() if "atomic" in job.handler
+    )
+    expected.update(
+        (step.workflow_id, f"undo {step.output['path'][-1]}")
         for step in signed
-        if step.name.startswith("atomic")
+        if step.undo_state and workflows[step.workflow_id].status == "failed"
     )
     written = Counter(Write.objects.values_list("workflow_id", "step"))
-    for pk, _ in (expected - written) + (written - expected):
-        yield f"#{pk} has an atomic write that did not happen exactly once"
+    for pk, what in (expected - written) + (written - expected):
+        yield f"#{pk} has an atomic write ({what}) that did not happen exactly once"
 
 
 def _alerts(workflows):
@@ -91,6 +120,8 @@ def _alerts(workflows):
     logged = Counter(expiries.values_list("workflow", flat=True))
     for pk in (failed - logged) + (logged - failed):
         yield f"#{pk} did not log exactly one expiry"
+    for pk in {entry.workflow for entry in trail.read("on_failure")} ^ failed.keys():
+        yield f"#{pk} failed without its hook, or ran its hook without failing"
     alerts = Counter(trail.alerts())
     for pk in alerts.keys() ^ failed.keys():
         yield f"#{pk} expired without an alert, or alerted without expiring"

@@ -22,9 +22,9 @@ SECONDS_PER_FAULT = 0.6
 def chaos(workers, request):
     """Runs faults against a stream of workflows, and returns what the audit finds."""
     seed, long = request.config.getoption("seed"), request.config.getoption("long")
-    workflows, fault_count = (10_000, 200) if long else (600, 16)
 
     def run(server=None, faults=None, halfway=lambda: None, env=None):
+        workflows, fault_count = (10_000, 200) if long and not faults else (600, 16)
         faults = faults or schedule(seed, fault_count, with_server=bool(server))
         fleet, producer = Fleet(workers, seed, server, env), Producer(seed)
 
@@ -88,7 +88,7 @@ def test_nothing_is_lost_stuck_or_repeated(chaos, server):
 def test_the_audit_fails_without_the_ownership_check(chaos):
     faults = ["freeze_briefly"] * 2 + ["freeze_past_the_timeout", *["wait"] * 4] * 4
     problems = chaos(faults=faults, env={"QUEUETY_TEST_NO_OWNERSHIP_CHECK": "1"})
-    assert any("under a claim that had passed on" in problem for problem in problems)
+    assert any("ran again after the run that was recorded" in problem for problem in problems)
 
 
 @only_on("postgresql")

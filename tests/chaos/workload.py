@@ -11,13 +11,13 @@ from django.db import Error, connection
 
 import queuety
 from tests.support import trail
-from tests.support.handlers import alert
+from tests.support.handlers import alert, failure_hook
 from tests.support.models import Write
 
 
 def sign(state):
     nonce = uuid4().hex[:12]
-    trail.leave("step", nonce=nonce, path=state["path"])
+    trail.leave("step", job=queuety.current().job_id, nonce=nonce, path=state["path"])
     return {"path": [*state["path"], nonce]}
 
 
@@ -51,16 +51,68 @@ async def slow(state):
     return result
 
 
-def random_definition(chance):
-    built = queuety.workflow("chaos").max_attempts(1000).on_deadline(alert)
-    handlers = chance.choices([plain, flaky, atomic, busy, slow], [4, 1, 3, 1, 2], k=4)
-    for handler in handlers:
-        built = built.then(handler, backoff=0.05)
-        if chance.random() < 0.1:
-            built = built.delay(0.1)
-        if chance.random() < 0.1:
-            built = built.wait_for_signal("go")
-    return built
+def branch(state, item=None, index=None):
+    return {"nonce": sign(state)["path"][-1]}
+
+
+@queuety.step(atomic=True)
+def atomic_branch(state, item=None, index=None):
+    return {"nonce": atomic(state)["path"][-1]}
+
+
+def count_items(state, outcomes):
+    return {"items_done": sum(outcome["error"] is None for outcome in outcomes)}
+
+
+def path_is_even(state):
+    return len(state["path"]) % 2 == 0
+
+
+def skip_to_the_end(state):
+    return {"_next_step": queuety.END}
+
+
+@queuety.step(atomic=True)
+def undo(state):
+    Write.objects.create(
+        workflow_id=queuety.current().workflow_id, step=f"undo {state['path'][-1]}"
+    )
+
+
+side_work = queuety.workflow("side").max_attempts(1000).parallel([branch, atomic_branch])
+
+#: What may come between the steps that sign the path.
+INTERLUDES = [
+    lambda built: built.delay(0.1),
+    lambda built: built.wait_for_signal("go"),
+    lambda built: built.wait_for_signals(["go", "never"], mode="any"),
+    lambda built: built.wait_for_approval(
+        timeout=0.2, on_timeout=f"after {len(built.draft.steps)}"
+    ).delay(0.01, name=f"after {len(built.draft.steps)}"),
+    lambda built: built.parallel([branch, atomic_branch], backoff=0.05),
+    lambda built: built.parallel([branch, branch, atomic_branch], mode="quorum", quorum=2),
+    lambda built: built.for_each("xs", atomic_branch, "ys", max_parallel=2, backoff=0.05),
+    lambda built: built.for_each("xs", branch, reducer=count_items),
+    lambda built: built.then(plain, when=path_is_even),
+    lambda built: built.then(plain, name := f"loop {len(built.draft.steps)}").repeat_until(
+        name, path_is_even
+    ),
+    lambda built: built.run_workflow(side_work),
+    lambda built: built.start_workflows("one", side_work, "ids").wait_for_workflows("ids"),
+]
+
+
+def random_definition(chance, interlude):
+    built = queuety.workflow("chaos").max_attempts(1000).on_deadline(alert).on_failure(failure_hook)
+    handlers = chance.choices([plain, flaky, atomic, busy, slow], [4, 1, 3, 1, 2], k=3)
+    place = chance.randrange(3)
+    for number, handler in enumerate(handlers):
+        built = built.then(handler, f"{handler.__name__} {number}", backoff=0.05)
+        if chance.random() < 0.4:
+            built = built.compensate_with(undo, backoff=0.05)
+        if number == place:
+            built = interlude(built)
+    return built.compensate_on_failure()
 
 
 class Producer:
@@ -68,7 +120,7 @@ class Producer:
 
     def __init__(self, seed):
         self._chance = random.Random(seed)
-        self._definitions = [random_definition(self._chance) for _ in range(40)]
+        self._definitions = [random_definition(self._chance, each) for each in INTERLUDES * 4]
         #: Each workflow's id, and whether it has time to complete, has none, or may go either way.
         self.fates = {}
 
@@ -79,12 +131,15 @@ class Producer:
         seconds = 86_400 if fate == "completes" else chance.uniform(0.01, 3)
         if fate == "expires":
             built = built.delay(days=1)
+        elif chance.random() < 0.1:
+            built = built.then(skip_to_the_end).delay(days=1)
         deadline = timedelta(seconds=seconds)
-        run = persist(lambda: built.dispatch({"path": []}, deadline=deadline, idempotency_key=key))
+        state = {"path": [], "xs": [1, 2, 3], "one": [1]}
+        run = persist(lambda: built.dispatch(state, deadline=deadline, idempotency_key=key))
         assert run not in self.fates, "the database lost a workflow, and gave its id to another"
         self.fates[run] = fate
-        for step in built._definition().steps:
-            if step.kind == "wait_for_signal":
+        for step in built.draft.steps:
+            if step.kind.startswith("wait_for_signal"):
                 with suppress(queuety.InvalidTransition):
                     persist(lambda: queuety.signal(run, "go"))
 

@@ -9,7 +9,7 @@ import queuety
 from example_project.catalogue import workflows
 from example_project.catalogue.models import Product, StagedProduct
 from example_project.catalogue.workflows import data_import
-from queuety.models import Workflow
+from queuety.models import Job, Workflow
 from tests.support.driving import drain, error, once, state, status
 
 pytestmark = pytest.mark.django_db
@@ -115,3 +115,9 @@ def test_the_demo_shows_one_import_completing_and_one_failing(workers):
     assert demo.wait() == 0
     for said in ("completed", "failed: Deadline exceeded", "missed its deadline", "runserver"):
         assert said in demo.output
+
+
+def test_a_long_file_is_staged_in_chunks(imported):
+    run = imported(HEADER + "".join(f"S{n},Thing,1.00,\n" for n in range(1201)))
+    assert (status(run), Product.objects.count()) == ("completed", 1201)
+    assert Job.objects.filter(step_name="stage").count() == 3

@@ -235,3 +235,22 @@ def break_the_engine(state):
         Engine.work = lambda *args: time.sleep(600) if hang else sys.exit()
         time.sleep(600)
     return result
+
+
+def double(state, item, index):
+    trail.leave("item", item=item, index=index, state=state)
+    if item == "bad" and not (trail.folder() / "mended").exists():
+        raise ValueError("bad item")
+    return item * 2
+
+
+def undo(state):
+    trail.leave("undo", state=state)
+
+
+def failure_hook(state):
+    trail.leave("on_failure", state=state)
+
+
+def cancel_hook(state):
+    trail.leave("on_cancel", state=state)

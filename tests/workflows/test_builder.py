@@ -2,11 +2,13 @@ import functools
 from datetime import timedelta
 
 import pytest
+from django.core.management import CommandError, call_command
 from django.db import transaction
 
 import queuety
 from queuety import InvalidValue
 from queuety.models import Job, Step
+from queuety.workflows import registry
 from tests.support import handlers
 from tests.support.driving import all_rows, drain, flow, state, status
 from tests.support.handlers import async_count, count, nothing
@@ -79,7 +81,7 @@ def closure():
         (lambda: base.then(Counter().handle), "not an instance"),
         (lambda: base.then(functools.partial(count)), "Put arguments in the state"),
         (lambda: base.then(transaction.atomic(count)), "decorators on the definition"),
-        (lambda: base.then(no_arguments), "one argument"),
+        (lambda: base.then(no_arguments), "the arguments (state)"),
         (lambda: base.then(None), "cannot be a handler"),
         (lambda: base.then("count"), "dotted path"),
         (lambda: base.then("app.steps:count"), "dotted path"),
@@ -104,6 +106,30 @@ def closure():
         (lambda: queuety.workflow(None), "must be a string"),
         (lambda: base.wait_for_signal(""), "not empty"),
         (lambda: base.wait_for_signal("go", result_key=1), "result_key"),
+        (lambda: base.parallel([]), "not empty"),
+        (lambda: base.parallel(count), "must be a list"),
+        (lambda: base.parallel([count], mode="most"), "'all', 'any' or 'quorum'"),
+        (lambda: base.parallel([count], quorum=1), "needs mode='quorum'"),
+        (lambda: base.parallel([count], mode="quorum", quorum=0), "positive"),
+        (lambda: base.parallel([count], mode="quorum", quorum=2), "cannot be met by 1"),
+        (lambda: base.for_each("xs", count), "(state, item, index)"),
+        (lambda: base.for_each("xs", Counter), "handle(self, state, item, index)"),
+        (lambda: base.for_each("xs", handlers.double, reducer=count), "(state, outcomes)"),
+        (lambda: base.for_each("xs", handlers.double, max_parallel=0), "positive"),
+        (lambda: base.then(count, when=lambda state: True), "module-level function"),
+        (lambda: base.then(count).repeat_until("later", "done"), "the steps before it are count"),
+        (lambda: base.then(count).repeat_while("count", "go", 0), "positive"),
+        (lambda: base.wait_for_signals(["a", "a"]), "named twice"),
+        (lambda: base.wait_for_signal("a", match=[1]), "must be a dict"),
+        (lambda: base.wait_for_signal("a", on_timeout="x"), "needs a timeout"),
+        (lambda: base.wait_for_approval(timeout=1, on_timeout="x").register(), "jumps to 'x'"),
+        (lambda: base.wait_for_workflows([1, "x"]), "an id or a key"),
+        (lambda: base.run_workflow(count), "queuety.workflow()"),
+        (lambda: base.start_workflows("xs", base), "has no steps"),
+        (lambda: base.compensate_with(count), "must follow the step"),
+        (lambda: base.then(count).compensate_with(count).compensate_with(count), "already"),
+        (lambda: base.max_transitions(0), "positive"),
+        (lambda: base.prune_state_after(True), "positive"),
         (lambda: base.wait_for_workflow(0), "an id or a key"),
         (lambda: base.wait_for_workflow(True), "an id or a key"),
         (lambda: base.must_complete_within(1, even_while_waiting="no"), "True or False"),
@@ -145,6 +171,7 @@ def test_a_bad_duration_is_a_value_error(method, given):
     ("built", "said"),
     [
         (base, "has no steps"),
+        (base.wait_for_input(timeout=1, on_timeout="x"), "jumps to 'x'"),
         (flow(count).on_overdue(count), "should_complete_within"),
         (flow(f"{__name__}.NoHandle"), "handle"),
         (flow(f"{__name__}.base"), "not a function or a class"),
@@ -209,3 +236,26 @@ def test_extreme_but_legal_options_survive(clock):
     assert (job.queue, job.step_name, job.workflow.name) == (name, name, name)
     assert job.run_at == job.workflow.deadline_at
     assert status(run) == "running"
+
+
+@pytest.mark.django_db
+def test_a_registered_workflow_is_dispatched_by_name(monkeypatch, capsys):
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+    for _ in range(2):
+        queuety.workflow("named").then(count).register()
+    with pytest.raises(queuety.InvalidDefinition, match="registered as 'named' already"):
+        queuety.workflow("named").then(nothing).register()
+    assert state(queuety.dispatch("named", {"n": 1})) == {"n": 1}
+    call_command("queuety", "workflow", "dispatch", "named", '{"n": 2}')
+    assert state(capsys.readouterr().out) == {"n": 2}
+    for arguments, said in (
+        (["unknown"], "Registered: data_import, fulfil_order, named"),
+        (["named", "{"], "JSON"),
+    ):
+        with pytest.raises(CommandError, match=said):
+            call_command("queuety", "workflow", "dispatch", *arguments)
+
+
+def test_the_workflows_modules_of_apps_are_imported_at_start_up(workers):
+    assert workers.command("queuety", "workflow", "dispatch", "data_import").wait() == 0
+    assert Job.objects.get().step_name == "ReadFile"

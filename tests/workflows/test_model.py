@@ -125,11 +125,10 @@ endings = st.sampled_from([Ending.SUCCEEDED] * 3 + [Ending.FAILED] * 2 + [Ending
 shapes = {"steps": kinds, "deadline": st.sampled_from([None, 4, 12, 30]), "strict": st.booleans()}
 
 
-class Histories(RuleBasedStateMachine):
+class InOneTransaction(RuleBasedStateMachine):
     def __init__(self, clock):
         super().__init__()
-        self.clock, self.now = clock, 0
-        self.models, self.claims, self.spent, self.ended = {}, [], [], {}
+        self.clock = clock
         clock.move_to(START)
         (trail.folder() / "trail").unlink(missing_ok=True)
         self.transaction = transaction.atomic()
@@ -139,6 +138,20 @@ class Histories(RuleBasedStateMachine):
     def teardown(self):
         transaction.set_rollback(True)
         self.transaction.__exit__(None, None, None)
+
+    def turn(self, outcomes, room):
+        """Settles and claims at once, with hand-off, as a worker does."""
+        rota = Rota()
+        rota.update({"default": 0}, 0)
+        turn = Turn(database(), Demand(1, Lane.SHARED, None, room, room, True), rota)
+        assert turn.take(outcomes) == []
+        return turn.claims
+
+
+class Histories(InOneTransaction):
+    def __init__(self, clock):
+        super().__init__(clock)
+        self.now, self.models, self.claims, self.spent, self.ended = 0, {}, [], [], {}
 
     def pick(self, n):
         return list(self.models.values())[-1 - n % len(self.models)]
@@ -150,14 +163,6 @@ class Histories(RuleBasedStateMachine):
             return False
         function(model.id, *args)
         return True
-
-    def turn(self, outcomes, room):
-        """Settles and claims at once, with hand-off, as a worker does."""
-        rota = Rota()
-        rota.update({"default": 0}, 0)
-        turn = Turn(database(), Demand(1, Lane.SHARED, None, room, room, True), rota)
-        assert turn.take(outcomes) == []
-        return turn.claims
 
     def note(self, claims):
         for claim in claims:

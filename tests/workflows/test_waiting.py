@@ -181,3 +181,111 @@ def test_a_wake_up_above_the_packet_limit_fails_the_waiter_naming_it(settings):
     waiter = flow().wait_for_workflow(flow(count).dispatch({"a": half})).dispatch({"b": half})
     drain()
     assert "max_allowed_packet" in error(waiter)
+
+
+def test_only_a_signal_that_matches_and_correlates_ends_the_wait():
+    built = flow().wait_for_signal("paid", "payment", match={"ok": True}, correlate="order")
+    run = built.dispatch({"order": 7})
+    for data in (None, [1], {"ok": True}, {"ok": False, "order": 7}, {"ok": True, "order": 8}):
+        queuety.signal(run, "paid", data)
+    assert status(run) == "waiting_for_signal"
+    queuety.signal(run, "paid", {"ok": True, "order": 7, "sum": 5})
+    assert (state(run)["payment"]["sum"], Signal.objects.count()) == (5, 5)
+    assert "no key 'order'" in error(built.dispatch())
+
+
+def test_a_wait_that_times_out_fails_and_a_retry_waits_again(clock):
+    run = flow().wait_for_signal("go", timeout=60).dispatch()
+    clock.tick(60)
+    drain()
+    assert error(run) == "Timed out after 60 s of waiting for the signal 'go'"
+    queuety.retry_workflow(run)
+    clock.tick(59)
+    drain()
+    queuety.signal(run, "go")
+    assert (status(run), Workflow.objects.get().wake_at) == ("completed", None)
+
+
+def test_a_timeout_jumps_and_what_came_in_that_round_does_not_count(clock):
+    built = flow(count).wait_for_signals(["a", "b"], timeout=60, on_timeout="count", name="both")
+    run = built.dispatch()
+    once()
+    queuety.signal(run, "a")
+    clock.tick(60)
+    drain()
+    queuety.signal(run, "b")
+    snapshot = queuety.workflow_status(run)
+    assert (snapshot.step_name, snapshot.waiting_for, snapshot.state) == (
+        "both",
+        ["a", "b"],
+        {"n": 2},
+    )
+
+
+@pytest.mark.parametrize(
+    ("rule", "received"),
+    [({}, "abc"), ({"mode": "any"}, "c"), ({"mode": "quorum", "quorum": 2}, "ac")],
+)
+def test_several_signals_are_keyed_by_name(rule, received):
+    run = flow(count).wait_for_signals(["a", "b", "c"], result_key="got", **rule).dispatch()
+    for number, name in enumerate("ccab"):
+        queuety.signal(run, name, number)
+    drain()
+    assert state(run)["got"] == {name: "ccab".index(name) for name in received}
+
+
+@pytest.mark.parametrize(
+    ("wait", "answer", "merged"),
+    [
+        ("wait_for_approval", queuety.approve, {"approval": 1}),
+        ("wait_for_input", queuety.submit_input, {"input": 1}),
+        ("wait_for_decision", queuety.approve, {"decision": {"outcome": "approved", "data": 1}}),
+        ("wait_for_decision", queuety.reject, {"decision": {"outcome": "rejected", "data": 1}}),
+    ],
+)
+def test_people_answer_approvals_input_and_decisions(wait, answer, merged):
+    run = getattr(flow(), wait)().dispatch()
+    assert status(run) == "waiting_for_signal"
+    answer(run, 1)
+    assert (status(run), state(run)) == ("completed", merged)
+
+
+def test_a_rejection_fails_a_wait_for_approval():
+    run = flow().wait_for_approval().dispatch()
+    queuety.reject(run)
+    assert error(run) == "Rejected"
+    queuety.retry_workflow(run)
+    assert queuety.workflow_status(run).waiting_for == ["approval"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "endings", "expected"),
+    [
+        ({}, "done done done", [{"n": 0}, {"n": 1}, {"n": 2}]),
+        ({}, "done cancel", "was cancelled"),
+        ({"mode": "any"}, "cancel done", [None, {"n": 1}, None]),
+        ({"mode": "any"}, "cancel cancel cancel", "1 of 3 can no longer succeed"),
+        ({"mode": "quorum", "quorum": 2}, "done cancel done", [{"n": 0}, None, {"n": 2}]),
+        ({"mode": "quorum", "quorum": 2}, "cancel cancel", "2 of 3 can no longer succeed"),
+    ],
+)
+def test_a_wait_for_several_workflows_ends_as_soon_as_it_is_decided(rule, endings, expected):
+    targets = flow().wait_for_signal("go").dispatch_many({"n": n} for n in range(3))
+    run = flow().wait_for_workflows(targets, result_key="all", **rule).dispatch()
+    for target, ending in zip(targets, endings.split(), strict=False):
+        assert status(run) == "waiting_for_workflows"
+        queuety.signal(target, "go") if ending == "done" else queuety.cancel_workflow(target)
+        drain()
+    assert expected in error(run) if isinstance(expected, str) else state(run)["all"] == expected
+
+
+def test_a_wait_for_workflows_takes_repeated_ids_none_at_all_and_a_timeout(clock):
+    built = flow().wait_for_workflows("ids", result_key="all", timeout=60)
+    target, endless = flow(count).dispatch(), flow().wait_for_signal("never").dispatch()
+    twice, none, late = built.dispatch_many({"ids": ids} for ids in ([target] * 2, [], [endless]))
+    drain()
+    clock.tick(60)
+    drain()
+    assert (state(twice)["all"], state(none)["all"]) == ([{"n": 1}] * 2, [])
+    assert error(late) == f"Timed out after 60 s of waiting for the workflows [{endless}]"
+    assert "must be a list of workflows' ids" in error(built.dispatch({"ids": [1, None]}))

@@ -1,12 +1,15 @@
+import json
 from argparse import SUPPRESS, ArgumentParser
 from typing import Any
 
+from django.core.management import CommandError
 from django.template.defaultfilters import pluralize
 
 from queuety.management.base import QueuetyCommand
 from queuety.reports import health
 from queuety.worker.logs import speak_up
 from queuety.worker.once import check_deadlines
+from queuety.workflows.registry import dispatch
 
 
 class Command(QueuetyCommand):
@@ -25,12 +28,27 @@ class Command(QueuetyCommand):
             "check", parents=[common], help="Expire workflows, and run their handlers."
         )
 
+        workflow = nouns.add_parser("workflow", help="Act on workflows.")
+        verbs = workflow.add_subparsers(required=True, dest="verb")
+        start = verbs.add_parser("dispatch", parents=[common], help="Start one, and print its id.")
+        start.add_argument("name", help="The name of a workflow that has been registered.")
+        start.add_argument("state", nargs="?", default="{}", help="A JSON object.")
+
     def handle(self, *args: Any, **options: Any) -> None:
         self.require_tables()
         if options["noun"] == "status":
             self._status()
+        elif options["noun"] == "workflow":
+            self._dispatch(options["name"], options["state"])
         else:
             self._check_deadlines(options["verbosity"])
+
+    def _dispatch(self, name: str, state: str) -> None:
+        try:
+            parsed = json.loads(state)
+        except (ValueError, RecursionError) as error:
+            raise CommandError(f"The state is not valid JSON: {error}") from error
+        self.stdout.write(str(dispatch(name, parsed)))
 
     def _status(self) -> None:
         counts = health.workflows_by_status() | {"live worker processes": health.live_processes()}

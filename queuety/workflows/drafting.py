@@ -1,0 +1,155 @@
+"""From a builder's arguments to parts of a definition, and from a draft to the finished one.
+
+In a draft, a task has only the options that were given with it. The rest depend on the whole chain,
+and on handlers that are named by path and cannot be imported until Django is set up.
+"""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from queuety import codec
+from queuety.durations import Seconds, positive
+from queuety.exceptions import HandlerNotFound, InvalidDefinition
+from queuety.jobs import handlers
+from queuety.jobs.handlers import Handler
+from queuety.jobs.options import DEFAULT_QUEUE, Returns, valid_options, write_options
+from queuety.statuses import Role
+from queuety.text import NAME_LENGTH, brief, valid_name
+from queuety.workflows.definition import Definition, Part, Task
+from queuety.workflows.steps.base import END
+from queuety.workflows.steps.calls import Condition
+
+logger = logging.getLogger("queuety.workflows")
+
+
+def task(
+    handler: Handler,
+    options: Mapping[str, object],
+    parameters: Sequence[str] = ("state",),
+    returns: Returns = "dict",
+) -> Task:
+    path, given = handlers.path_of(handler, parameters), valid_options(options)
+    if not isinstance(handler, str):
+        handlers.check_options_suit(handler, handlers.declared_options(handler) | given)
+    if returns != "dict":
+        given["returns"] = returns
+    return Task(path, parameters, json.dumps(given))
+
+
+def hook(handler: Handler, timeout: Seconds | None) -> Task:
+    # Its attempts are only for crashes, since a hook's exception is never retried.
+    return task(handler, {"timeout": timeout, "backoff": 0, "atomic": False, "max_attempts": 3})
+
+
+def condition(given: Handler, options: Mapping[str, object]) -> Condition:
+    """A string is a key of the state, unless it is a dotted path."""
+    if isinstance(given, str) and not (
+        "." in given and all(map(str.isidentifier, given.split(".")))
+    ):
+        return valid_name(given, "A condition's key")
+    return task(given, placement(options), returns="bool")
+
+
+def placement(options: Mapping[str, object]) -> dict[str, object]:
+    """The options that a condition or a reducer shares with its step."""
+    return {name: options[name] for name in ("queue", "priority") if name in options}
+
+
+def name_of(task: Task) -> str:
+    return task.handler.rpartition(".")[2][: NAME_LENGTH - 10]
+
+
+def key(given: str | None, label: str) -> str | None:
+    return None if given is None else valid_name(given, label)
+
+
+def count(given: object, label: str, most: int = 2**62) -> int:
+    if type(given) is not int or given < 1:
+        raise InvalidDefinition(f"{label} must be a positive whole number, not {brief(given)}.")
+    if given > most:
+        raise InvalidDefinition(f"{label} must be at most {most:,}.")
+    return given
+
+
+def flag(given: object, label: str) -> bool:
+    if not isinstance(given, bool):
+        raise InvalidDefinition(f"{label} must be True or False, not {brief(given)}.")
+    return given
+
+
+def several(given: object, label: str) -> list[Any]:
+    if not isinstance(given, list | tuple) or not given:
+        raise InvalidDefinition(f"{label} must be a list that is not empty, not {brief(given)}.")
+    return list(given)
+
+
+def waiting(
+    result_key: str | None, timeout: Seconds | None, on_timeout: str | None
+) -> dict[str, Any]:
+    if on_timeout is not None and timeout is None:
+        raise InvalidDefinition("on_timeout= needs a timeout=.")
+    return {
+        "result_key": key(result_key, "result_key"),
+        "timeout": None if timeout is None else positive(timeout, "timeout").total_seconds(),
+        "on_timeout": key(on_timeout, "on_timeout"),
+    }
+
+
+def matching(match: object, correlate: str | None) -> dict[str, Any]:
+    if match is not None and not isinstance(match, dict):
+        raise InvalidDefinition(f"match must be a dict, not {brief(match)}.")
+    return {
+        # With a limit of its own, because the settings may not be loaded yet.
+        "match": codec.encode(match, "match", limit=2**20) if match else None,
+        "correlate": key(correlate, "correlate"),
+    }
+
+
+def check_whole(draft: Definition) -> None:
+    """The mistakes that only the end of the chain can show."""
+    if not draft.steps:
+        raise InvalidDefinition(f"{draft.name} has no steps. Add one with .then(handler).")
+    if draft.hook(Role.ON_OVERDUE) and draft.soft_deadline is None:
+        raise InvalidDefinition(
+            f"{draft.name} has on_overdue() but can never be overdue. Add should_complete_within()."
+        )
+    for step in draft.steps:
+        for destination in step.destinations():
+            if destination != END and destination not in draft.positions:
+                raise InvalidDefinition(
+                    f"{step.name} jumps to {destination!r}, but the steps of {draft.name} are "
+                    f"{', '.join(draft.positions)}."
+                )
+
+
+def finished(value: Any, defaults: Mapping[str, Any]) -> Any:
+    """A draft, or any piece of one, with the options of every task settled."""
+    if isinstance(value, Task):
+        return _finished_task(value, defaults)
+    if isinstance(value, Part):
+        parts = {
+            field.name: finished(getattr(value, field.name), defaults) for field in fields(value)
+        }
+        return replace(value, **parts)
+    if isinstance(value, list | tuple):
+        return tuple(finished(each, defaults) for each in value)
+    if isinstance(value, dict):
+        return {role: finished(each, {}) for role, each in value.items()}
+    return value
+
+
+def _finished_task(draft: Task, defaults: Mapping[str, Any]) -> Task:
+    handler = None
+    try:
+        handler = handlers.find(draft.handler)
+    except HandlerNotFound as missing:  # It may still exist on the workers.
+        logger.warning("%s It is dispatched without any @queuety.step options.", missing)
+    else:
+        handlers.check_callable(handler, draft.handler, draft.parameters)
+    options = {**defaults, **handlers.declared_options(handler), **json.loads(draft.options)}
+    handlers.check_options_suit(handler, options)
+    queue, priority = options.get("queue", DEFAULT_QUEUE), options.get("priority", 0)
+    return replace(draft, options=write_options(options), queue=queue, priority=priority)

@@ -1,0 +1,41 @@
+"""What the engine remembers about a workflow between steps, apart from the user's state."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Self
+
+
+@dataclass
+class Memo:
+    #: The rounds made so far by each loop under way, by "first index:last index".
+    rounds: dict[str, int] = field(default_factory=dict)
+    workflows_started: int = 0
+
+    # For pruning
+    payload_keys: list[str] = field(default_factory=list)
+    recent_keys: list[list[str]] = field(default_factory=list)
+
+    # For the current step
+    child: int | None = None
+    child_is_unsettled: bool = False
+    #: How many more awaited workflows must complete, or fail, to be worth another look.
+    successes_awaited: int = 0
+    failures_awaited: int = 0
+
+    # For the aftermath of a failure or cancellation
+    alerts_running: int = 0
+    hooks_owed: list[str] = field(default_factory=list)
+    must_undo: bool = False
+    undo_is_running: bool = False
+    undo_is_stuck_at_job: int | None = None
+    #: Set by the first compensation. Every visit from this one on has had its compensation queued.
+    undone_from_visit: int | None = None
+
+    @classmethod
+    def read(cls, text: str | None) -> Self:
+        return cls(**json.loads(text)) if text else cls()
+
+    def written(self) -> str | None:
+        usual = vars(type(self)())
+        notes = {name: value for name, value in vars(self).items() if value != usual[name]}
+        return json.dumps(notes, separators=(",", ":")) if notes else None

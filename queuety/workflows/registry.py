@@ -1,0 +1,44 @@
+"""Workflows that can be dispatched by name."""
+
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from django.db.models import Model
+
+from queuety.exceptions import InvalidDefinition, InvalidValue
+from queuety.text import brief
+from queuety.twins import async_twin
+
+if TYPE_CHECKING:
+    from queuety.workflows.builder import WorkflowBuilder
+
+_registered: dict[str, "WorkflowBuilder"] = {}
+
+
+def register(builder: "WorkflowBuilder") -> None:
+    """The same definition may come twice, as it does when a module is imported under two names."""
+    known = _registered.setdefault(builder.name, builder)
+    if known.draft.digest != builder.draft.digest:
+        raise InvalidDefinition(f"Another workflow is registered as {builder.name!r} already.")
+
+
+def dispatch(
+    name: str,
+    state: dict[str, Any] | None = None,
+    *,
+    deadline: datetime | timedelta | None = None,
+    idempotency_key: str | None = None,
+    subject: Model | None = None,
+) -> int:
+    """Dispatch the workflow that `.register()` has made known under this name."""
+    if not isinstance(name, str) or name not in _registered:
+        raise InvalidValue(
+            f"No workflow is registered as {brief(name)}. Call .register() on it, in the "
+            f"workflows module of an app. Registered: {', '.join(sorted(_registered)) or 'none'}."
+        )
+    return _registered[name].dispatch(
+        state, deadline=deadline, idempotency_key=idempotency_key, subject=subject
+    )
+
+
+adispatch = async_twin(dispatch)

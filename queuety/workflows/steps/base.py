@@ -1,0 +1,98 @@
+"""What the transitions ask of a step. An `output` is an encoded dict, to merge into the state."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import ClassVar
+
+from queuety import codec
+from queuety.db.records import JobRecord
+from queuety.jobs import outcomes
+from queuety.statuses import JobStatus, WorkflowStatus
+from queuety.workflows.change import Change
+from queuety.workflows.definition import Part, Task
+
+NEXT_STEP = "_next_step"
+#: As a step's `_next_step`, it completes the workflow.
+END = "<end>"
+#: The output of a step that was skipped.
+SKIPPED = "null"
+
+
+class StepFailed(Exception):
+    """The step cannot go on, and the workflow fails with this message."""
+
+
+def jump_to(step_name: str) -> str:
+    return codec.encode({NEXT_STEP: step_name})
+
+
+@dataclass(frozen=True)
+class Step(Part, ABC):
+    #: Whether its output counts as one of the latest, when the state is pruned.
+    produces: ClassVar[bool] = True
+    starts_workflows: ClassVar[bool] = False
+
+    name: str
+    compensation: Task | None = field(default=None, kw_only=True)
+
+    @abstractmethod
+    def begin(self, change: Change) -> str | None:
+        """Return the output, or arrange to be woken and return None."""
+
+    def resume(self, change: Change) -> str | None:
+        """Look again after a timer, a signal, news of another workflow, a pause or a failure."""
+        return self.begin(change)
+
+    def job_succeeded(self, change: Change, job: JobRecord, result: str) -> str | None:
+        """Return the output if the step is done. The workflow may be paused, or have ended."""
+        return result
+
+    def job_buried(self, change: Change, job: JobRecord) -> str | None:
+        raise StepFailed(job.error_message)
+
+    def heed(self, change: Change, ending: WorkflowStatus | None) -> bool:
+        """An awaited workflow has ended, or been deleted. Returns whether to look again."""
+        return True
+
+    def pause(self, change: Change) -> None:
+        for job in change.unfinished_jobs():
+            outcomes.hold(job)
+
+    def unpause(self, change: Change) -> None:
+        """Comes before `resume`."""
+        return
+
+    def retry(self, change: Change) -> None:
+        """Comes before `resume`."""
+        for job in change.unfinished_jobs():
+            outcomes.refresh_attempts(job, change.now)
+
+    def abandon(self, change: Change, reason: str) -> str | None:
+        """The workflow has ended. Returns the output, if it turns out that the step was done."""
+        change.bury_pending_jobs(reason)
+        return None
+
+    def leave(self, change: Change) -> None:
+        """Its output has been merged."""
+        return
+
+    def waiting_for(self, state: codec.State) -> list[str | int]:
+        return []
+
+    def destinations(self) -> list[str]:
+        """The steps that it may jump to, as far as the definition shows."""
+        return []
+
+
+def offer_pending(change: Change, jobs: list[JobRecord]) -> None:
+    for job in jobs:
+        if job.status is JobStatus.PENDING:
+            outcomes.enqueue(job, change.now)
+
+
+def has_elapsed(change: Change, seconds: float) -> bool:
+    """Whether the step began this long ago. If not, the workflow will be woken when it did."""
+    due_at = (change.run.step_started_at or change.now) + timedelta(seconds=seconds)
+    change.run.wake_at = due_at if due_at > change.now else None
+    return due_at <= change.now

@@ -1,0 +1,111 @@
+"""Steps that start workflows. A child's id is above its parent's, so it may be locked second."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from queuety import codec
+from queuety.db.records import UNSAVED, WaitRecord
+from queuety.statuses import ENDED, FINAL, WorkflowStatus
+from queuety.workflows import transitions
+from queuety.workflows.change import Change
+from queuety.workflows.steps.base import Step, StepFailed
+from queuety.workflows.steps.waits import fate_of
+
+
+@dataclass(frozen=True)
+class Starter(Step):
+    starts_workflows = True
+    #: The digest of the child's definition.
+    child: str
+
+    def _start(self, change: Change, count: int, states: Iterable[str]) -> list[int]:
+        started = change.memo.workflows_started + count
+        if (most := change.definition.max_started_workflows) and started > most:
+            raise StepFailed(f"{started:,} workflows are more than max_started_workflows({most})")
+        ids = change.facts.start_workflows(change.run, self.child, states)
+        change.memo.workflows_started = started
+        return ids
+
+
+class RunWorkflow(Starter):
+    """The child is the parent's own work: it is paused, retried and cancelled with it."""
+
+    kind = "run_workflow"
+
+    def begin(self, change: Change) -> str | None:
+        [change.memo.child] = self._start(change, 1, [codec.only_public(change.state)])
+        return self.resume(change)
+
+    def resume(self, change: Change) -> str | None:
+        if not (child_id := change.memo.child):
+            return self.begin(change)
+        outcome = change.facts.outcomes_of([child_id]).get(child_id)
+        if outcome and outcome.status is WorkflowStatus.COMPLETED:
+            return change.facts.public_states_of([child_id])[child_id]
+        if not outcome or outcome.status in ENDED:
+            raise StepFailed(f"The child workflow {child_id} {fate_of(outcome)}")
+        change.wait_for([child_id], owns=True)
+        return None
+
+    def _child(self, change: Change) -> Change | None:
+        return change.facts.lock_other(change.memo.child) if change.memo.child else None
+
+    def pause(self, change: Change) -> None:
+        if (child := self._child(change)) and child.run.status not in ENDED:
+            transitions.pause(child)
+
+    def unpause(self, change: Change) -> None:
+        if (child := self._child(change)) and child.run.status not in ENDED:
+            transitions.resume(child)
+
+    def retry(self, change: Change) -> None:
+        """A child that cannot go on from where it stopped is replaced by a new one."""
+        child = self._child(change)
+        change.memo.child_is_unsettled = False
+        if child and transitions.is_retryable(child):
+            transitions.retry(child)
+        elif not child or child.run.status in ENDED - {WorkflowStatus.COMPLETED}:
+            change.memo.child = None
+
+    def abandon(self, change: Change, reason: str) -> str | None:
+        run, memo = change.run, change.memo
+        if not memo.child:
+            return None
+        child = self._child(change)
+        memo.child_is_unsettled = not child and bool(change.facts.outcomes_of([memo.child]))
+        if memo.child_is_unsettled:  # Another transaction has it, so a later one comes back here.
+            change.added.append(WaitRecord(UNSAVED, run.id, memo.child, run.visit, owns=True))
+        elif child and child.run.status is WorkflowStatus.COMPLETED:
+            return codec.only_public(child.state)
+        # A failed child is left for a retry, unless there can be none.
+        elif child and child.run.status not in (FINAL if run.status in FINAL else ENDED):
+            transitions.cancel(child)
+        return None
+
+    def leave(self, change: Change) -> None:
+        change.memo.child = None
+
+
+@dataclass(frozen=True)
+class StartWorkflows(Starter):
+    kind = "start_workflows"
+    items_key: str
+    result_key: str | None = None
+    payload_key: str = "item"
+    inherit_state: bool = True
+
+    def begin(self, change: Change) -> str:
+        rest, items = codec.split_list(change.state, self.items_key)
+        inherited = codec.only_public(rest) if self.inherit_state else codec.EMPTY
+        # Refused now or never: once they exist, a retry would start them again.
+        transitions.state_after(change, self._output([2**63 - 1] * len(items)))
+        states = (codec.merge(inherited, self._own_state(item)) for item in items)
+        return self._output(self._start(change, len(items), states))
+
+    def _own_state(self, item: str) -> str:
+        return item if isinstance(codec.decode(item), dict) else codec.under(self.payload_key, item)
+
+    def _output(self, ids: list[int]) -> str:
+        if self.result_key is None:
+            return codec.EMPTY
+        return codec.under(self.result_key, codec.listed(map(str, ids)))

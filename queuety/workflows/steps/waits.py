@@ -1,0 +1,224 @@
+"""Steps that wait for a time, for signals or for other workflows. They cost no job."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from queuety import codec
+from queuety.db.records import RunOutcome, SignalRecord
+from queuety.statuses import ENDED, WorkflowStatus
+from queuety.text import brief
+from queuety.workflows.change import Change
+from queuety.workflows.ids import as_workflow_id
+from queuety.workflows.steps.base import Step, StepFailed, has_elapsed, jump_to
+from queuety.workflows.steps.quorum import Quorum
+
+APPROVAL, REJECTION, INPUT = "approval", "rejection", "input"
+ANSWERS = (APPROVAL, REJECTION)
+
+
+@dataclass(frozen=True)
+class Delay(Step):
+    kind = "delay"
+    produces = False
+    seconds: float
+
+    def begin(self, change: Change) -> str | None:
+        return codec.EMPTY if has_elapsed(change, self.seconds) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wait(Step):
+    quorum: Quorum = field(default=Quorum())
+    result_key: str | None = None
+    timeout: float | None = None
+    on_timeout: str | None = None
+
+    def _times_out(self, change: Change) -> bool:
+        return self.timeout is not None and has_elapsed(change, self.timeout)
+
+    def _give_up(self, awaited: str) -> str:
+        if self.on_timeout is None:
+            raise StepFailed(f"Timed out after {self.timeout:g} s of waiting for {awaited}")
+        return jump_to(self.on_timeout)
+
+    def retry(self, change: Change) -> None:
+        if self._times_out(change):
+            change.run.step_started_at = change.now  # Or it would only time out again.
+
+    def destinations(self) -> list[str]:
+        return [] if self.on_timeout is None else [self.on_timeout]
+
+
+@dataclass(frozen=True)
+class WaitForSignals(Wait):
+    kind = "wait_for_signals"
+    signals: Sequence[str]
+    match: str | None = None
+    correlate: str | None = None
+
+    def begin(self, change: Change) -> str | None:
+        """Nothing is consumed until the wait is over."""
+        needed = self.quorum.needed(len(self.signals))
+        required = self._required(change)
+        taken: dict[str, tuple[SignalRecord, Any]] = {}
+        for signal in change.unread_signals(self.signals):
+            if len(taken) < needed and signal.name not in taken:
+                data = codec.decode(signal.encoded_data)
+                if not required or (isinstance(data, dict) and _contains(data, required)):
+                    taken[signal.name] = signal, data
+        if len(taken) < needed and not self._times_out(change):
+            change.run.status = WorkflowStatus.WAITING_FOR_SIGNAL
+            return None
+        for signal, _ in taken.values():
+            change.consume(signal)
+        if len(taken) < needed:
+            missing = [name for name in self.waiting_for({}) if name not in taken]
+            return self._give_up(f"the signal {' and '.join(map(repr, missing))}")
+        return codec.encode(self._output({n: taken[n][1] for n in self.signals if n in taken}))
+
+    def _required(self, change: Change) -> codec.State:
+        required: codec.State = codec.decode(self.match) if self.match else {}
+        if self.correlate is not None:
+            state = codec.decode(change.state)
+            if self.correlate not in state:
+                raise StepFailed(f"The state has no key {self.correlate!r} to correlate signals by")
+            required[self.correlate] = state[self.correlate]
+        return required
+
+    def _output(self, received: codec.State) -> codec.State:
+        return codec.public(received) if self.result_key is None else {self.result_key: received}
+
+    def waiting_for(self, state: codec.State) -> list[str | int]:
+        return list(self.signals)
+
+
+def _contains(data: codec.State, required: codec.State) -> bool:
+    return all(key in data and data[key] == value for key, value in required.items())
+
+
+class WaitForSignal(WaitForSignals):
+    kind = "wait_for_signal"
+
+    def _output(self, received: codec.State) -> codec.State:
+        [data] = received.values()
+        if self.result_key is not None:
+            return {self.result_key: data}
+        if data is None or isinstance(data, dict):
+            return codec.public(data or {})
+        return codec.public(received)
+
+
+class WaitForApproval(WaitForSignal):
+    kind = "wait_for_approval"
+
+    def _output(self, received: codec.State) -> codec.State:
+        if REJECTION in received:
+            raise StepFailed("Rejected")
+        return super()._output(received)
+
+    def waiting_for(self, state: codec.State) -> list[str | int]:
+        return [APPROVAL]
+
+
+class WaitForDecision(WaitForSignal):
+    kind = "wait_for_decision"
+
+    def _output(self, received: codec.State) -> codec.State:
+        [(name, data)] = received.items()
+        outcome = "rejected" if name == REJECTION else "approved"
+        return super()._output({name: {"outcome": outcome, "data": data}})
+
+
+@dataclass(frozen=True)
+class WaitForWorkflows(Wait):
+    kind = "wait_for_workflows"
+    #: The ids themselves, or the key of the state that has them.
+    targets: Sequence[int] | str
+
+    def begin(self, change: Change) -> str | None:
+        listed = self._ids(codec.decode(change.state) if isinstance(self.targets, str) else {})
+        ids = list(dict.fromkeys(listed))
+        if change.run.id in ids:
+            raise StepFailed(f"Workflow {change.run.id} cannot wait for itself")
+        found = change.facts.outcomes_of(ids)
+        completed = [i for i in ids if i in found and found[i].status is WorkflowStatus.COMPLETED]
+        if self.quorum.is_met(len(ids), len(completed)):
+            states = change.facts.public_states_of(completed)
+            return self._output([states.get(i, "null") for i in listed])
+        ongoing = [i for i in ids if i in found and found[i].status not in ENDED]
+        failures = len(ids) - len(completed) - len(ongoing)
+        if self.quorum.is_lost(len(ids), failures):
+            first = min(set(ids).difference(completed, ongoing), default=None)
+            cause = first and f"The awaited workflow {first} {fate_of(found.get(first))}"
+            raise StepFailed(self.quorum.explain_loss(len(ids), cause or None))
+        if self._times_out(change):
+            return self._give_up(f"the workflows {brief(ongoing)}")
+        needed = self.quorum.needed(len(ids))
+        change.memo.successes_awaited = needed - len(completed)
+        change.memo.failures_awaited = len(ids) - needed - failures + 1
+        change.run.status = WorkflowStatus.WAITING_FOR_WORKFLOWS
+        change.wait_for(ongoing)
+        return None
+
+    def heed(self, change: Change, ending: WorkflowStatus | None) -> bool:
+        """Counts, so that a wait for n workflows does not look at all of them n times."""
+        memo = change.memo
+        if ending is WorkflowStatus.COMPLETED:
+            memo.successes_awaited -= 1
+        else:
+            memo.failures_awaited -= 1
+        return min(memo.successes_awaited, memo.failures_awaited) <= 0
+
+    def leave(self, change: Change) -> None:
+        change.memo.successes_awaited = change.memo.failures_awaited = 0
+
+    def _output(self, states: list[str]) -> str:
+        if self.result_key is None:
+            return codec.EMPTY
+        return codec.under(self.result_key, codec.listed(states))
+
+    def waiting_for(self, state: codec.State) -> list[str | int]:
+        return list(self._ids(state))
+
+    def _ids(self, state: codec.State) -> Sequence[int]:
+        key = self.targets
+        if not isinstance(key, str):
+            return key
+        if key not in state:
+            raise StepFailed(f"The state has no key {key!r} to name the awaited workflow")
+        if (ids := self._read_ids(state[key])) is None:
+            found = "its value" if key.startswith("_") else brief(state[key])
+            raise StepFailed(f"The state's {key!r} must be {self._expected()}, not {found}")
+        return ids
+
+    def _read_ids(self, value: object) -> list[int] | None:
+        if not isinstance(value, list):
+            return None
+        ids = [workflow_id for each in value if (workflow_id := as_workflow_id(each))]
+        return ids if len(ids) == len(value) else None
+
+    def _expected(self) -> str:
+        return "a list of workflows' ids"
+
+
+class WaitForWorkflow(WaitForWorkflows):
+    kind = "wait_for_workflow"
+
+    def _output(self, states: list[str]) -> str:
+        return states[0] if self.result_key is None else codec.under(self.result_key, states[0])
+
+    def _read_ids(self, value: object) -> list[int] | None:
+        return super()._read_ids([value])
+
+    def _expected(self) -> str:
+        return "a workflow's id"
+
+
+def fate_of(outcome: RunOutcome | None) -> str:
+    """Says why a workflow will not complete."""
+    if outcome is None:
+        return "does not exist"
+    if outcome.status is WorkflowStatus.CANCELLED:
+        return "was cancelled"
+    return f"failed: {outcome.error_message}"
