@@ -35,4 +35,4 @@ class Peer(Driver):
         flow.dispatch_many({"id": i, "n": 0} for i in ids)
 
     def work(self) -> None:
-        call_command("queuety_work", verbosity=0, **self.options("threads"))
+        call_command("queuety_work", verbosity=0)

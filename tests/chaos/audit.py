@@ -52,9 +52,9 @@ def _children(workflows, steps):
         if step.output.get("items_done", 3) != 3 or None in step.output.get("ys", []):
             yield f"#{step.workflow_id} joined before all its items were done"
     for pk, child in workflows.items():
-        if child.parent_id and child.status != "completed":
-            if (child.status, workflows[child.parent_id].status) != ("cancelled", "failed"):
-                yield f"#{pk}, a child, is {child.status}"
+        called_off = child.status == "cancelled" and workflows[child.parent_id].status == "failed"
+        if child.parent_id and child.status != "completed" and not called_off:
+            yield f"#{pk}, a child, is {child.status}"
 
 
 def _fates(fates, workflows):

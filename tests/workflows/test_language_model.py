@@ -15,8 +15,10 @@ from hypothesis.stateful import initialize, invariant, precondition, rule, run_s
 
 import queuety
 from queuety.db import database
+from queuety.db.jobs import HOOK_QUEUE
 from queuety.jobs.outcomes import Ending, Outcome
 from queuety.models import ItemPage, Job, Join, Step, Workflow
+from queuety.statuses import Lane
 from queuety.worker.attempt import attempt
 from queuety.workflows import waking
 from tests.support import trail
@@ -128,7 +130,7 @@ class Language(InOneTransaction):
         return queuety.workflow_status(self.run).status
 
     def take_turn(self, outcomes, room):
-        for claim in self.turn(outcomes, room):
+        for claim in self.turn(outcomes, room) + self.turn([], room, Lane.HOOKS, HOOK_QUEUE):
             job, workflow = claim.job, Workflow.objects.get(pk=claim.job.workflow_id)
             assert job.id not in self.succeeded
             if job.role == "step":
@@ -252,6 +254,6 @@ class Language(InOneTransaction):
 @pytest.mark.django_db
 def test_random_definitions_end_as_the_interpreter_says(clock, caplog, request):
     caplog.set_level("CRITICAL")
-    examples = 600 if request.config.getoption("long") else 50
+    examples = 1500 if request.config.getoption("long") else 120
     budget = settings(max_examples=examples, stateful_step_count=40)
     run_state_machine_as_test(lambda: Language(clock), settings=budget)

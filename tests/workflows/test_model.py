@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 
 import queuety
 from queuety import codec
-from queuety.db import database
+from queuety.db import database, workers
 from queuety.jobs.outcomes import Ending, Outcome
 from queuety.models import Job, Step, Workflow
 from queuety.statuses import Lane
@@ -134,16 +134,17 @@ class InOneTransaction(RuleBasedStateMachine):
         self.transaction = transaction.atomic()
         self.transaction._from_testcase = True
         self.transaction.__enter__()
+        workers.beat(database(), [workers.WorkerRecord(1, 1)])
 
     def teardown(self):
         transaction.set_rollback(True)
         self.transaction.__exit__(None, None, None)
 
-    def turn(self, outcomes, room):
+    def turn(self, outcomes, room, lane=Lane.SHARED, queue="default"):
         """Settles and claims at once, with hand-off, as a worker does."""
         rota = Rota()
-        rota.update({"default": 0}, 0)
-        turn = Turn(database(), Demand(1, Lane.SHARED, None, room, room, True), rota)
+        rota.update({queue: 0}, 0)
+        turn = Turn(database(), Demand(1, lane, None, room, room, True), rota)
         assert turn.take(outcomes) == []
         return turn.claims
 
