@@ -1,5 +1,6 @@
 """A child process: runs handlers until its supervisor stops it, or it retires."""
 
+import gc
 import logging
 import math
 import os
@@ -39,6 +40,7 @@ def main(project: Project, plan: Plan, lane: Lane, worker_id: int, link: Connect
         signal.signal(number, signal.SIG_DFL)  # It holds nothing yet, and leaves no traceback.
     project.set_up()
     speak_up(plan.verbosity)
+    gc.freeze()  # Or each full collection, which batches keep setting off, walks all of Django.
     Child(plan, lane, worker_id, link).run()
 
 
