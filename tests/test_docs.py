@@ -6,6 +6,7 @@ from types import ModuleType
 
 import pytest
 
+from queuety.workflows import registry
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -18,6 +19,7 @@ def examples(page):
 @pytest.mark.django_db
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
     module = ModuleType("documented")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for example in examples(page):
