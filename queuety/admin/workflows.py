@@ -49,7 +49,7 @@ class WorkflowAdmin(ModelAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[Workflow]:
         return super().get_queryset(request).using(database().alias).defer("encoded_state")
 
-    def lookup_allowed(self, lookup: str, *args: Any, **kwargs: Any) -> bool:
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         # Any other filter in a URL could be used to guess at private state.
         return lookup in ("status__exact", "deadline_exceeded__exact")
 

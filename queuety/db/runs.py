@@ -1,6 +1,6 @@
 """Queries that find workflows."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -143,9 +143,11 @@ def last_undoable(db: Database, workflow_id: int, before: int) -> StepRecord | N
     return found[0] if found else None
 
 
-def unread_signals(db: Database, workflow_id: int, names: Sequence[str]) -> list[SignalRecord]:
-    where = f"workflow_id = %s AND name IN ({', '.join(['%s'] * len(names))}) ORDER BY id"
-    return db.select(SIGNALS, "queuety_signal_workflow", where, [workflow_id, *names], Lock.LATEST)
+def unread_signals(
+    db: Database, workflow_id: int, name: str, most: int | None
+) -> list[SignalRecord]:
+    where = "workflow_id = %s AND name = %s ORDER BY id" + (f" LIMIT {most:d}" if most else "")
+    return db.select(SIGNALS, "queuety_signal_workflow", where, [workflow_id, name], Lock.LATEST)
 
 
 def awaited_ids(db: Database, workflow_id: int, visit: int) -> set[int]:

@@ -537,7 +537,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="signal",
-            index=models.Index(fields=["workflow"], name="queuety_signal_workflow"),
+            index=models.Index(fields=["workflow", "name", "id"], name="queuety_signal_workflow"),
         ),
         migrations.AddIndex(
             model_name="logevent",

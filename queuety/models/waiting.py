@@ -19,7 +19,7 @@ class Signal(models.Model):
     encoded_data = models.TextField()
 
     class Meta:
-        indexes = (models.Index(fields=("workflow",), name="queuety_signal_workflow"),)
+        indexes = (models.Index(fields=("workflow", "name", "id"), name="queuety_signal_workflow"),)
         default_permissions = ()
 
     def __str__(self) -> str:

@@ -116,11 +116,12 @@ def _atomically(
     except InvalidState as refusal:
         return Outcome(job, Ending.FAILED_FOR_GOOD, describe(refusal))
     except Exception as error:
+        if db.is_contention(error):
+            ending = Ending.INTERRUPTED if called else Ending.UNSTARTED
+            return Outcome(job, ending, describe(error) if called else "")
         if not called and db.is_transient(error):
             _log(job, "could not start", describe(error))
             return Outcome(job, Ending.POSTPONED, delay=timedelta(seconds=1))
-        if db.is_contention(error):
-            return Outcome(job, Ending.INTERRUPTED, describe(error))
         raise
     announce(store)
     outcome.recorded = True

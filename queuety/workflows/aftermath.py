@@ -66,6 +66,13 @@ def job_ended(change: Change, job: JobRecord) -> None:
     go_on(change)
 
 
+def is_settled(change: Change) -> bool:
+    """Whether an ended workflow has no step in flight, and no compensation still to come."""
+    memo = change.memo
+    undoing = memo.undo_is_running or (memo.must_undo and not memo.undo_is_stuck_at_job)
+    return not (undoing or memo.child_is_unsettled or change.facts.has_step_in_flight(change.run))
+
+
 def has_compensated(change: Change) -> bool:
     return change.memo.undone_from_visit is not None
 

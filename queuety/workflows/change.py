@@ -42,7 +42,7 @@ class Facts(Protocol):
     def has_step_in_flight(self, run: Run) -> bool: ...
     def visit_record(self, run: Run) -> StepRecord | None: ...
     def last_undoable(self, run: Run, before: int) -> StepRecord | None: ...
-    def unread_signals(self, run: Run, names: Sequence[str]) -> list[SignalRecord]: ...
+    def unread_signals(self, run: Run, name: str, most: int | None) -> list[SignalRecord]: ...
 
     def join(self, run: Run) -> JoinRecord | None: ...
     def drop_join(self, run: Run) -> None: ...
@@ -196,12 +196,14 @@ class Change:
         self.added.append(SignalRecord(UNSAVED, self.run.id, name, data))
         self.run.unread_signals += 1
 
-    def unread_signals(self, names: Sequence[str]) -> list[SignalRecord]:
-        """Oldest first."""
+    def unread_signals(self, names: Sequence[str], *, oldest_only: bool) -> list[SignalRecord]:
+        """Oldest first. With `oldest_only`, all but the first of each name may be left out."""
         if not self.run.unread_signals:
             return []
         consumed = {record.id for record in self.removed if isinstance(record, SignalRecord)}
-        stored = [s for s in self.facts.unread_signals(self.run, names) if s.id not in consumed]
+        most = len(consumed) + 1 if oldest_only else None
+        found = (s for name in names for s in self.facts.unread_signals(self.run, name, most))
+        stored = sorted((s for s in found if s.id not in consumed), key=lambda s: s.id)
         return stored + [signal for signal in self._added(SignalRecord) if signal.name in names]
 
     def consume(self, signal: SignalRecord) -> None:

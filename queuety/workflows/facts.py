@@ -1,7 +1,7 @@
 """The answers to a transition's questions: the rows, as this transaction has them now."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from queuety import codec
 from queuety.db import Database, jobs, joins, runs
@@ -91,8 +91,8 @@ class StoredFacts:
     def last_undoable(self, run: Run, before: int) -> StepRecord | None:
         return runs.last_undoable(self.db, run.id, before)
 
-    def unread_signals(self, run: Run, names: Sequence[str]) -> list[SignalRecord]:
-        return runs.unread_signals(self.db, run.id, names)
+    def unread_signals(self, run: Run, name: str, most: int | None) -> list[SignalRecord]:
+        return runs.unread_signals(self.db, run.id, name, most)
 
     # Its join
 

@@ -109,6 +109,7 @@ class Store(StoredFacts):
         db, changes = self.db, self.changes.values()
         added, removed = defaultdict(list), defaultdict(list)
         ended, timers = [], False
+        _write_memos(changes)
         for change in (*self._unsaved, *changes):
             for record in change.added:
                 added[type(record)].append(record)
@@ -116,10 +117,9 @@ class Store(StoredFacts):
                 removed[type(record)].append(record)
             run = change.run
             timers = timers or run.wake_at is not None
-            if run.awaited and run.status in ENDED:
+            if run.awaited and run.status in ENDED and _may_have_news(run):
                 run.awaited = False
                 ended.append(run.id)
-        _write_memos(changes)
         # Apart, or a state that was never read would be overwritten along with the others.
         db.save(RUNS, [change.run for change in changes if change.run.encoded_state])
         db.save(RUNS, [change.run for change in changes if not change.run.encoded_state])
@@ -133,6 +133,12 @@ class Store(StoredFacts):
         offered = any(job.ready or job.wake_at for job in (*added[JobRecord], *self.jobs.values()))
         if offered or timers or ended or added[WAITS.record]:
             db.notify()
+
+
+def _may_have_news(run: Run) -> bool:
+    """Not if all that has happened to it is that it has just come to be awaited."""
+    before = Run(*run.stored)
+    return before.awaited or (before.status, before.memo) != (run.status, run.memo)
 
 
 def _write_memos(changes: Iterable[Change]) -> None:

@@ -17,10 +17,10 @@ from queuety.statuses import (
     StepStatus,
     WorkflowStatus,
 )
-from queuety.text import brief, printable
+from queuety.text import printable
 from queuety.workflows import aftermath
 from queuety.workflows.change import Change
-from queuety.workflows.steps.base import END, NEXT_STEP, SKIPPED, StepFailed
+from queuety.workflows.steps.base import NEXT_STEP, NOT_NEEDED, SKIPPED, StepFailed, take_jump
 
 RUNNING = WorkflowStatus.RUNNING
 #: More steps than this in one transition are a loop in which nothing can ever change.
@@ -35,7 +35,7 @@ def start(change: Change) -> None:
     if change.definition.prune_state_after is not None:
         change.memo.payload_keys = codec.keys(change.state)
     try:
-        _check_state_budget(change, change.state)
+        _check_state_budget(change, change.run.state_size)
     except StepFailed as refusal:
         _fail_for(change, refusal)
     proceed(change)
@@ -81,7 +81,7 @@ def _leave_step(change: Change, output: str) -> None:
     if output is SKIPPED:
         output, status = codec.EMPTY, StepStatus.SKIPPED
     elif _MAY_JUMP in output:
-        output, position = _take_jump(change, output)
+        output, position = take_jump(change, output)
     prunes = change.definition.prune_state_after is not None and step.produces
     if output != codec.EMPTY or (prunes and status is StepStatus.COMPLETED):
         run.encoded_state = state_after(change, output)
@@ -91,8 +91,6 @@ def _leave_step(change: Change, output: str) -> None:
     undoable = step.compensation and status is StepStatus.COMPLETED
     change.record_visit(status, output, codec.only_public(change.state) if undoable else None)
     step.leave(change)
-    if position != run.step_index + 1:
-        _forget_loops_outside(change, position)
     run.visit += 1
     run.step_index = position
     run.step_started_at = run.wake_at = None
@@ -107,7 +105,7 @@ def state_after(change: Change, output: str) -> str:
     if change.definition.prune_state_after is not None:
         kept = set(change.memo.payload_keys).union(*_recent_keys(change, output))
         state = codec.only(state, kept.__contains__)
-    _check_state_budget(change, state)
+    _check_state_budget(change, len(state))
     change.facts.check_storable(state)
     return state
 
@@ -117,29 +115,9 @@ def _recent_keys(change: Change, output: str) -> list[list[str]]:
     return keys[-(change.definition.prune_state_after or 1) :]
 
 
-def _check_state_budget(change: Change, state: str) -> None:
-    if (most := change.definition.max_state_bytes) and len(state) > most:
-        raise StepFailed(f"A state of {len(state):,} bytes is more than max_state_bytes({most})")
-
-
-def _take_jump(change: Change, output: str) -> tuple[str, int]:
-    """The output without its `_next_step`, and the index of the step that comes next."""
-    target = codec.decode(output).get(NEXT_STEP)
-    output = codec.only(output, lambda key: key != NEXT_STEP)
-    if target is None:
-        return output, change.run.step_index + 1
-    if target == END:
-        return output, len(change.definition.steps)
-    if not isinstance(target, str) or target not in change.definition.positions:
-        raise StepFailed(f"{NEXT_STEP} is {brief(target)}, and there is no step of that name")
-    return output, change.definition.positions[target]
-
-
-def _forget_loops_outside(change: Change, position: int) -> None:
-    for loop in list(change.memo.rounds):
-        first, last = map(int, loop.split(":"))
-        if not first <= position <= last:
-            del change.memo.rounds[loop]
+def _check_state_budget(change: Change, size: int) -> None:
+    if (most := change.definition.max_state_bytes) and size > most:
+        raise StepFailed(f"A state of {size:,} bytes is more than max_state_bytes({most})")
 
 
 # Ending
@@ -154,36 +132,44 @@ def _end(change: Change, status: WorkflowStatus) -> None:
         run.overdue_at = None
 
 
-def _abandon_step(change: Change, status: StepStatus | None, reason: str) -> None:
+def _abandon_step(
+    change: Change, status: StepStatus | None, reason: str, refused_output: str | None = None
+) -> None:
     """Jobs in flight are left to finish. With no `status`, the visit has a record already."""
     if not change.run.step_started_at:
         return
     if (output := change.step.abandon(change, reason)) is not None:
         _record_late(change, output)
     elif status:
-        change.record_visit(status, codec.EMPTY)
+        # Its output could not be kept, but what its handler did must still be undone.
+        undo_state = None if refused_output is None else _undo_state(change, refused_output)
+        change.record_visit(status, codec.EMPTY, undo_state)
 
 
 def _record_late(change: Change, output: str) -> None:
-    undo_state = None
-    if change.step.compensation:
-        undo_state = codec.only_public(change.state)
-        with suppress(InvalidState):
-            undo_state = codec.only_public(codec.merge(undo_state, output))
     change.reopen_visit()
-    change.record_visit(StepStatus.LATE, output, undo_state)
+    change.record_visit(StepStatus.LATE, output, _undo_state(change, output))
 
 
-def stop(change: Change, error: str) -> None:
+def _undo_state(change: Change, output: str) -> str | None:
+    if not change.step.compensation:
+        return None
+    with suppress(InvalidState):
+        change.facts.check_storable(state := codec.only_public(codec.merge(change.state, output)))
+        return state
+    return codec.only_public(change.state)
+
+
+def stop(change: Change, error: str, refused_output: str | None = None) -> None:
     """Fail the workflow, leaving the aftermath to the caller."""
     _end(change, WorkflowStatus.FAILED)
-    _abandon_step(change, StepStatus.FAILED, error)
+    _abandon_step(change, StepStatus.FAILED, error, refused_output)
     change.run.error_message = error
     change.log(Event.WORKFLOW_FAILED, error)
 
 
-def _fail_for(change: Change, refusal: Exception) -> None:
-    stop(change, _explain(refusal))
+def _fail_for(change: Change, refusal: Exception, refused_output: str | None = None) -> None:
+    stop(change, _explain(refusal), refused_output)
     aftermath.begin(change)
 
 
@@ -194,7 +180,7 @@ def _explain(refusal: Exception) -> str:
 
 
 def settle_abandoned_child(change: Change) -> None:
-    """The workflow has ended, and its child could not be locked at the time."""
+    """The workflow has ended, and its child was locked, or still at work, at the time."""
     _abandon_step(change, None, "Its workflow had ended")
     aftermath.go_on(change)
 
@@ -221,6 +207,8 @@ def settle(change: Change, job: JobRecord, outcome: Outcome) -> None:
     elif job.status is not JobStatus.PENDING:
         if is_news:
             _tell_step(change, job, outcome.output)
+    elif not change.step.needs(change, job):
+        outcomes.bury(job, NOT_NEEDED, change.now)
     elif change.run.status is WorkflowStatus.PAUSED:
         outcomes.hold(job)
 
@@ -258,14 +246,14 @@ def _tell_step(change: Change, job: JobRecord, result: str) -> None:
     except _Refusal as refusal:
         if output is result:  # The job's own result is at fault, so a retry must run it again.
             outcomes.bury(job, _explain(refusal), change.now)
-        _fail_for(change, refusal)
+        _fail_for(change, refusal, output)
     else:
         proceed(change)
 
 
 def _settle_late(change: Change, job: JobRecord, outcome: Outcome) -> None:
     if job.status is JobStatus.PENDING:
-        outcomes.bury(job, outcome.error or "It was no longer needed", change.now)
+        outcomes.bury(job, outcome.error or NOT_NEEDED, change.now)
     elif outcome.ending is Ending.SUCCEEDED and job.visit != change.run.visit:
         job.result = outcome.output
     elif outcome.ending is Ending.SUCCEEDED:
@@ -334,13 +322,16 @@ def retry(change: Change) -> None:
     run.deadline_exceeded = False
     change.log(Event.WORKFLOW_RETRIED)
     visit = change.reopen_visit()
-    if visit and visit.status is StepStatus.LATE:
-        try:
-            _leave_step(change, visit.encoded_output)
-        except _Refusal as refusal:
-            _fail_for(change, refusal)
-    elif run.step_started_at:
-        change.step.retry(change)
+    late = visit.encoded_output if visit and visit.status is StepStatus.LATE else None
+    try:
+        if late is not None:
+            _leave_step(change, late)
+        elif run.step_started_at:
+            change.step.retry(change)
+        else:
+            _check_state_budget(change, run.state_size)
+    except _Refusal as refusal:
+        _fail_for(change, refusal, late)
     proceed(change)
 
 
@@ -349,7 +340,8 @@ def deliver(change: Change, name: str, data: str) -> None:
     refuse_if(change, FINAL, "signal")
     change.log(Event.SIGNAL_RECEIVED, name)
     change.keep_signal(name, data)
-    if change.run.status is not WorkflowStatus.WAITING_FOR_SIGNAL:
+    waits = change.run.status is WorkflowStatus.WAITING_FOR_SIGNAL
+    if not waits or not change.step.accepts(change, name, data):
         return
     change.run.status = RUNNING
     try:

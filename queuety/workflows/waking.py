@@ -9,7 +9,7 @@ from queuety.db.records import WaitRecord
 from queuety.db.tables import JOBS, WAITS
 from queuety.jobs.outcomes import enqueue
 from queuety.statuses import ACTIVE, ENDED
-from queuety.workflows import transitions
+from queuety.workflows import aftermath, transitions
 from queuety.workflows.batch import apply_to_each
 from queuety.workflows.change import Change
 from queuety.workflows.store import Store
@@ -67,10 +67,13 @@ def _resolve(store: Store, wait_ids: list[int]) -> int:
         waiter, target = changes.get(wait.workflow_id), changes.get(wait.target_id)
         if wait.target_id in busy or (wait.owns and wait.workflow_id in busy):
             continue
-        if wait.owns and waiter and waiter.run.status in ENDED and waiter.run.visit == wait.visit:
-            transitions.settle_abandoned_child(waiter)
-            over.append(wait)
-        elif target and target.run.status not in ENDED:
+        parent = waiter if wait.owns and waiter and waiter.run.visit == wait.visit else None
+        if parent and parent.run.status in ENDED:
+            transitions.settle_abandoned_child(parent)
+        must_settle = parent and parent.memo.child_is_unsettled
+        if target and (
+            target.run.status not in ENDED or (must_settle and not aftermath.is_settled(target))
+        ):
             target.run.awaited, wait.due = True, None
             marked.append(wait)
         elif wait.workflow_id not in busy:

@@ -163,3 +163,9 @@ def test_a_failure_at_dispatch_owes_its_hook_too():
     ).dispatch()
     drain()
     assert aftermath() == ["on_failure"]
+
+
+def test_a_step_whose_result_is_refused_is_still_undone():
+    flow(count).compensate_with(undo).max_state_bytes(3).compensate_on_failure().dispatch()
+    drain()
+    assert aftermath() == [("count", {"n": 1})]

@@ -57,6 +57,7 @@ def test_the_parents_expiry_cancels_a_waiting_child_and_a_retry_starts_another(c
     queuety.check_deadlines()
     assert (error(run), status(first)) == ("Deadline exceeded", "cancelled")
     queuety.retry_workflow(run, 60)
+    drain()
     queuety.signal(child_of(run), "go")
     drain()
     assert (status(run), [entry.workflow for entry in trail.read("undo")]) == ("completed", [first])
@@ -127,3 +128,53 @@ def test_no_workflow_is_started_by_a_step_that_fails(settings, monkeypatch):
     built = flow().start_workflows("xs", flow(nothing), payload_key="k" * 40)
     assert "60 bytes" in error(built.dispatch({"xs": [1, "x" * 30]}))
     assert Workflow.objects.count() == 2
+
+
+def happenings():
+    return [(entry.what, entry.step) for entry in trail.read()]
+
+
+def test_a_parent_is_undone_only_after_its_childs_step_has_ended_and_been_undone(script):
+    @script
+    def be_cancelled(state):
+        queuety.cancel_workflow(run)
+        drain()
+        trail.leave("ended")
+
+    child = flow().then(scripted, "inner").compensate_with(undo)
+    run = flow().then(nothing, "outer").compensate_with(undo).run_workflow(child).dispatch()
+    drain()
+    assert happenings()[1:] == [("ended", "inner"), ("undo", "inner"), ("undo", "outer")]
+
+
+def test_a_new_child_starts_only_once_the_old_one_has_been_undone(script, clock):
+    @script
+    def outlast_the_first_parent(state):
+        if len(trail.steps()) == 1:
+            clock.tick(5)
+            queuety.check_deadlines()
+            queuety.retry_workflow(run, 60)
+            drain()
+
+    run = (
+        flow().run_workflow(flow(scripted).compensate_with(undo)).must_complete_within(5).dispatch()
+    )
+    drain()
+    assert ([what for what, _ in happenings()], status(run)) == (
+        ["step", "undo", "step"],
+        "completed",
+    )
+
+
+def test_a_parent_that_compensates_on_failure_undoes_its_failed_child_first():
+    child = (
+        flow()
+        .then(nothing, "inner")
+        .compensate_with(undo)
+        .then(explode_until_mended, max_attempts=1)
+    )
+    flow().then(nothing, "outer").compensate_with(undo).run_workflow(
+        child
+    ).compensate_on_failure().dispatch()
+    drain()
+    assert happenings()[1:] == [("undo", "inner"), ("undo", "outer")]

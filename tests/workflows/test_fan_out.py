@@ -226,3 +226,28 @@ def test_a_branch_that_is_no_longer_needed_is_told_and_its_result_is_not_merged(
     drain()
     assert (state(run), Step.objects.count()) == ({"n": 1}, 1)
     assert Job.objects.get(item=0).result == '{"loser":true}'
+
+
+def lose_and_fail(state, item, index):
+    trail.leave("item", index=index)
+    if index == 0:
+        once("--batch-size", "1")
+        raise ValueError
+
+
+def test_an_item_that_fails_after_its_join_was_decided_is_not_tried_again():
+    built = flow().for_each("xs", lose_and_fail, mode="any", reducer=keep_outcomes, backoff=0)
+    built.dispatch({"xs": [1, 2]})
+    drain()
+    assert (indexes(), Job.objects.get(item=0).status) == ([0, 1], "buried")
+
+
+def test_a_branch_that_jumps_to_nowhere_runs_again_on_a_retry(script):
+    script(lambda state: {"_next_step": "nowhere"})
+    run = flow().parallel([count, scripted]).dispatch()
+    drain()
+    assert "'nowhere'" in error(run)
+    script(lambda state: None)
+    queuety.retry_workflow(run)
+    drain()
+    assert (status(run), len(trail.steps())) == ("completed", 3)

@@ -196,3 +196,19 @@ def test_pruning_keeps_the_payload_and_the_latest_outputs(script, clock):
     clock.tick(1)
     drain()
     assert codec.keys(Workflow.objects.get().encoded_state) == ["given", "b", "_b", "c", "_c"]
+
+
+def test_max_iterations_bounds_loops_that_overlap(script):
+    script(lambda state: {"n": state["n"] + 1, "even": state["n"] % 2 == 1})
+    built = (
+        flow(nothing, scripted).repeat_until("nothing", "even").repeat_until("scripted", "never", 2)
+    )
+    run = built.max_transitions(100).dispatch({"n": 0})
+    drain()
+    assert "max_iterations=2" in error(run)
+
+
+def test_a_retry_does_not_get_round_a_budget():
+    run = flow(nothing).max_state_bytes(5).dispatch({"xs": [1, 2, 3]})
+    queuety.retry_workflow(run)
+    assert "max_state_bytes(5)" in error(run)

@@ -289,3 +289,14 @@ def test_a_wait_for_workflows_takes_repeated_ids_none_at_all_and_a_timeout(clock
     assert (state(twice)["all"], state(none)["all"]) == ([{"n": 1}] * 2, [])
     assert error(late) == f"Timed out after 60 s of waiting for the workflows [{endless}]"
     assert "must be a list of workflows' ids" in error(built.dispatch({"ids": [1, None]}))
+
+
+def test_signals_that_came_before_a_timeout_count_after_the_retry(clock):
+    run = flow().wait_for_signals(["a", "b"], timeout=5).dispatch()
+    queuety.signal(run, "a")
+    clock.tick(5)
+    drain()
+    assert error(run).endswith("the signal 'b'")
+    queuety.retry_workflow(run)
+    queuety.signal(run, "b")
+    assert status(run) == "completed"

@@ -9,6 +9,7 @@ from queuety import codec
 from queuety.db.records import JobRecord
 from queuety.jobs import outcomes
 from queuety.statuses import JobStatus, WorkflowStatus
+from queuety.text import brief
 from queuety.workflows.change import Change
 from queuety.workflows.definition import Part, Task
 
@@ -17,6 +18,7 @@ NEXT_STEP = "_next_step"
 END = "<end>"
 #: The output of a step that was skipped.
 SKIPPED = "null"
+NOT_NEEDED = "It was no longer needed"
 
 
 class StepFailed(Exception):
@@ -25,6 +27,19 @@ class StepFailed(Exception):
 
 def jump_to(step_name: str) -> str:
     return codec.encode({NEXT_STEP: step_name})
+
+
+def take_jump(change: Change, output: str) -> tuple[str, int]:
+    """The output without its `_next_step`, and the index of the step that comes next."""
+    target = codec.decode(output).get(NEXT_STEP)
+    output = codec.only(output, lambda key: key != NEXT_STEP)
+    if target is None:
+        return output, change.run.step_index + 1
+    if target == END:
+        return output, len(change.definition.steps)
+    if not isinstance(target, str) or target not in change.definition.positions:
+        raise StepFailed(f"{NEXT_STEP} is {brief(target)}, and there is no step of that name")
+    return output, change.definition.positions[target]
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,14 @@ class Step(Part, ABC):
 
     def job_buried(self, change: Change, job: JobRecord) -> str | None:
         raise StepFailed(job.error_message)
+
+    def needs(self, change: Change, job: JobRecord) -> bool:
+        """Whether a job that has come back unfinished should run again."""
+        return True
+
+    def accepts(self, change: Change, name: str, data: str) -> bool:
+        """Whether this signal could help to end its wait."""
+        return False
 
     def heed(self, change: Change, ending: WorkflowStatus | None) -> bool:
         """An awaited workflow has ended, or been deleted. Returns whether to look again."""

@@ -78,7 +78,8 @@ class Repeat(Step):
         return self._decide(change, result == TRUE)
 
     def _decide(self, change: Change, answer: bool) -> str:
-        loop = f"{change.definition.positions[self.target]}:{change.run.step_index}"
+        first, last = change.definition.positions[self.target], change.run.step_index
+        loop = f"{first}:{last}"
         rounds = change.memo.rounds.pop(loop, 0) + 1
         if answer != self.again_if:
             return codec.EMPTY
@@ -89,6 +90,10 @@ class Repeat(Step):
                     f"max_iterations={self.max_iterations}"
                 )
             change.memo.rounds[loop] = rounds
+        for other in list(change.memo.rounds):
+            other_first, other_last = map(int, other.split(":"))
+            if first <= other_first and other_last < last:  # A loop within this one starts afresh.
+                del change.memo.rounds[other]
         return jump_to(self.target)
 
     def destinations(self) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from queuety import codec
 from queuety.db.records import UNSAVED, WaitRecord
 from queuety.statuses import ENDED, FINAL, WorkflowStatus
-from queuety.workflows import transitions
+from queuety.workflows import aftermath, transitions
 from queuety.workflows.change import Change
 from queuety.workflows.steps.base import Step, StepFailed
 from queuety.workflows.steps.waits import fate_of
@@ -37,8 +37,13 @@ class RunWorkflow(Starter):
         return self.resume(change)
 
     def resume(self, change: Change) -> str | None:
-        if not (child_id := change.memo.child):
+        memo = change.memo
+        if memo.child and memo.child_is_unsettled and not self._wait_to_settle(change):
+            memo.child = None
+        if not (child_id := memo.child):
             return self.begin(change)
+        if memo.child_is_unsettled:
+            return None
         outcome = change.facts.outcomes_of([child_id]).get(child_id)
         if outcome and outcome.status is WorkflowStatus.COMPLETED:
             return change.facts.public_states_of([child_id])[child_id]
@@ -58,28 +63,38 @@ class RunWorkflow(Starter):
         if (child := self._child(change)) and child.run.status not in ENDED:
             transitions.resume(child)
 
+    def _wait_to_settle(self, change: Change) -> bool:
+        """Whether the child is locked by another, or has work left. If so, the parent is told."""
+        run, memo, child = change.run, change.memo, self._child(change)
+        if child:
+            memo.child_is_unsettled = not aftermath.is_settled(child)
+            change.wait_for([child.run.id] * memo.child_is_unsettled, owns=True)
+        elif memo.child and change.facts.outcomes_of([memo.child]):
+            memo.child_is_unsettled = True
+            change.added.append(WaitRecord(UNSAVED, run.id, memo.child, run.visit, owns=True))
+        else:
+            memo.child_is_unsettled = False
+        return memo.child_is_unsettled
+
     def retry(self, change: Change) -> None:
-        """A child that cannot go on from where it stopped is replaced by a new one."""
+        """A child that cannot go on is replaced, once nothing of it could overlap the new one."""
         child = self._child(change)
-        change.memo.child_is_unsettled = False
         if child and transitions.is_retryable(child):
+            change.memo.child_is_unsettled = False
             transitions.retry(child)
-        elif not child or child.run.status in ENDED - {WorkflowStatus.COMPLETED}:
-            change.memo.child = None
+        else:
+            spent = not child or child.run.status in ENDED - {WorkflowStatus.COMPLETED}
+            change.memo.child_is_unsettled = spent
 
     def abandon(self, change: Change, reason: str) -> str | None:
-        run, memo = change.run, change.memo
-        if not memo.child:
-            return None
-        child = self._child(change)
-        memo.child_is_unsettled = not child and bool(change.facts.outcomes_of([memo.child]))
-        if memo.child_is_unsettled:  # Another transaction has it, so a later one comes back here.
-            change.added.append(WaitRecord(UNSAVED, run.id, memo.child, run.visit, owns=True))
-        elif child and child.run.status is WorkflowStatus.COMPLETED:
+        if (child := self._child(change)) and child.run.status is WorkflowStatus.COMPLETED:
+            change.memo.child_is_unsettled = False
             return codec.only_public(child.state)
-        # A failed child is left for a retry, unless there can be none.
-        elif child and child.run.status not in (FINAL if run.status in FINAL else ENDED):
+        # A failed child is left for a retry, unless the parent's work is to be undone.
+        undoing = change.run.status in FINAL or change.definition.compensate_on_failure
+        if child and child.run.status not in (FINAL if undoing else ENDED):
             transitions.cancel(child)
+        self._wait_to_settle(change)
         return None
 
     def leave(self, change: Change) -> None:

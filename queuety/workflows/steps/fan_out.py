@@ -10,10 +10,9 @@ from queuety.jobs import outcomes
 from queuety.statuses import JobStatus
 from queuety.workflows.change import Change
 from queuety.workflows.definition import Task
-from queuety.workflows.steps.base import Step, StepFailed, offer_pending
+from queuety.workflows.steps.base import NOT_NEEDED, Step, StepFailed, offer_pending, take_jump
 from queuety.workflows.steps.quorum import Quorum
 
-NOT_NEEDED = "It was no longer needed"
 #: Only this many items have jobs at a time, so a pause or an expiry costs the same at any size.
 WINDOW = 1000
 PAGE_ITEMS = 200
@@ -86,6 +85,9 @@ class FanOut(Step):
         join.failed += 1
         return self._review(change, join, self._blame(job))
 
+    def needs(self, change: Change, job: JobRecord) -> bool:
+        return job.item == ASIDE or not (change.join and change.join.decided)
+
     def _review(self, change: Change, join: JoinRecord, cause: str | None = None) -> str | None:
         if self._is_met(join):
             join.decided = True
@@ -102,8 +104,11 @@ class FanOut(Step):
         while join.queued - join.succeeded - join.failed - join.held < self._window(join):
             if join.held:
                 job = change.facts.next_held_job(change.run, join.held_from)
-                join.held = join.held - 1 if job else 0
-                if job:
+                if not job:
+                    join.held = 0
+                else:
+                    # One that a process still has may be held for its timeout instead.
+                    join.held -= job.worker_id is None
                     join.held_from = (job.item or 0) + 1
                     offer_pending(change, [job])
             elif join.queued < join.total:
@@ -125,6 +130,14 @@ class Parallel(FanOut):
         join = JoinRecord(UNSAVED, change.run.id, len(self.tasks))
         change.added.append(join)
         return self._review(change, join)
+
+    def job_succeeded(self, change: Change, job: JobRecord, result: str) -> str | None:
+        try:
+            take_jump(change, result)
+        except StepFailed as refusal:  # Buried, so that a retry runs this branch again.
+            outcomes.bury(job, str(refusal), change.now)
+            raise
+        return super().job_succeeded(change, job, result)
 
     def _add_job(self, change: Change, index: int) -> None:
         change.add_job(self.tasks[index], index)

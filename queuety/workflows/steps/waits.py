@@ -62,20 +62,26 @@ class WaitForSignals(Wait):
         needed = self.quorum.needed(len(self.signals))
         required = self._required(change)
         taken: dict[str, tuple[SignalRecord, Any]] = {}
-        for signal in change.unread_signals(self.signals):
+        for signal in change.unread_signals(self.signals, oldest_only=not required):
             if len(taken) < needed and signal.name not in taken:
                 data = codec.decode(signal.encoded_data)
-                if not required or (isinstance(data, dict) and _contains(data, required)):
+                if _fits(data, required):
                     taken[signal.name] = signal, data
-        if len(taken) < needed and not self._times_out(change):
-            change.run.status = WorkflowStatus.WAITING_FOR_SIGNAL
-            return None
+        jump = None
+        if len(taken) < needed:
+            if not self._times_out(change):
+                change.run.status = WorkflowStatus.WAITING_FOR_SIGNAL
+                return None
+            missing = [name for name in self.waiting_for({}) if name not in taken]
+            # If this fails the workflow, what has come so far is kept for a retry.
+            jump = self._give_up(f"the signal {' and '.join(map(repr, missing))}")
         for signal, _ in taken.values():
             change.consume(signal)
-        if len(taken) < needed:
-            missing = [name for name in self.waiting_for({}) if name not in taken]
-            return self._give_up(f"the signal {' and '.join(map(repr, missing))}")
-        return codec.encode(self._output({n: taken[n][1] for n in self.signals if n in taken}))
+        received = {name: taken[name][1] for name in self.signals if name in taken}
+        return jump or codec.encode(self._output(received))
+
+    def accepts(self, change: Change, name: str, data: str) -> bool:
+        return name in self.signals and _fits(codec.decode(data), self._required(change))
 
     def _required(self, change: Change) -> codec.State:
         required: codec.State = codec.decode(self.match) if self.match else {}
@@ -93,8 +99,9 @@ class WaitForSignals(Wait):
         return list(self.signals)
 
 
-def _contains(data: codec.State, required: codec.State) -> bool:
-    return all(key in data and data[key] == value for key, value in required.items())
+def _fits(data: object, required: codec.State) -> bool:
+    given = data if isinstance(data, dict) else {}
+    return all(key in given and given[key] == value for key, value in required.items())
 
 
 class WaitForSignal(WaitForSignals):
