@@ -179,8 +179,8 @@ def test_retry(cell, at_once):
 
 def test_a_killed_worker(workers):
     runs = {dispatch(kind, deadline=600): kind for kind in KINDS.values()}
-    workers.start("--threads", 20)
     first_jobs = Job.objects.filter(role="step").count()
+    workers.start("--threads", 20)
     wait_until(lambda: len(trail.read("work")) == first_jobs)
     os.kill(trail.read("work")[0].pid, signal.SIGKILL)
     trail.open_gate()
@@ -189,7 +189,9 @@ def test_a_killed_worker(workers):
     wait_until(
         lambda: not Workflow.objects.filter(pk__in=runs).exclude(status="completed").exists()
     )
-    assert trail.steps() == ["after"] * len(KINDS)
+    # Only the step after the delay can have been running at the kill, and so run twice.
+    assert all(trail.steps(run) == ["after"] for run in runs if runs[run] is not KINDS["delay"])
+    assert Step.objects.filter(name="after").count() == len(KINDS)
     calls = sum(kind.calls for kind in KINDS.values())
     assert len({entry.job for entry in trail.read("work")}) == calls
     assert len(trail.read("work")) == calls + first_jobs
