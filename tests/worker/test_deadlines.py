@@ -186,11 +186,11 @@ def test_the_stored_deadline_survives_a_killed_worker(workers):
 def test_however_a_step_ends_its_workflow_fails_once_with_the_reason(
     workers, handler, options, reason
 ):
-    run = flow(handler, max_attempts=1, **options).dispatch()
+    run = flow(handler, max_attempts=1, **options).on_failure(handlers.failure_hook).dispatch()
     workers.drain()
     assert error(run).startswith(reason)
     assert LogEvent.objects.get(event="workflow_failed").message == error(run)
-    assert Job.objects.get().status == "buried"
+    assert (Job.objects.get(role="step").status, len(trail.read("on_failure"))) == ("buried", 1)
 
 
 @with_row_locks
