@@ -7,7 +7,7 @@ from datetime import timedelta
 from django.db import transaction
 
 import queuety
-from queuety.models import Job, Signal, Step, Workflow
+from queuety.models import Job, Signal, Step, Wait, Workflow
 from queuety.statuses import ENDED
 from tests.support import trail
 from tests.support.driving import (
@@ -26,7 +26,9 @@ ROUNDS = 200
 
 def all_settled():
     open_jobs = Job.objects.filter(status__in=["pending", "processing"])
-    return not Workflow.objects.exclude(status__in=ENDED).exists() and not open_jobs.exists()
+    # In the order in which one gives rise to the next.
+    unsettled = (Workflow.objects.exclude(status__in=ENDED), Wait.objects.all(), open_jobs)
+    return not any(rows.exists() for rows in unsettled)
 
 
 def fail_once_on_item_7(state, item, index):

@@ -178,3 +178,14 @@ def test_a_parent_that_compensates_on_failure_undoes_its_failed_child_first():
     ).compensate_on_failure().dispatch()
     drain()
     assert happenings()[1:] == [("undo", "inner"), ("undo", "outer")]
+
+
+def test_a_child_that_is_locked_for_an_instant_at_its_parents_end_is_still_cancelled(monkeypatch):
+    run = flow().run_workflow(flow().delay(600)).dispatch()
+    lock_other, busy = store.Store.lock_other, iter([True])
+    monkeypatch.setattr(
+        store.Store, "lock_other", lambda *args: None if next(busy, False) else lock_other(*args)
+    )
+    queuety.cancel_workflow(run)
+    drain()
+    assert status(child_of(run)) == "cancelled"

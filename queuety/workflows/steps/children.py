@@ -38,7 +38,11 @@ class RunWorkflow(Starter):
 
     def resume(self, change: Change) -> str | None:
         memo = change.memo
-        if memo.child and memo.child_is_unsettled and not self._wait_to_settle(change):
+        if (
+            memo.child
+            and memo.child_is_unsettled
+            and not self._wait_to_settle(change, self._child(change))
+        ):
             memo.child = None
         if not (child_id := memo.child):
             return self.begin(change)
@@ -63,9 +67,9 @@ class RunWorkflow(Starter):
         if (child := self._child(change)) and child.run.status not in ENDED:
             transitions.resume(child)
 
-    def _wait_to_settle(self, change: Change) -> bool:
+    def _wait_to_settle(self, change: Change, child: Change | None) -> bool:
         """Whether the child is locked by another, or has work left. If so, the parent is told."""
-        run, memo, child = change.run, change.memo, self._child(change)
+        run, memo = change.run, change.memo
         if child:
             memo.child_is_unsettled = not aftermath.is_settled(child)
             change.wait_for([child.run.id] * memo.child_is_unsettled, owns=True)
@@ -94,7 +98,8 @@ class RunWorkflow(Starter):
         undoing = change.run.status in FINAL or change.definition.compensate_on_failure
         if child and child.run.status not in (FINAL if undoing else ENDED):
             transitions.cancel(child)
-        self._wait_to_settle(change)
+        # On the same view of the child: a second try at its lock could find that it has moved on.
+        self._wait_to_settle(change, child)
         return None
 
     def leave(self, change: Change) -> None:
