@@ -1,5 +1,6 @@
 """Read from the environment, or from a `.env` file. The defaults suit a developer's machine."""
 
+from datetime import timedelta
 from pathlib import Path
 
 import django
@@ -22,7 +23,10 @@ if DATABASES["default"]["ENGINE"].endswith("sqlite3"):
         "init_command": "PRAGMA journal_mode=WAL",
     }
 
-QUEUETY = {"DEADLINE_CHECK_INTERVAL": env.float("DEADLINE_CHECK_INTERVAL", default=60)}
+QUEUETY = {
+    "DEADLINE_CHECK_INTERVAL": env.float("DEADLINE_CHECK_INTERVAL", default=60),
+    "RETENTION": {"completed": timedelta(days=env.float("RETENTION_DAYS", default=365))},
+}
 
 IMPORT_ALERTS_TO = env.list("IMPORT_ALERTS_TO", default=["imports@example.com"])
 ORDER_APPROVERS = env.list("ORDER_APPROVERS", default=["approvals@example.com"])

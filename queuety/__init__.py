@@ -1,22 +1,26 @@
 """Durable workflows with deadlines, for Django. It can be imported before Django is set up."""
 
-from queuety.exceptions import (
-    Fail,
-    InvalidContext,
-    InvalidDefinition,
-    InvalidState,
-    InvalidTransition,
-    InvalidValue,
-    QueuetyError,
-    WorkflowNotFound,
+from queuety.control.jobs import (
+    acancel_job,
+    apause_queue,
+    aresume_queue,
+    aretry_job,
+    aretry_jobs,
+    cancel_job,
+    pause_queue,
+    resume_queue,
+    retry_job,
+    retry_jobs,
 )
-from queuety.jobs.context import Current, current
-from queuety.jobs.handlers import step
-from queuety.jobs.outcomes import RetryLater
-from queuety.statuses import WorkflowStatus
-from queuety.worker.once import acheck_deadlines, check_deadlines
-from queuety.workflows.builder import WorkflowBuilder, workflow
-from queuety.workflows.control import (
+from queuety.control.schedules import (
+    apause_schedule,
+    aresume_schedule,
+    arun_schedule,
+    pause_schedule,
+    resume_schedule,
+    run_schedule,
+)
+from queuety.control.workflows import (
     aapprove,
     acancel_workflow,
     aextend_deadline,
@@ -38,12 +42,36 @@ from queuety.workflows.control import (
     signal,
     submit_input,
 )
+from queuety.exceptions import (
+    Fail,
+    InvalidContext,
+    InvalidDefinition,
+    InvalidState,
+    InvalidTransition,
+    InvalidValue,
+    JobNotFound,
+    QueuetyError,
+    WorkflowNotFound,
+)
+from queuety.jobs.context import Current, current
+from queuety.jobs.function import JobCall, JobFunction, job
+from queuety.jobs.handlers import step
+from queuety.jobs.limits import Concurrency, Rate
+from queuety.jobs.middleware import Run
+from queuety.jobs.outcomes import RetryLater
+from queuety.jobs.status import JobSnapshot, ajob_status, job_status
+from queuety.schedules.declared import schedule
+from queuety.statuses import JobStatus, WorkflowStatus
+from queuety.worker.once import acheck_deadlines, check_deadlines
+from queuety.workflows.builder import WorkflowBuilder, workflow
+from queuety.workflows.groups import JobGroup, batch, chain
 from queuety.workflows.registry import adispatch, dispatch
 from queuety.workflows.status import WorkflowSnapshot, aworkflow_status, workflow_status
 from queuety.workflows.steps.base import END
 
 __all__ = [
     "END",
+    "Concurrency",
     "Current",
     "Fail",
     "InvalidContext",
@@ -51,36 +79,66 @@ __all__ = [
     "InvalidState",
     "InvalidTransition",
     "InvalidValue",
+    "JobCall",
+    "JobFunction",
+    "JobGroup",
+    "JobNotFound",
+    "JobSnapshot",
+    "JobStatus",
     "QueuetyError",
+    "Rate",
     "RetryLater",
+    "Run",
     "WorkflowBuilder",
     "WorkflowNotFound",
     "WorkflowSnapshot",
     "WorkflowStatus",
     "aapprove",
+    "acancel_job",
     "acancel_workflow",
     "acheck_deadlines",
     "adispatch",
     "aextend_deadline",
+    "ajob_status",
+    "apause_queue",
+    "apause_schedule",
     "apause_workflow",
     "approve",
     "areject",
+    "aresume_queue",
+    "aresume_schedule",
     "aresume_workflow",
     "aretry_compensation",
+    "aretry_job",
+    "aretry_jobs",
     "aretry_workflow",
+    "arun_schedule",
     "asignal",
     "asubmit_input",
     "aworkflow_status",
+    "batch",
+    "cancel_job",
     "cancel_workflow",
+    "chain",
     "check_deadlines",
     "current",
     "dispatch",
     "extend_deadline",
+    "job",
+    "job_status",
+    "pause_queue",
+    "pause_schedule",
     "pause_workflow",
     "reject",
+    "resume_queue",
+    "resume_schedule",
     "resume_workflow",
     "retry_compensation",
+    "retry_job",
+    "retry_jobs",
     "retry_workflow",
+    "run_schedule",
+    "schedule",
     "signal",
     "step",
     "submit_input",

@@ -2,7 +2,7 @@ from django.apps import AppConfig
 from django.core import checks
 from django.utils.module_loading import autodiscover_modules
 
-from queuety.checks import check_database, check_settings
+from queuety.checks import check_database, check_schedules, check_settings
 
 
 class QueuetyConfig(AppConfig):
@@ -12,4 +12,5 @@ class QueuetyConfig(AppConfig):
     def ready(self) -> None:
         checks.register(check_settings)
         checks.register(check_database)
-        autodiscover_modules("workflows", "jobs")  # So that `.register()` runs in every process.
+        checks.register(check_schedules)
+        autodiscover_modules("workflows", "jobs", "schedules")  # For what they declare.

@@ -8,10 +8,28 @@ from django.db import DEFAULT_DB_ALIAS
 from queuety import conf
 from queuety.db import database
 from queuety.exceptions import InvalidContext
+from queuety.jobs import middleware
+from queuety.jobs.outcomes import describe
+from queuety.schedules import declared
 
 
 def check_settings(**kwargs: Any) -> list[CheckMessage]:
-    return [Error(problem, id="queuety.E001") for problem in conf.problems()]
+    problems = list(conf.problems()) or _middleware_problems()
+    return [Error(problem, id="queuety.E001") for problem in problems]
+
+
+def _middleware_problems() -> list[str]:
+    try:
+        middleware.stack_of(tuple(conf.settings().middleware))
+    except Exception as error:
+        return [f"QUEUETY['MIDDLEWARE'] cannot be loaded. {describe(error)}"]
+    return []
+
+
+def check_schedules(**kwargs: Any) -> list[CheckMessage]:
+    if any(conf.problems()):
+        return []
+    return [Error(problem, id="queuety.E003") for problem in declared.problems()]
 
 
 def check_database(**kwargs: Any) -> list[CheckMessage]:

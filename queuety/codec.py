@@ -76,6 +76,11 @@ def only_public(state: str) -> str:
     return only(state, lambda key: not key.startswith("_"))
 
 
+def pick(state: str, key: str) -> str:
+    """One value of a state, still encoded."""
+    return _dump(_load(state)[0][_pack_key(key)])
+
+
 def under(key: str, value: str) -> str:
     """A state with one key, whose value is encoded already."""
     return f"{{{_dump(_pack_key(key))}:{value}}}"

@@ -1,7 +1,8 @@
 """The QUEUETY setting."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from difflib import get_close_matches
 from functools import cache
 
@@ -11,6 +12,8 @@ from django.dispatch import receiver
 
 from queuety.exceptions import InvalidValue
 from queuety.text import brief
+
+PRUNABLE = ("completed", "failed", "cancelled", "buried")
 
 _DAY = 86_400
 _RANGES: dict[str, tuple[str, float, float]] = {
@@ -26,6 +29,8 @@ class Settings:
     worker_timeout: float = 60
     max_state_bytes: int = 16 * 2**20
     renamed: Mapping[str, str] = field(default_factory=dict)
+    middleware: Sequence[str] = ()
+    retention: Mapping[str, timedelta] = field(default_factory=dict)
 
 
 @cache
@@ -56,9 +61,29 @@ def _unmet_expectation(key: str, value: object) -> str | None:
         if isinstance(value, int | float) and value is not True and least <= value <= most:
             return None
         return f"a number of {unit} from {least:,} to {most:,}"
-    if isinstance(value, Mapping) and all(isinstance(p, str) for p in (*value, *value.values())):
-        return None
-    return "a dict from old dotted paths to new ones"
+    is_met, expected = _SHAPES[key]
+    return None if is_met(value) else expected
+
+
+def _are_strings(values: object) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(each, str) for each in values)
+
+
+def _is_retention(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        status in PRUNABLE and isinstance(age, timedelta) and 0 <= age.days < 36_525
+        for status, age in value.items()
+    )
+
+
+_SHAPES: dict[str, tuple[Callable[[object], bool], str]] = {
+    "RENAMED": (
+        lambda value: isinstance(value, Mapping) and _are_strings([*value, *value.values()]),
+        "a dict from old dotted paths to new ones",
+    ),
+    "MIDDLEWARE": (_are_strings, "a list of dotted paths"),
+    "RETENTION": (_is_retention, f"a dict from statuses ({', '.join(PRUNABLE)}) to timedeltas"),
+}
 
 
 @receiver(setting_changed)

@@ -1,6 +1,6 @@
-"""Durations as users give them."""
+"""Durations and moments as users give them."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -10,6 +10,9 @@ from queuety.text import brief
 Seconds = float | timedelta
 
 LONGEST = timedelta(days=36_525)
+# Every database and time zone can express these.
+EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
+LATEST = datetime(9000, 1, 1, tzinfo=UTC)
 
 
 def duration(
@@ -44,3 +47,14 @@ def _times(count: Any, unit: timedelta, label: str) -> timedelta:
     if not -LONGEST / unit <= count <= LONGEST / unit:
         raise InvalidValue(f"{label} must not exceed 100 years.")
     return unit * float(count)
+
+
+def valid_moment(moment: object, label: str) -> datetime:
+    """The same instant in UTC."""
+    if not isinstance(moment, datetime):
+        raise InvalidValue(f"{label} must be an aware datetime, not {brief(moment)}.")
+    if moment.utcoffset() is None:
+        raise InvalidValue(f"{label} needs a time zone, and {moment} has none. Make it aware.")
+    if not EARLIEST <= moment <= LATEST:
+        raise InvalidValue(f"{label} must be between 1970 and the year 9000, not {moment}.")
+    return moment.astimezone(UTC)

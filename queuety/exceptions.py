@@ -21,8 +21,12 @@ class WorkflowNotFound(QueuetyError, LookupError):
     """No workflow has this id."""
 
 
+class JobNotFound(QueuetyError, LookupError):
+    """No job has this id."""
+
+
 class InvalidTransition(QueuetyError):
-    """The workflow's status does not allow this call."""
+    """The status of the workflow or job does not allow this call."""
 
 
 class InvalidContext(QueuetyError, RuntimeError):
@@ -34,4 +38,4 @@ class HandlerNotFound(QueuetyError):
 
 
 class Fail(QueuetyError):
-    """Raise this in a step to fail the workflow without using its remaining attempts."""
+    """Raise this in a handler to fail without using its remaining attempts."""

@@ -35,17 +35,20 @@ class JobStatus(StrEnum):
 
 
 class Role(StrEnum):
-    """What a job does for its workflow."""
+    """What a job does for its workflow. A plain `JOB` has none."""
 
+    JOB = auto()
     STEP = auto()
     COMPENSATION = auto()
     ON_DEADLINE = auto()
     ON_OVERDUE = auto()
     ON_FAILURE = auto()
     ON_CANCEL = auto()
+    ALWAYS = auto()
 
 
-HOOKS = frozenset(Role) - {Role.STEP, Role.COMPENSATION}
+#: Hooks are on no user's queue, so every worker serves them.
+HOOK_QUEUE = ""
 
 
 class Lane(StrEnum):
@@ -73,3 +76,6 @@ class Event(StrEnum):
     HOOK_FAILED = auto()
     COMPENSATION_FAILED = auto()
     COMPENSATION_RETRIED = auto()
+    JOB_BURIED = auto()
+    JOB_RETRIED = auto()
+    JOB_CANCELLED = auto()

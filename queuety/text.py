@@ -1,9 +1,9 @@
 """Users' text, made safe for any database column and any terminal."""
 
+import json
 import re
 import reprlib
-
-from queuety.exceptions import InvalidValue
+from hashlib import sha256
 
 NAME_LENGTH = 150
 
@@ -25,11 +25,6 @@ def brief(value: object) -> str:
     return reprlib.repr(value)
 
 
-def valid_name(name: object, label: str) -> str:
-    if not isinstance(name, str) or not name.strip():
-        raise InvalidValue(f"{label} must be a string that is not empty, not {brief(name)}.")
-    if len(name) > NAME_LENGTH:
-        raise InvalidValue(f"{label} must have at most {NAME_LENGTH} characters: {brief(name)}.")
-    if _UNPRINTABLE.search(name) or "\n" in name or "\t" in name:
-        raise InvalidValue(f"{label} must not contain control characters: {brief(name)}.")
-    return str.__str__(name)
+def digest_of(*parts: object) -> str:
+    """Stands for texts of any length and content in an index, which compares them exactly."""
+    return sha256(json.dumps(parts, ensure_ascii=False).encode(errors="surrogatepass")).hexdigest()

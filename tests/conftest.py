@@ -1,12 +1,15 @@
 import logging
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from unittest import mock
 
 import pytest
 from django.db import connection
 from freezegun import freeze_time
 from hypothesis import HealthCheck, settings
 
+from queuety.schedules import declared
+from queuety.testing import Simulator
 from tests.support import handlers, servers, trail
 from tests.support.processes import Workers
 
@@ -42,6 +45,19 @@ def _trail_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _queuety_logger(monkeypatch):
     monkeypatch.setattr(logging.getLogger("queuety"), "handlers", [])
+
+
+@pytest.fixture(autouse=True)
+def _own_schedules(request):
+    keep = request.node.get_closest_marker("declared_schedules")
+    with mock.patch.dict(declared.schedules, clear=not keep):
+        yield
+
+
+@pytest.fixture
+def sim(db):
+    with Simulator(START) as simulator:
+        yield simulator
 
 
 @pytest.fixture

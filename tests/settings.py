@@ -3,6 +3,9 @@
 import json
 import os
 import tempfile
+from datetime import timedelta
+
+import django
 
 from example_project.settings import *  # noqa: F403
 from example_project.settings import DATABASES, INSTALLED_APPS
@@ -11,6 +14,8 @@ INSTALLED_APPS = [*INSTALLED_APPS, "tests.support"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 DEBUG = False
 QUEUETY = {}
+if django.VERSION >= (6, 0):
+    TASKS = {"default": {"BACKEND": "queuety.backend.QueuetyBackend", "QUEUES": []}}
 
 # Named after the process, so that test runs at the same time do not meet.
 _name = f"queuety_test_{os.getpid()}"
@@ -19,3 +24,5 @@ if DATABASES["default"]["ENGINE"].endswith("sqlite3"):
 DATABASES["default"]["TEST"] = {"NAME": _name}
 
 globals().update(json.loads(os.environ.get("QUEUETY_TEST_SETTINGS", "{}")))
+if os.environ.get("QUEUETY_TEST_PRUNE_AT_ONCE"):
+    QUEUETY["RETENTION"] = {"completed": timedelta(0)}

@@ -1,10 +1,13 @@
 """Each page's Python examples run, in order, as one module. So do the tests that they define."""
 
+import inspect
 import re
 import sys
 from types import ModuleType
+from unittest import defaultTestLoader
 
 import pytest
+from django.test import TestCase
 
 from queuety.workflows import registry
 from tests.support.processes import ROOT
@@ -18,15 +21,20 @@ def examples(page):
 
 @pytest.mark.django_db
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, monkeypatch):
+def test_the_examples_run(page, monkeypatch, request):
     monkeypatch.setattr(registry, "_registered", {})
+    if page.name == "django-tasks.md":
+        pytest.importorskip("django.tasks")
     module = ModuleType("documented")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for example in examples(page):
         exec(compile(example, page, "exec"), vars(module))
-    for name, test in vars(module).items():
+    for name, test in list(vars(module).items()):
         if name.startswith("test_"):
-            test()
+            test(*map(request.getfixturevalue, inspect.signature(test).parameters))
+        elif isinstance(test, type) and issubclass(test, TestCase) and test is not TestCase:
+            for case in defaultTestLoader.loadTestsFromTestCase(test):
+                case.debug()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

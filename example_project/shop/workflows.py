@@ -9,6 +9,7 @@ from django.core.mail import send_mail
 from django.db.models import F, Sum
 
 import queuety
+from example_project.shop.jobs import send_receipt
 from example_project.shop.models import Order, OrderLine, Parcel, Payment, Stock
 
 State = dict[str, Any]
@@ -96,6 +97,7 @@ def recall_parcels(state: State) -> None:
 
 def confirm(state: State) -> None:
     _close(state, Order.Status.SHIPPED, f"Tracking: {', '.join(state['tracking'])}")
+    send_receipt.using(unique_key=state["order"]).dispatch(state["order"])
 
 
 def apologise(state: State) -> None:

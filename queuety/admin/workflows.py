@@ -13,14 +13,14 @@ from django.urls import URLPattern, path
 from django.utils.html import format_html
 from django.views.decorators.http import require_POST
 
+from queuety.control.workflows import retry_compensation, retry_workflow
 from queuety.db import database
 from queuety.exceptions import QueuetyError
+from queuety.ids import as_id
 from queuety.models import Workflow
 from queuety.reports.health import health_warnings
 from queuety.reports.workflow import WorkflowReport, readable_definition
 from queuety.statuses import WorkflowStatus
-from queuety.workflows.control import retry_compensation, retry_workflow
-from queuety.workflows.ids import as_workflow_id
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Workflow]
@@ -170,7 +170,7 @@ class WorkflowAdmin(ModelAdmin):
             self.message_user(request, text, messages.WARNING)
 
     def _get(self, request: HttpRequest, object_id: object) -> Workflow:
-        found = self.get_queryset(request).defer(None).filter(pk=as_workflow_id(object_id) or 0)
+        found = self.get_queryset(request).defer(None).filter(pk=as_id(object_id) or 0)
         if workflow := found.first():
             return workflow
         raise Http404("There is no such workflow.")

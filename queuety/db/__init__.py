@@ -1,7 +1,8 @@
 """Set-based statements on queuety's tables. The only package that knows the vendor.
 
-Locks are taken in one order: workflows by id, then their jobs. Whoever locks a job without its
-workflow (a claim, or a retry falling due) skips locked rows and then waits for nothing.
+Locks are taken in one order: workflows by id, unique keys, jobs, then slots. Whoever locks a
+workflow's job without the workflow (a claim, a retry falling due, an admission) skips locked rows.
+Only admission locks limits, by id, and it waits for no other kind of row.
 """
 
 from django.db import connections, router

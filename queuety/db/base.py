@@ -3,7 +3,7 @@
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -133,6 +133,9 @@ class Database(ABC):
             return []
         return self.select(table, PRIMARY, f"id {self.among(ordered)} ORDER BY id", (), lock)
 
+    def newest_id(self, table: Table[R]) -> int:
+        return int(self.fetch(f"SELECT MAX(id) FROM {table.name}")[0][0] or 0)
+
     def insert(self, table: Table[R], records: Sequence[R], **constants: Any) -> None:
         """Give the records their ids. `constants` fill the columns that the records lack."""
         if not records:
@@ -163,8 +166,34 @@ class Database(ABC):
             self._update(table.name, [c.part(start, stop) for c in columns], new[0][start:stop])
 
     def delete(self, table: Table[R], records: Sequence[R]) -> None:
-        if records:
-            self.execute(f"DELETE FROM {table.name} WHERE id {self.among(r.id for r in records)}")
+        self.delete_ids(table.name, [record.id for record in records])
+
+    def delete_ids(self, table: str, ids: Collection[int]) -> None:
+        if ids:
+            self.execute(f"DELETE {self.deleting_from(table)} WHERE id {self.among(ids)}")
+
+    def deleting_from(self, table: str) -> str:
+        return f"FROM {table}"
+
+    def upsert(
+        self, table: str, columns: Sequence[str], rows: Iterable[Row], changes: str = ""
+    ) -> None:
+        """Insert or lock rows whose first column is their primary key, in the order of that key.
+
+        `changes` are the assignments for rows that exist, where `excluded.x` is the new value.
+        """
+        key, ordered = columns[0], sorted(rows)
+        for start in range(0, len(ordered), self.ROWS_PER_STATEMENT):
+            some = ordered[start : start + self.ROWS_PER_STATEMENT]
+            self.execute(
+                f"INSERT INTO {table} ({', '.join(columns)}) "
+                f"VALUES {', '.join([placeholders(columns)] * len(some))} "
+                f"{self._on_conflict(key, changes or f'{key} = excluded.{key}')}",
+                [value for row in some for value in row],
+            )
+
+    def _on_conflict(self, key: str, changes: str) -> str:
+        return f"ON CONFLICT ({key}) DO UPDATE SET {changes}"
 
     def _column(self, table: Table[R], name: str, values: Sequence[Any]) -> Column:
         kind = table.kinds[name]
@@ -290,8 +319,8 @@ class Database(ABC):
         return
 
     @contextmanager
-    def inserting_key(self, digest: str) -> Iterator[None]:
-        """Surrounds the insertion of a unique key that others may be inserting too."""
+    def inserting_keys(self, digests: Sequence[str]) -> Iterator[None]:
+        """Surrounds the insertion of unique keys that others may be inserting too."""
         yield
 
     def notify(self) -> None:
@@ -305,6 +334,10 @@ class Database(ABC):
     def read_notices(self) -> None:
         """Discard what made the descriptor from `listen` readable."""
         return
+
+
+def placeholders(values: Sized) -> str:
+    return f"({', '.join(['%s'] * len(values))})"
 
 
 @cache

@@ -8,17 +8,16 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from queuety.db.base import Database, Lock
+from queuety.db.base import Database, Lock, placeholders
+from queuety.db.queues import paused, paused_sql
 from queuety.db.records import JobRecord
-from queuety.db.tables import JOBS, RUNS, WAITS
-from queuety.statuses import JobStatus, Lane, Role, WorkflowStatus
+from queuety.db.tables import JOBS, RUNS, SLOTS, WAITS
+from queuety.statuses import HOOK_QUEUE, JobStatus, Lane, Role, WorkflowStatus
 
 READY = "queuety_job_ready"
 CLAIMED = "queuety_job_worker"
 OF_WORKFLOW = "queuety_job_workflow"
 
-#: Hooks are on no user's queue, so every worker serves them.
-HOOK_QUEUE = ""
 HOOKS_OWED = {
     READY: f"ready = TRUE AND lane IN ('{Lane.HOOKS}', '{Lane.ALONE}') "
     f"AND queue = '{HOOK_QUEUE}' ORDER BY lane",
@@ -36,16 +35,18 @@ class Survey:
     heads: dict[str, int]  # The highest priority that is ready on each queue that has any.
     next_retry: datetime | None
     next_timer: datetime | None
+    next_admission: datetime | None
     waits_due: bool
+    paused: frozenset[str]  # Queues, which `heads` leaves out.
 
 
 @dataclass(frozen=True, slots=True)
 class Standing:
     """How a claimed job and its workflow stand now."""
 
-    token: int | None
-    workflow_status: WorkflowStatus
-    visit: int
+    token: int | None  # None unless it is processing.
+    workflow_status: WorkflowStatus | None
+    visit: int | None
     deadline_at: datetime | None
 
 
@@ -59,14 +60,15 @@ def survey(db: Database, lane: Lane, queues: Queues) -> Survey:
         probes = [f"({_head_of_queue(db, lane)} LIMIT 1)"] * len(queues)
     timers = [
         db.INSTANT_AS_TEXT.format(
-            f"(SELECT wake_at FROM {table} WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT 1)"
+            f"(SELECT {column} FROM {table} WHERE {column} IS NOT NULL ORDER BY {column} LIMIT 1)"
         )
-        for table in (JOBS.name, RUNS.name)
+        for table, column in _timers()
     ]
-    waits = f"({_due_wait()} LIMIT 1)"
-    [(retry, timer, wait, *found)] = db.fetch(
-        f"SELECT {', '.join([*timers, waits, *probes])}", queues or ()
+    flags = [f"({probe} LIMIT 1)" for probe in (_due_wait(), paused_sql())]
+    [(retry, timer, admission, wait, any_paused, *found)] = db.fetch(
+        f"SELECT {', '.join([*timers, *flags, *probes])}", queues or ()
     )
+    on_hold = paused(db) if any_paused else frozenset()
     heads = {}
     if queues is not None:
         heads = {queue: head for queue, head in zip(queues, found, strict=True) if head is not None}
@@ -77,10 +79,12 @@ def survey(db: Database, lane: Lane, queues: Queues) -> Survey:
             rows = db.fetch(f"SELECT queue, priority {ready} AND queue > %s {first}", [queue])
             queue, head = rows[0] if rows else (None, None)
     return Survey(
-        heads,
+        {queue: head for queue, head in heads.items() if queue not in on_hold},
         next_retry=retry and datetime.fromisoformat(retry),
         next_timer=timer and datetime.fromisoformat(timer),
+        next_admission=admission and datetime.fromisoformat(admission),
         waits_due=wait is not None,
+        paused=on_hold,
     )
 
 
@@ -141,16 +145,18 @@ def standings(db: Database, job_ids: Collection[int]) -> dict[int, Standing]:
     rows = db.fetch_many(
         [
             "job.id",
-            "job.token",
+            f"CASE WHEN job.status = '{JobStatus.PROCESSING}' THEN job.token END",
             "run.status",
             "run.visit",
             db.INSTANT_AS_TEXT.format("run.deadline_at"),
         ],
-        f"{JOBS.name} job JOIN {RUNS.name} run ON run.id = job.workflow_id "
+        f"{JOBS.name} job LEFT JOIN {RUNS.name} run ON run.id = job.workflow_id "
         f"WHERE job.id {db.among(job_ids)}",
     )
     return {
-        job_id: Standing(token, WorkflowStatus(status), visit, at and datetime.fromisoformat(at))
+        job_id: Standing(
+            token, status and WorkflowStatus(status), visit, at and datetime.fromisoformat(at)
+        )
         for job_id, token, status, visit, at in rows
     }
 
@@ -158,25 +164,41 @@ def standings(db: Database, job_ids: Collection[int]) -> dict[int, Standing]:
 def anything_left(db: Database, queues: Queues, now: datetime) -> bool:
     """Whether anything for these queues is due or claimed, judged in one snapshot."""
     names = [] if queues is None else [*queues, HOOK_QUEUE]
-    served = f" AND queue IN ({', '.join(['%s'] * len(names))})" if names else ""
+    served = f" AND queue IN {placeholders(names)}" if names else ""
+    on_hold = paused(db)
+    # With every queue served, the first of all and the one after each that is paused will tell.
+    starts = [(">=", HOOK_QUEUE), *((">", name) for name in on_hold)]
     if names:
-        heads = [_head_of_queue(db, lane) for lane in Lane for _ in names]
-    else:
-        heads = [f"SELECT 1 {_ready(db, lane)} ORDER BY queue" for lane in Lane]
+        starts = [("=", name) for name in names]
+    heads = [
+        f"SELECT queue {_ready(db, lane)} AND queue {operator} %s "
+        f"ORDER BY {'priority DESC' if names else 'queue'}"
+        for lane in Lane
+        for operator, _ in starts
+    ]
     probes = [
         *heads,
         f"SELECT 1 FROM {JOBS.name} {db.index_hint(CLAIMED)} "
         f"WHERE worker_id IS NOT NULL{served} ORDER BY worker_id",
-        f"SELECT 1 FROM {JOBS.name} WHERE wake_at <= %s{served} ORDER BY wake_at",
-        f"SELECT 1 FROM {RUNS.name} WHERE wake_at <= %s ORDER BY wake_at",
+        *(f"SELECT 1 FROM {table} WHERE {at} <= %s ORDER BY {at}" for table, at in _timers()),
         _due_wait(),
     ]
-    moment = db.instant(now)
     [found] = db.fetch(
         "SELECT " + ", ".join(f"({probe} LIMIT 1)" for probe in probes),
-        [*names * len(Lane), *names, moment, *names, moment],
+        [*[name for _, name in starts] * len(Lane), *names, *[db.instant(now)] * len(_timers())],
     )
-    return any(value is not None for value in found)
+    return any(value is not None and value not in on_hold for value in found)
+
+
+def read_arguments(db: Database, job: JobRecord) -> str:
+    """Fill in large arguments, in such a way that they are not written back."""
+    [(job.arguments,)] = db.fetch(f"SELECT arguments FROM {JOBS.name} WHERE id = {job.id:d}")
+    JOBS.note_stored(job, "arguments")
+    return job.arguments or ""
+
+
+def _timers() -> list[tuple[str, str]]:
+    return [(JOBS.name, "wake_at"), (RUNS.name, "wake_at"), (SLOTS.name, "free_at")]
 
 
 def _ready(db: Database, lane: Lane) -> str:

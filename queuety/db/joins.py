@@ -23,8 +23,7 @@ def page_with(db: Database, workflow_id: int, item: int) -> PageRecord:
 
 def delete_pages(db: Database, workflow_id: int) -> None:
     source = f"{PAGES.name} {db.index_hint(_PAGES)} WHERE workflow_id = {workflow_id:d}"
-    if ids := db.fetch_by_id("id", f"{source} {db.locking(Lock.LATEST)}"):
-        db.execute(f"DELETE FROM {PAGES.name} WHERE id {db.among(ids)}")
+    db.delete_ids(PAGES.name, db.fetch_by_id("id", f"{source} {db.locking(Lock.LATEST)}"))
 
 
 def results(db: Database, workflow_id: int, visit: int) -> dict[int, BranchResult]:

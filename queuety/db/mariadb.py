@@ -1,6 +1,7 @@
 """MariaDB. A statement must fit in one packet, and locks may reach beyond their rows."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -9,7 +10,7 @@ from typing import Any
 from django.db import Error
 
 from queuety.conf import settings
-from queuety.db.base import Column, Database, Lock
+from queuety.db.base import PRIMARY, Column, Database, Lock, placeholders
 from queuety.db.tables import Kind
 from queuety.exceptions import InvalidState
 
@@ -35,6 +36,9 @@ class MariaDB(Database):
         # On a small table it would rather scan, and so wait for rows that are not its business.
         return f"FORCE INDEX ({index})"
 
+    def deleting_from(self, table: str) -> str:
+        return f"{table} FROM {table} {self.index_hint(PRIMARY)}"  # Only this form takes a hint.
+
     @property
     def _reads_committed(self) -> bool:
         level = self.connection.settings_dict["OPTIONS"].get("isolation_level", "read committed")
@@ -42,7 +46,7 @@ class MariaDB(Database):
 
     def _insert(self, table: str, columns: list[Column], count: int) -> Iterable[int]:
         values = [list(c.values) * count if c.is_constant else c.values for c in columns]
-        row = f"({','.join(['%s'] * len(columns))})"
+        row = placeholders(columns)
         rows = self.fetch(
             f"INSERT INTO {table} ({', '.join(column.name for column in columns)}) "
             f"VALUES {','.join([row] * count)} RETURNING id",
@@ -95,15 +99,21 @@ class MariaDB(Database):
         if outermost and not self._reads_committed:
             self.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
 
+    def _on_conflict(self, key: str, changes: str) -> str:
+        return "ON DUPLICATE KEY UPDATE " + re.sub(r"excluded\.(\w+)", r"VALUES(\1)", changes)
+
     @contextmanager
-    def inserting_key(self, digest: str) -> Iterator[None]:
+    def inserting_keys(self, digests: Sequence[str]) -> Iterator[None]:
         # Two transactions that wait for the same uncommitted key deadlock if it is rolled back,
         # so they queue here instead. If the wait runs out, the key's uniqueness still holds.
-        self.fetch("SELECT GET_LOCK(%s, @@innodb_lock_wait_timeout)", [digest])
+        def call_for_each(function: str) -> None:
+            self.execute(f"DO {', '.join([function] * len(digests))}", sorted(digests))
+
         try:
+            call_for_each("GET_LOCK(%s, @@innodb_lock_wait_timeout)")
             yield
         finally:
-            self.fetch("SELECT RELEASE_LOCK(%s)", [digest])
+            call_for_each("RELEASE_LOCK(%s)")
 
     def has_raw_transaction(self) -> bool:
         return bool(self.fetch("SELECT @@in_transaction")[0][0])

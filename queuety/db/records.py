@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from queuety.statuses import Event, JobStatus, Lane, Role, StepStatus, WorkflowStatus
+from queuety.statuses import HOOK_QUEUE, Event, JobStatus, Lane, Role, StepStatus, WorkflowStatus
 
 Row = tuple[Any, ...]
 
@@ -29,6 +29,7 @@ class Run:
     deadline_at: datetime | None = None
     expires_while_waiting: bool = False
     overdue_at: datetime | None = None
+    context: str | None = None
     status: WorkflowStatus = WorkflowStatus.RUNNING
     step_index: int = 0
     visit: int = 0
@@ -45,8 +46,10 @@ class Run:
 
 @dataclass(slots=True)
 class JobRecord:
+    """A job's row. Large arguments are empty here until the job is claimed."""
+
     id: int
-    workflow_id: int
+    workflow_id: int | None
     visit: int
     step_name: str
     role: Role
@@ -59,6 +62,10 @@ class JobRecord:
     run_at: datetime
     item: int | None = None
     arguments: str | None = None
+    context: str | None = None
+    limits: str | None = None
+    unique_digest: str | None = None
+    attempt_log: str | None = None
     result: str | None = None
     payload: str | None = None
     status: JobStatus = JobStatus.PENDING
@@ -66,6 +73,7 @@ class JobRecord:
     crashes: int = 0
     ready: bool | None = True
     wake_at: datetime | None = None
+    gate: int | None = None
     worker_id: int | None = None
     token: int | None = None
     started_at: datetime | None = None
@@ -76,7 +84,37 @@ class JobRecord:
     @property
     def is_item(self) -> bool:
         """Whether it is one item of a `for_each`, and so takes its state from the join."""
-        return self.arguments is not None and self.item != ASIDE
+        return self.arguments is not None and self.item not in (None, ASIDE)
+
+    @property
+    def is_hook(self) -> bool:
+        return self.queue == HOOK_QUEUE
+
+    @property
+    def label(self) -> str:
+        """What the logs call it."""
+        if self.role is Role.JOB:
+            return f"Job #{self.id} ({self.handler})"
+        what = self.step_name if self.role is Role.STEP else self.role
+        return f"Workflow #{self.workflow_id}: {what}"
+
+
+@dataclass(slots=True)
+class SlotRecord:
+    id: int
+    gate: int
+    capacity: int
+    job_id: int | None
+    free_at: datetime | None = None
+    worker_id: int | None = None
+    stored: Row = ()
+
+
+@dataclass(slots=True)
+class LimitRecord:
+    id: int
+    used: int
+    stored: Row = ()
 
 
 @dataclass(slots=True)
@@ -97,13 +135,15 @@ class StepRecord:
 @dataclass(slots=True)
 class EventRecord:
     id: int
-    workflow_id: int
+    workflow_id: int | None
     event: Event
     step_name: str
     job_id: int | None
     created_at: datetime
-    message: str
-    traceback: str
+    message: str = ""
+    traceback: str = ""
+    error_type: str | None = None
+    encoded_state: str | None = None
     stored: Row = ()
 
 

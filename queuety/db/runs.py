@@ -56,18 +56,10 @@ def past_a_deadline(db: Database, now: datetime) -> Overdue:
 
 
 def past_a_deadline_sql(db: Database, now: datetime) -> tuple[str, list[str]]:
-    expirable = [(WorkflowStatus.RUNNING, False), *((s, True) for s in sorted(ACTIVE))]
-    hard = f"SELECT id, state_size FROM {RUNS.name} {db.index_hint('queuety_workflow_deadline')}"
-    soft = f"SELECT id, state_size FROM {RUNS.name} {db.index_hint('queuety_workflow_overdue')}"
     parts = [
-        f"{hard} WHERE status = '{status}' AND expires_while_waiting = {flag} "
-        f"AND deadline_at <= %s ORDER BY deadline_at LIMIT {MOST_DUE}"
-        for status, flag in expirable
+        f"SELECT id, state_size FROM {source} AND {at} <= %s ORDER BY {at} LIMIT {MOST_DUE}"
+        for source, at in _deadline_ranges(db)
     ]
-    parts.append(
-        f"{soft} WHERE overdue_at <= %s AND status IN {tuple(map(str, sorted(ACTIVE)))} "
-        f"ORDER BY overdue_at LIMIT {MOST_DUE}"
-    )
     params = [db.instant(now)] * len(parts)
     parts += [
         f"SELECT 0 AS id, 0 AS size FROM {JOBS.name} {db.index_hint(index)} WHERE {where} LIMIT 1"
@@ -75,6 +67,35 @@ def past_a_deadline_sql(db: Database, now: datetime) -> tuple[str, list[str]]:
     ]
     union = " UNION ALL ".join(f"SELECT * FROM ({part}) AS p{n}" for n, part in enumerate(parts))
     return union, params
+
+
+def next_deadline(db: Database) -> datetime | None:
+    """The earliest, hard or soft, that a check would act on."""
+    probes = [
+        db.INSTANT_AS_TEXT.format(
+            f"(SELECT {at} FROM {source} AND {at} IS NOT NULL ORDER BY {at} LIMIT 1)"
+        )
+        for source, at in _deadline_ranges(db)
+    ]
+    [found] = db.fetch(f"SELECT {', '.join(probes)}")
+    return min(map(datetime.fromisoformat, filter(None, found)), default=None)
+
+
+def _deadline_ranges(db: Database) -> list[tuple[str, str]]:
+    """Each range of an index that holds deadlines which count, with its column."""
+    expirable = [(WorkflowStatus.RUNNING, False), *((s, True) for s in sorted(ACTIVE))]
+    hard = f"{RUNS.name} {db.index_hint('queuety_workflow_deadline')}"
+    soft = f"{RUNS.name} {db.index_hint('queuety_workflow_overdue')}"
+    ranges = [
+        (f"{hard} WHERE status = '{status}' AND expires_while_waiting = {flag}", "deadline_at")
+        for status, flag in expirable
+    ]
+    return [*ranges, (f"{soft} WHERE status IN {tuple(map(str, sorted(ACTIVE)))}", "overdue_at")]
+
+
+def named(db: Database, name: str) -> list[int]:
+    sql = f"SELECT id FROM {RUNS.name} WHERE name = %s ORDER BY id"
+    return [workflow_id for (workflow_id,) in db.fetch(sql, [name])]
 
 
 def done_sleeping(db: Database, now: datetime) -> Sizes:

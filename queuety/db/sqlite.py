@@ -10,7 +10,7 @@ from typing import Any
 
 from django.db import Error
 
-from queuety.db.base import PRIMARY, Column, Database, Lock
+from queuety.db.base import PRIMARY, Column, Database, Lock, placeholders
 from queuety.db.tables import RUNS, Kind
 
 #: Short, because the engine tries again by itself, and has other things to look at meanwhile.
@@ -154,5 +154,5 @@ def _batch(columns: list[Column], key: Column) -> tuple[list[str], str, list[Any
             values.append("%s")
             params.append(column.values[0])
     params += chain.from_iterable(zip(*varying, strict=True))
-    row = f"({','.join(['%s'] * len(varying))})"
+    row = placeholders(varying)
     return values, f"(VALUES {','.join([row] * len(key.values))})", params

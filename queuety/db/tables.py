@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from datetime import datetime
 from enum import Enum, StrEnum
-from functools import cached_property
+from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -15,10 +15,12 @@ from queuety.db.records import (
     EventRecord,
     JobRecord,
     JoinRecord,
+    LimitRecord,
     PageRecord,
     Row,
     Run,
     SignalRecord,
+    SlotRecord,
     StepRecord,
     WaitRecord,
 )
@@ -55,6 +57,7 @@ _KINDS = {
 }
 
 
+@cache
 def table_name(model_name: str) -> str:
     return str(apps.get_model("queuety", model_name)._meta.db_table)
 
@@ -100,6 +103,11 @@ class Table(Generic[R]):
         record: Callable[..., R] = self.record
         return [record(*row, row) for row in zip(*columns, strict=True)]
 
+    def note_stored(self, record: R, column: str) -> None:
+        """For a value that was read later than the rest of its row."""
+        at = self.columns.index(column)
+        record.stored = (*record.stored[:at], getattr(record, column), *record.stored[at + 1 :])
+
     @cached_property
     def _converters(self) -> list[tuple[int, Callable[[Iterable[Any]], Iterable[Any]]]]:
         def converter(name: str) -> Callable[[Iterable[Any]], Iterable[Any]] | None:
@@ -116,7 +124,14 @@ class Table(Generic[R]):
 RUNS = Table("Workflow", Run)
 #: For transitions, most of which never look at a large state.
 SLIM_RUNS = Table("Workflow", Run, encoded_state=IF_SMALL)
-JOBS = Table("Job", JobRecord)
+JOBS = Table(
+    "Job",
+    JobRecord,
+    arguments=f"CASE WHEN LENGTH(arguments) > {SMALL_STATE} THEN '' ELSE arguments END",
+)
+WHOLE_JOBS = Table("Job", JobRecord)
+SLOTS = Table("Slot", SlotRecord)
+LIMITS = Table("Limit", LimitRecord)
 STEPS = Table("Step", StepRecord)
 EVENTS = Table("LogEvent", EventRecord)
 SIGNALS = Table("Signal", SignalRecord)

@@ -6,7 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import timedelta
 
+from queuety import clock
 from queuety.conf import settings
+from queuety.db import slots
 from queuety.db.base import Database, Lock
 from queuety.db.jobs import CLAIMED
 from queuety.db.tables import JOBS, table_name
@@ -54,7 +56,8 @@ def silent(db: Database, lock: Lock = Lock.NONE) -> list[int]:
 
 def remove(db: Database, worker_ids: Collection[int]) -> None:
     if worker_ids:
-        db.execute(f"DELETE FROM {_table()} WHERE id {db.among(worker_ids)}")
+        slots.free_abandoned(db, worker_ids, clock.now())
+        db.delete_ids(_table(), worker_ids)
 
 
 def gone_with_jobs(db: Database) -> list[int]:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any
 from uuid import NAMESPACE_OID, uuid5
 
-from queuety import clock
+from queuety import clock, codec
 from queuety.db.records import JobRecord
 from queuety.exceptions import InvalidContext
 from queuety.jobs.options import Options
@@ -50,12 +51,28 @@ class Current:
         self._claim = claim
 
     @property
-    def workflow_id(self) -> int:
+    def workflow_id(self) -> int | Any:
+        """None in a job that has no workflow. It is typed so that steps need not check."""
         return self._claim.job.workflow_id
 
     @property
     def job_id(self) -> int:
         return self._claim.job.id
+
+    @property
+    def handler(self) -> str:
+        """Its dotted path."""
+        return self._claim.job.handler
+
+    @property
+    def queue(self) -> str:
+        return self._claim.job.queue
+
+    @property
+    def context(self) -> dict[str, Any]:
+        """What middleware carried from the dispatch."""
+        context: dict[str, Any] = codec.decode(self._claim.job.context or codec.EMPTY)
+        return context
 
     @property
     def step_name(self) -> str:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
+from asgiref.sync import iscoroutinefunction
+
 from queuety.conf import settings
 from queuety.exceptions import HandlerNotFound, InvalidDefinition
 from queuety.jobs.options import StepOptions, valid_options
@@ -18,6 +20,9 @@ H = TypeVar("H", bound=Callable[..., Any])
 
 LONGEST_PATH = 1000
 
+#: What a test runs in the place of some handlers, by their paths.
+stand_ins: dict[str, Callable[..., Any]] = {}
+
 _DECLARED = "_queuety_options"
 
 
@@ -25,19 +30,20 @@ def step(**options: Unpack[StepOptions]) -> Callable[[H], H]:
     """Give a handler its own options. Those given to `.then()` still win."""
     declared = valid_options(options)
 
-    def declare(handler: H) -> H:
-        check_options_suit(handler, declared)
-        setattr(handler, _DECLARED, declared_options(handler) | declared)
-        return handler
+    return lambda handler: declare(handler, declared)
 
-    return declare
+
+def declare(handler: H, options: dict[str, Any]) -> H:
+    check_options_suit(handler, options)
+    setattr(handler, _DECLARED, declared_options(handler) | options)
+    return handler
 
 
 def declared_options(handler: object) -> dict[str, Any]:
     return getattr(handler, _DECLARED, {})
 
 
-def path_of(handler: object, parameters: Sequence[str]) -> str:
+def path_of(handler: object, parameters: Sequence[str] | None) -> str:
     """Refuses what a worker could not find or call. A path is not imported yet."""
     if isinstance(handler, str):
         parts = handler.split(".")
@@ -71,9 +77,12 @@ def path_of(handler: object, parameters: Sequence[str]) -> str:
     return path
 
 
-def check_callable(handler: object, path: str, parameters: Sequence[str]) -> None:
+def check_callable(handler: object, path: str, parameters: Sequence[str] | None) -> None:
+    """With no `parameters`, any will do."""
     if not callable(handler):
         raise InvalidDefinition(f"{path} is not a function or a class, so it cannot be a handler.")
+    if parameters is None:
+        return
     listed = ", ".join(parameters)
     if not isinstance(handler, type):
         _check_accepts(handler, parameters, f"{path} must take the arguments ({listed}).")
@@ -98,13 +107,20 @@ def _check_accepts(function: Callable[..., Any], arguments: Sequence[str], probl
 
 
 def check_options_suit(handler: object, options: Mapping[str, Any]) -> None:
-    body = getattr(handler, "handle", None) if isinstance(handler, type) else handler
-    pausing = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
-    if options.get("atomic") and any(test(body) for test in pausing):
+    pausing = (iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if options.get("atomic") and any(test(_body(handler)) for test in pausing):
         raise InvalidDefinition(
             f"atomic=True is refused on {getattr(handler, '__qualname__', handler)}: an async or "
             "generator handler cannot run inside a transaction. Make it a plain function."
         )
+
+
+def is_async(handler: object) -> bool:
+    return iscoroutinefunction(_body(handler))
+
+
+def _body(handler: object) -> Any:
+    return getattr(handler, "handle", None) if isinstance(handler, type) else handler
 
 
 def find(path: str) -> Callable[..., Any]:
@@ -128,5 +144,5 @@ def _is_being_imported(module: str) -> bool:
     return getattr(sys.modules[module].__spec__, "_initializing", False)
 
 
-def call(handler: Callable[..., Any], arguments: Sequence[object]) -> Any:
-    return handler().handle(*arguments) if isinstance(handler, type) else handler(*arguments)
+def call(handler: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+    return (handler().handle if isinstance(handler, type) else handler)(*args, **kwargs)

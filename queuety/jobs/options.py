@@ -10,14 +10,20 @@ from typing import Any, Literal, TypedDict
 
 from queuety.durations import Seconds, positive, span
 from queuety.exceptions import InvalidDefinition
-from queuety.text import brief, valid_name
+from queuety.jobs import limits
+from queuety.jobs.limits import Concurrency, Rate, Rule
+from queuety.text import brief
+from queuety.validation import valid_flag, valid_name
 
 DEFAULT_QUEUE = "default"
 FIRST_BACKOFF = 2
 LONGEST_BACKOFF = 3600
+#: Stands for a key function that a worker will find among the handler's own options.
+DECLARED_KEY = {"function": None}
 
 
 Returns = Literal["dict", "bool", "value"]
+Validator = Callable[[Any], object]
 
 
 class StepOptions(TypedDict, total=False):
@@ -27,6 +33,8 @@ class StepOptions(TypedDict, total=False):
     backoff: Seconds | Sequence[Seconds]
     timeout: Seconds | None
     atomic: bool
+    concurrency: Concurrency | None
+    rate_limit: Rate | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,18 +45,35 @@ class Options:
     backoff: Sequence[float] = ()
     timeout: float | None = None
     atomic: bool | None = None  # None leaves it to the handler's own `@step`.
+    concurrency: Rule | None = None
+    rate_limit: Rule | None = None
+    takes: Literal["state", "call"] = "state"
     returns: Returns = "dict"
+    #: The path of a function that is given the handler and the job, and returns what to call.
+    runner: str | None = None
     unreadable: bool = False  # Damaged, or written by a later version.
 
     @property
     def at_most_once(self) -> bool:
         return self.max_attempts == 1
 
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return limits.rules_in({name: getattr(self, name) for name in limits.OPTIONS})
+
     def wait_after(self, attempt: int) -> timedelta:
         if self.backoff:
             return timedelta(seconds=self.backoff[min(attempt, len(self.backoff)) - 1])
         doubled = min(FIRST_BACKOFF * 2 ** min(attempt - 1, 20), LONGEST_BACKOFF)
-        return timedelta(seconds=doubled * random.uniform(0.8, 1))
+        return timedelta(seconds=doubled * jitter())
+
+
+def timeout_error(seconds: float | None) -> TimeoutError:
+    return TimeoutError(f"The handler ran past its timeout of {seconds:g} s")
+
+
+def jitter() -> float:
+    return random.uniform(0.8, 1)
 
 
 @lru_cache(maxsize=1024)
@@ -61,17 +86,20 @@ def read_options(text: str) -> Options:
 
 def write_options(given: Mapping[str, Any]) -> str:
     kept = {name: value for name, value in given.items() if name not in ("queue", "priority")}
-    return json.dumps(kept, separators=(",", ":"), sort_keys=True)
+    return json.dumps(kept, separators=(",", ":"), sort_keys=True, default=lambda key: DECLARED_KEY)
 
 
-def valid_options(given: Mapping[str, object]) -> dict[str, Any]:
-    """The options that a user gave, in JSON's types."""
+def valid_options(
+    given: Mapping[str, object], more: Mapping[str, Validator] | None = None
+) -> dict[str, Any]:
+    """The options that a user gave. Those of steps are in JSON's types, but for key functions."""
+    known = {**_VALIDATORS, **(more or {})}
     for name in given:
-        if name not in _VALIDATORS:
+        if name not in known:
             raise InvalidDefinition(
-                f"There is no option {name!r}. The options are {', '.join(_VALIDATORS)}."
+                f"There is no option {name!r}. The options are {', '.join(known)}."
             )
-    return {name: _VALIDATORS[name](value) for name, value in given.items()}
+    return {name: known[name](value) for name, value in given.items()}
 
 
 def _priority(value: object) -> int:
@@ -98,17 +126,23 @@ def _backoff(value: Any) -> list[float]:
     )
 
 
-def _atomic(value: object) -> bool:
-    if isinstance(value, bool):
-        return value
-    raise InvalidDefinition(f"atomic must be True or False, not {brief(value)}.")
+def _limit(value: object, kind: type[Concurrency | Rate], option: str) -> Rule | None:
+    if isinstance(value, kind):
+        return value.as_rule()
+    if value is not None:
+        raise InvalidDefinition(
+            f"{option} must be a queuety.{kind.__name__}(...), not {brief(value)}."
+        )
+    return None
 
 
-_VALIDATORS: dict[str, Callable[[Any], object]] = {
+_VALIDATORS: dict[str, Validator] = {
     "queue": lambda value: valid_name(value, "A queue's name"),
     "priority": _priority,
     "max_attempts": _max_attempts,
     "backoff": _backoff,
     "timeout": lambda value: None if value is None else positive(value, "timeout").total_seconds(),
-    "atomic": _atomic,
+    "atomic": lambda value: valid_flag(value, "atomic"),
+    "concurrency": lambda value: _limit(value, Concurrency, "concurrency"),
+    "rate_limit": lambda value: _limit(value, Rate, "rate_limit"),
 }

@@ -7,11 +7,12 @@ from enum import Enum, auto
 from typing import Self
 
 from queuety import codec
-from queuety.db.records import JobRecord
+from queuety.db.records import UNSAVED, EventRecord, JobRecord
 from queuety.durations import Seconds, duration
 from queuety.exceptions import QueuetyError
-from queuety.jobs.options import read_options
-from queuety.statuses import HOOKS, JobStatus, Lane
+from queuety.jobs import limits
+from queuety.jobs.options import read_options, timeout_error
+from queuety.statuses import Event, JobStatus, Lane
 from queuety.text import printable
 
 MESSAGE_LENGTH = 2000
@@ -20,7 +21,7 @@ CRASHES_BEFORE_ISOLATION = 2
 
 
 class RetryLater(QueuetyError):
-    """Raise this in a step to run it again after a while, without using an attempt."""
+    """Raise this in a handler to run it again after a while, without using an attempt."""
 
     def __init__(
         self, seconds: Seconds = 0, minutes: float = 0, hours: float = 0, days: float = 0
@@ -33,19 +34,20 @@ class Ending(Enum):
     SUCCEEDED = auto()
     FAILED = auto()
     FAILED_FOR_GOOD = auto()
-    OVERRAN = (
-        auto()
-    )  # Timed out but still running, so it must not start again while its process lives.
+    # Timed out but still running, so it must not start again while its process lives.
+    OVERRAN = auto()
     POSTPONED = auto()
     UNSTARTED = auto()
+    KEYED = auto()  # Only the key functions of its limits ran. The output is its `limits`.
     INTERRUPTED = auto()  # Stopped or undone through no fault of its own.
     CRASHED = auto()  # Its process died, whether or not it was the cause.
 
 
 FAILURES = frozenset({Ending.FAILED, Ending.FAILED_FOR_GOOD, Ending.OVERRAN})
+NEVER_CALLED = frozenset({Ending.UNSTARTED, Ending.KEYED})
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Outcome:
     """The end of one attempt. `job` is the row as it was claimed, so it carries the token."""
 
@@ -57,20 +59,33 @@ class Outcome:
     delay: timedelta = timedelta(0)
     started_at: datetime | None = None
     finished_at: datetime | None = None
+    error_type: str | None = None
     recorded: bool = False  # An atomic step records its own success.
 
     @classmethod
     def of_error(cls, job: JobRecord, ending: Ending, error: BaseException) -> Self:
         try:
-            trace = "".join(traceback.format_exception(error))
+            trace = "".join(traceback.format_exception(error)) if error.__traceback__ else ""
         except BaseException:
             trace = ""
-        return cls(job, ending, describe(error), printable(trace, TRACEBACK_LENGTH))
+        kind = printable(f"{type(error).__module__}.{type(error).__qualname__}", MESSAGE_LENGTH)
+        return cls(
+            job, ending, describe(error), printable(trace, TRACEBACK_LENGTH), error_type=kind
+        )
 
     @classmethod
     def of_timeout(cls, job: JobRecord, ending: Ending) -> Self:
-        timeout = read_options(job.options).timeout
-        return cls(job, ending, f"TimeoutError: The handler ran past its timeout of {timeout:g} s")
+        return cls.of_error(job, ending, timeout_error(read_options(job.options).timeout))
+
+    def as_event(self, event: Event, now: datetime) -> EventRecord:
+        job = self.job
+        about = (job.workflow_id, event, job.step_name, job.id)
+        return EventRecord(UNSAVED, *about, now, self.error, self.traceback, self.error_type)
+
+    @property
+    def event(self) -> Event:
+        """For an attempt that ended with an error."""
+        return Event.ATTEMPT_FAILED if self.ending in FAILURES else Event.ATTEMPT_INTERRUPTED
 
     def belongs_to(self, job: JobRecord) -> bool:
         """Only the owner of a claim may record its outcome."""
@@ -93,10 +108,25 @@ def claim(job: JobRecord, worker_id: int, token: int, now: datetime) -> None:
     job.worker_id = worker_id
     job.token = token
     job.started_at = now
+    if job.attempt_log is not None:
+        job.attempt_log += f"{worker_id} {now.isoformat()}\n"
 
 
-def conclude(job: JobRecord, outcome: Outcome, now: datetime) -> None:
-    """Leave a claimed job completed, buried or pending."""
+def conclude(job: JobRecord, outcome: Outcome, now: datetime) -> bool:
+    """Leave a claimed job completed, buried or pending. Returns whether anything is new."""
+    if job.status is JobStatus.PROCESSING:
+        _conclude(job, outcome, now)
+        return True
+    # It timed out or was cancelled earlier, and now its handler may have stopped.
+    job.token = None
+    if outcome.ending is not Ending.OVERRAN:
+        job.worker_id = None
+    if pending := job.status is JobStatus.PENDING:
+        enqueue(job, now)
+    return pending
+
+
+def _conclude(job: JobRecord, outcome: Outcome, now: datetime) -> None:
     ending = outcome.ending
     job.token = None
     if ending is not Ending.OVERRAN:
@@ -108,11 +138,16 @@ def conclude(job: JobRecord, outcome: Outcome, now: datetime) -> None:
         job.finished_at = outcome.finished_at or now
         job.error_message = None
     elif ending in FAILURES:
-        final = ending is Ending.FAILED_FOR_GOOD or job.role in HOOKS
+        final = ending is Ending.FAILED_FOR_GOOD or job.is_hook
         _use_attempt(job, outcome.error, now, final=final)
     elif ending is Ending.POSTPONED:
         _give_back(job, now + outcome.delay, now)
-    elif ending is Ending.UNSTARTED:
+    elif ending in NEVER_CALLED:
+        job.started_at = None
+        if ending is Ending.KEYED:
+            job.limits = outcome.output
+        if job.attempt_log:
+            job.attempt_log = "".join(job.attempt_log.splitlines(keepends=True)[:-1])
         _give_back(job, job.run_at, now)
     elif read_options(job.options).at_most_once:
         bury(job, f"{outcome.error} (not run again, because max_attempts is 1)", now)
@@ -146,14 +181,16 @@ def enqueue(job: JobRecord, now: datetime) -> None:
     job.status = JobStatus.PENDING
     hold(job)
     if job.worker_id is None:
-        if job.run_at <= now:
-            job.ready = True
-        else:
+        if job.run_at > now:
             job.wake_at = job.run_at
+        elif job.limits:
+            job.gate = limits.gates(job.limits)[0].id
+        else:
+            job.ready = True
 
 
 def hold(job: JobRecord) -> None:
-    job.ready = job.wake_at = None
+    job.ready = job.wake_at = job.gate = None
 
 
 def bury(job: JobRecord, reason: str, now: datetime) -> None:

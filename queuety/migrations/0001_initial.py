@@ -2,6 +2,7 @@ import django.db.models.deletion
 from django.db import migrations, models
 
 import queuety.models.fields
+import queuety.models.limits
 import queuety.models.waiting
 
 
@@ -11,6 +12,179 @@ class Migration(migrations.Migration):
     dependencies = []
 
     operations = [
+        migrations.CreateModel(
+            name="Job",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("visit", models.BigIntegerField()),
+                (
+                    "item",
+                    models.IntegerField(
+                        help_text="Which branch or item of its step it is.", null=True
+                    ),
+                ),
+                ("step_name", queuety.models.fields.NameField(max_length=150)),
+                (
+                    "role",
+                    queuety.models.fields.NameField(
+                        choices=[
+                            ("job", "Job"),
+                            ("step", "Step"),
+                            ("compensation", "Compensation"),
+                            ("on_deadline", "On deadline"),
+                            ("on_overdue", "On overdue"),
+                            ("on_failure", "On failure"),
+                            ("on_cancel", "On cancel"),
+                            ("always", "Always"),
+                        ],
+                        max_length=16,
+                    ),
+                ),
+                (
+                    "lane",
+                    queuety.models.fields.NameField(
+                        choices=[("shared", "Shared"), ("hooks", "Hooks"), ("alone", "Alone")],
+                        max_length=8,
+                    ),
+                ),
+                ("queue", queuety.models.fields.NameField(max_length=150)),
+                ("priority", models.SmallIntegerField()),
+                (
+                    "status",
+                    queuety.models.fields.NameField(
+                        choices=[
+                            ("pending", "Pending"),
+                            ("processing", "Processing"),
+                            ("completed", "Completed"),
+                            ("buried", "Buried"),
+                        ],
+                        max_length=16,
+                    ),
+                ),
+                ("attempts", models.BigIntegerField()),
+                ("crashes", models.IntegerField()),
+                ("ready", models.BooleanField(null=True)),
+                ("run_at", queuety.models.fields.InstantField()),
+                ("wake_at", queuety.models.fields.InstantField(null=True)),
+                (
+                    "gate",
+                    models.BigIntegerField(help_text="The limit that it waits for.", null=True),
+                ),
+                (
+                    "worker_id",
+                    models.BigIntegerField(
+                        help_text="The process that may be running it.", null=True
+                    ),
+                ),
+                (
+                    "token",
+                    models.BigIntegerField(
+                        help_text="The claim that may record its outcome.", null=True
+                    ),
+                ),
+                ("created_at", queuety.models.fields.InstantField()),
+                ("started_at", queuety.models.fields.InstantField(null=True)),
+                ("finished_at", queuety.models.fields.InstantField(null=True)),
+                ("handler", queuety.models.fields.MessageField()),
+                ("options", models.TextField()),
+                ("error_message", queuety.models.fields.MessageField(null=True)),
+                (
+                    "payload",
+                    models.TextField(help_text="Its own state, if it is not a step.", null=True),
+                ),
+                (
+                    "arguments",
+                    models.TextField(help_text="What it is given besides any state.", null=True),
+                ),
+                (
+                    "result",
+                    models.TextField(help_text="Unless it is the output of its step.", null=True),
+                ),
+                (
+                    "limits",
+                    models.TextField(
+                        help_text="The gates that each attempt has to pass.", null=True
+                    ),
+                ),
+                (
+                    "context",
+                    models.TextField(
+                        help_text="What middleware carries from the dispatch.", null=True
+                    ),
+                ),
+                ("unique_digest", queuety.models.fields.NameField(max_length=64, null=True)),
+                (
+                    "attempt_log",
+                    models.TextField(help_text="Who began each attempt, and when.", null=True),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Limit",
+            fields=[
+                (
+                    "id",
+                    models.BigIntegerField(
+                        help_text="The digest of its key.", primary_key=True, serialize=False
+                    ),
+                ),
+                ("used", models.BigIntegerField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Queue",
+            fields=[
+                (
+                    "name",
+                    queuety.models.fields.NameField(
+                        max_length=150, primary_key=True, serialize=False
+                    ),
+                ),
+                ("paused", models.BooleanField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Schedule",
+            fields=[
+                (
+                    "name",
+                    queuety.models.fields.NameField(
+                        max_length=150, primary_key=True, serialize=False
+                    ),
+                ),
+                ("paused", models.BooleanField()),
+                (
+                    "rules",
+                    models.TextField(help_text="When each of its recent timings was first seen."),
+                ),
+                (
+                    "done_until",
+                    queuety.models.fields.InstantField(
+                        help_text="No tick up to this time is owed."
+                    ),
+                ),
+                ("last_run_at", queuety.models.fields.InstantField(null=True)),
+                ("last_job_id", models.BigIntegerField(null=True)),
+                ("last_workflow_id", models.BigIntegerField(null=True)),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
         migrations.CreateModel(
             name="Worker",
             fields=[
@@ -41,6 +215,30 @@ class Migration(migrations.Migration):
             options={
                 "default_permissions": (),
                 "indexes": [models.Index(fields=["digest"], name="queuety_definition_digest")],
+            },
+        ),
+        migrations.CreateModel(
+            name="UniqueKey",
+            fields=[
+                (
+                    "digest",
+                    queuety.models.fields.NameField(
+                        max_length=64, primary_key=True, serialize=False
+                    ),
+                ),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to="queuety.job",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
             },
         ),
         migrations.CreateModel(
@@ -99,6 +297,12 @@ class Migration(migrations.Migration):
                     "memo",
                     models.TextField(
                         help_text="What the engine remembers between steps.", null=True
+                    ),
+                ),
+                (
+                    "context",
+                    models.TextField(
+                        help_text="What middleware carries from the dispatch.", null=True
                     ),
                 ),
                 ("state_size", models.IntegerField()),
@@ -267,20 +471,44 @@ class Migration(migrations.Migration):
                             ("hook_failed", "Hook failed"),
                             ("compensation_failed", "Compensation failed"),
                             ("compensation_retried", "Compensation retried"),
+                            ("job_buried", "Job buried"),
+                            ("job_retried", "Job retried"),
+                            ("job_cancelled", "Job cancelled"),
                         ],
                         max_length=32,
                     ),
                 ),
                 ("step_name", queuety.models.fields.NameField(max_length=150)),
-                ("job_id", models.BigIntegerField(null=True)),
                 ("created_at", queuety.models.fields.InstantField()),
                 ("message", queuety.models.fields.MessageField()),
                 ("traceback", queuety.models.fields.MessageField()),
+                (
+                    "error_type",
+                    queuety.models.fields.MessageField(
+                        help_text="The dotted path of an exception's class.", null=True
+                    ),
+                ),
+                (
+                    "encoded_state",
+                    models.TextField(help_text="The state that it started with.", null=True),
+                ),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="events",
+                        to="queuety.job",
+                    ),
+                ),
                 (
                     "workflow",
                     models.ForeignKey(
                         db_constraint=False,
                         db_index=False,
+                        null=True,
                         on_delete=django.db.models.deletion.CASCADE,
                         related_name="events",
                         to="queuety.workflow",
@@ -334,109 +562,17 @@ class Migration(migrations.Migration):
                 "default_permissions": (),
             },
         ),
-        migrations.CreateModel(
-            name="Job",
-            fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
-                ("visit", models.BigIntegerField()),
-                (
-                    "item",
-                    models.IntegerField(
-                        help_text="Which branch or item of its step it is.", null=True
-                    ),
-                ),
-                ("step_name", queuety.models.fields.NameField(max_length=150)),
-                (
-                    "role",
-                    queuety.models.fields.NameField(
-                        choices=[
-                            ("step", "Step"),
-                            ("compensation", "Compensation"),
-                            ("on_deadline", "On deadline"),
-                            ("on_overdue", "On overdue"),
-                            ("on_failure", "On failure"),
-                            ("on_cancel", "On cancel"),
-                        ],
-                        max_length=16,
-                    ),
-                ),
-                (
-                    "lane",
-                    queuety.models.fields.NameField(
-                        choices=[("shared", "Shared"), ("hooks", "Hooks"), ("alone", "Alone")],
-                        max_length=8,
-                    ),
-                ),
-                ("queue", queuety.models.fields.NameField(max_length=150)),
-                ("priority", models.SmallIntegerField()),
-                (
-                    "status",
-                    queuety.models.fields.NameField(
-                        choices=[
-                            ("pending", "Pending"),
-                            ("processing", "Processing"),
-                            ("completed", "Completed"),
-                            ("buried", "Buried"),
-                        ],
-                        max_length=16,
-                    ),
-                ),
-                ("attempts", models.BigIntegerField()),
-                ("crashes", models.IntegerField()),
-                ("ready", models.BooleanField(null=True)),
-                ("run_at", queuety.models.fields.InstantField()),
-                ("wake_at", queuety.models.fields.InstantField(null=True)),
-                (
-                    "worker_id",
-                    models.BigIntegerField(
-                        help_text="The process that may be running it.", null=True
-                    ),
-                ),
-                (
-                    "token",
-                    models.BigIntegerField(
-                        help_text="The claim that may record its outcome.", null=True
-                    ),
-                ),
-                ("created_at", queuety.models.fields.InstantField()),
-                ("started_at", queuety.models.fields.InstantField(null=True)),
-                ("finished_at", queuety.models.fields.InstantField(null=True)),
-                ("handler", queuety.models.fields.MessageField()),
-                ("options", models.TextField()),
-                ("error_message", queuety.models.fields.MessageField(null=True)),
-                (
-                    "payload",
-                    models.TextField(help_text="Its own state, if it is not a step.", null=True),
-                ),
-                (
-                    "arguments",
-                    models.TextField(help_text="What it is given after the state.", null=True),
-                ),
-                (
-                    "result",
-                    models.TextField(
-                        help_text="Kept here until its step has an output.", null=True
-                    ),
-                ),
-                (
-                    "workflow",
-                    models.ForeignKey(
-                        db_constraint=False,
-                        db_index=False,
-                        on_delete=django.db.models.deletion.CASCADE,
-                        related_name="jobs",
-                        to="queuety.workflow",
-                    ),
-                ),
-            ],
-            options={
-                "default_permissions": (),
-            },
+        migrations.AddField(
+            model_name="job",
+            name="workflow",
+            field=models.ForeignKey(
+                db_constraint=False,
+                db_index=False,
+                null=True,
+                on_delete=django.db.models.deletion.CASCADE,
+                related_name="jobs",
+                to="queuety.workflow",
+            ),
         ),
         migrations.CreateModel(
             name="ItemPage",
@@ -488,11 +624,55 @@ class Migration(migrations.Migration):
                 "default_permissions": (),
             },
         ),
+        migrations.CreateModel(
+            name="Slot",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("gate", models.BigIntegerField()),
+                ("capacity", models.BigIntegerField()),
+                (
+                    "worker_id",
+                    models.BigIntegerField(
+                        help_text="The process that runs the attempt.", null=True
+                    ),
+                ),
+                ("free_at", queuety.models.fields.InstantField(null=True)),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        null=True,
+                        on_delete=queuety.models.limits.free_idle_slots,
+                        related_name="+",
+                        to="queuety.job",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [
+                    queuety.models.fields.SparseIndex(fields=["free_at"], name="queuety_slot_free"),
+                    models.Index(fields=["job"], name="queuety_slot_job"),
+                ],
+            },
+        ),
         migrations.AddIndex(
             model_name="workflow",
             index=models.Index(
                 fields=["status", "expires_while_waiting", "deadline_at"],
                 name="queuety_workflow_deadline",
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="workflow",
+            index=queuety.models.fields.FinishedIndex(
+                fields=["status", "finished_at"], name="queuety_workflow_finished"
             ),
         ),
         migrations.AddIndex(
@@ -541,7 +721,13 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="logevent",
-            index=models.Index(fields=["workflow"], name="queuety_event_workflow"),
+            index=queuety.models.fields.SparseIndex(
+                fields=["workflow"], name="queuety_event_workflow"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="logevent",
+            index=queuety.models.fields.SparseIndex(fields=["job"], name="queuety_event_job"),
         ),
         migrations.AddIndex(
             model_name="join",
@@ -556,7 +742,21 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="job",
-            index=models.Index(fields=["workflow", "visit", "item"], name="queuety_job_workflow"),
+            index=queuety.models.fields.SparseIndex(
+                fields=["gate", "-priority", "run_at", "id"], name="queuety_job_gate"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=queuety.models.fields.SparseIndex(
+                fields=["workflow", "visit", "item"], name="queuety_job_workflow"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=queuety.models.fields.FinishedIndex(
+                fields=["status", "role", "finished_at"], name="queuety_job_finished"
+            ),
         ),
         migrations.AddIndex(
             model_name="job",

@@ -1,8 +1,10 @@
 """queuety's tables. Read them freely; change them only through queuety's functions."""
 
 from queuety.models.history import LogEvent, Step
-from queuety.models.job import Job, Worker
+from queuety.models.job import Job, Queue, UniqueKey, Worker
 from queuety.models.joins import ItemPage, Join
+from queuety.models.limits import Limit, Slot
+from queuety.models.schedule import Schedule
 from queuety.models.waiting import Signal, Wait
 from queuety.models.workflow import Definition, IdempotencyKey, Workflow
 
@@ -12,9 +14,14 @@ __all__ = [
     "ItemPage",
     "Job",
     "Join",
+    "Limit",
     "LogEvent",
+    "Queue",
+    "Schedule",
     "Signal",
+    "Slot",
     "Step",
+    "UniqueKey",
     "Wait",
     "Worker",
     "Workflow",

@@ -71,11 +71,19 @@ def _collated(column_type: str | None, collation: str, connection: BaseDatabaseW
 class SparseIndex(models.Index):
     """Leaves out rows whose first field is null. On MariaDB they form a range of their own."""
 
+    DECIDING_FIELD = 0
+
     def create_sql(self, model: Any, schema_editor: Any, using: str = "", **kwargs: Any) -> Any:
-        present = models.Q(**{f"{self.fields[0]}__isnull": False})
+        present = models.Q(**{f"{self.fields[self.DECIDING_FIELD]}__isnull": False})
         condition = present if schema_editor.connection.features.supports_partial_indexes else None
         index = models.Index(fields=self.fields, name=self.name, condition=condition)
         return index.create_sql(model, schema_editor, using, **kwargs)
+
+
+class FinishedIndex(SparseIndex):
+    """Leaves out rows whose last field, the time at which they finished, is null."""
+
+    DECIDING_FIELD = -1
 
 
 def choices(vocabulary: type[StrEnum]) -> list[tuple[str, str]]:

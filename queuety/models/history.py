@@ -1,9 +1,10 @@
-"""What has happened to a workflow."""
+"""What has happened to a workflow or a job."""
 
 from django.db import models
 
 from queuety import codec
-from queuety.models.fields import InstantField, MessageField, NameField, choices
+from queuety.models.fields import InstantField, MessageField, NameField, SparseIndex, choices
+from queuety.models.job import Job
 from queuety.models.workflow import Workflow
 from queuety.statuses import Event, StepStatus
 from queuety.text import NAME_LENGTH
@@ -40,18 +41,25 @@ class Step(models.Model):
 
 class LogEvent(models.Model):
     workflow = models.ForeignKey(
-        Workflow, models.CASCADE, db_constraint=False, db_index=False, related_name="events"
+        Workflow, models.CASCADE, "events", null=True, db_constraint=False, db_index=False
     )
     event = NameField(max_length=32, choices=choices(Event))
     step_name = NameField(max_length=NAME_LENGTH)
-    job_id = models.BigIntegerField(null=True)
+    job = models.ForeignKey(
+        Job, models.CASCADE, "events", null=True, db_constraint=False, db_index=False
+    )
     created_at = InstantField()
     message = MessageField()
     traceback = MessageField()
+    error_type = MessageField(null=True, help_text="The dotted path of an exception's class.")
+    encoded_state = models.TextField(null=True, help_text="The state that it started with.")
 
     class Meta:
         ordering = ("id",)
-        indexes = (models.Index(fields=("workflow",), name="queuety_event_workflow"),)
+        indexes = (
+            SparseIndex(fields=("workflow",), name="queuety_event_workflow"),
+            SparseIndex(fields=("job",), name="queuety_event_job"),
+        )
         default_permissions = ()
 
     def __str__(self) -> str:

@@ -2,7 +2,14 @@
 
 from django.db import models
 
-from queuety.models.fields import InstantField, MessageField, NameField, SparseIndex, choices
+from queuety.models.fields import (
+    FinishedIndex,
+    InstantField,
+    MessageField,
+    NameField,
+    SparseIndex,
+    choices,
+)
 from queuety.models.workflow import Workflow
 from queuety.statuses import JobStatus, Lane, Role
 from queuety.text import NAME_LENGTH
@@ -11,11 +18,12 @@ from queuety.text import NAME_LENGTH
 class Job(models.Model):
     """One call of a handler, with all its attempts.
 
-    A pending job is `ready`, or sleeps until `wake_at`, or is held and has neither.
+    A pending job is `ready`, sleeps until `wake_at`, waits at a limit's `gate`, or is held by its
+    workflow and has none of the three.
     """
 
     workflow = models.ForeignKey(
-        Workflow, models.CASCADE, db_constraint=False, db_index=False, related_name="jobs"
+        Workflow, models.CASCADE, "jobs", null=True, db_constraint=False, db_index=False
     )
     visit = models.BigIntegerField()
     item = models.IntegerField(null=True, help_text="Which branch or item of its step it is.")
@@ -30,6 +38,7 @@ class Job(models.Model):
     ready = models.BooleanField(null=True)
     run_at = InstantField()
     wake_at = InstantField(null=True)
+    gate = models.BigIntegerField(null=True, help_text="The limit that it waits for.")
     worker_id = models.BigIntegerField(null=True, help_text="The process that may be running it.")
     token = models.BigIntegerField(null=True, help_text="The claim that may record its outcome.")
     created_at = InstantField()
@@ -39,8 +48,12 @@ class Job(models.Model):
     options = models.TextField()
     error_message = MessageField(null=True)
     payload = models.TextField(null=True, help_text="Its own state, if it is not a step.")
-    arguments = models.TextField(null=True, help_text="What it is given after the state.")
-    result = models.TextField(null=True, help_text="Kept here until its step has an output.")
+    arguments = models.TextField(null=True, help_text="What it is given besides any state.")
+    result = models.TextField(null=True, help_text="Unless it is the output of its step.")
+    limits = models.TextField(null=True, help_text="The gates that each attempt has to pass.")
+    context = models.TextField(null=True, help_text="What middleware carries from the dispatch.")
+    unique_digest = NameField(max_length=64, null=True)
+    attempt_log = models.TextField(null=True, help_text="Who began each attempt, and when.")
 
     class Meta:
         indexes = (
@@ -48,7 +61,9 @@ class Job(models.Model):
                 fields=("ready", "lane", "queue", "-priority", "run_at", "id"),
                 name="queuety_job_ready",
             ),
-            models.Index(fields=("workflow", "visit", "item"), name="queuety_job_workflow"),
+            SparseIndex(fields=("gate", "-priority", "run_at", "id"), name="queuety_job_gate"),
+            SparseIndex(fields=("workflow", "visit", "item"), name="queuety_job_workflow"),
+            FinishedIndex(fields=("status", "role", "finished_at"), name="queuety_job_finished"),
             SparseIndex(fields=("wake_at",), name="queuety_job_wake"),
             SparseIndex(fields=("worker_id",), name="queuety_job_worker"),
         )
@@ -56,6 +71,35 @@ class Job(models.Model):
 
     def __str__(self) -> str:
         return f"{self.handler} #{self.pk}"
+
+
+class UniqueKey(models.Model):
+    """The latest job to have had a `unique_key`. The key is free once that job has finished.
+
+    So a worker never writes here, and never waits for a dispatcher's transaction.
+    """
+
+    digest = NameField(primary_key=True, max_length=64)
+    job = models.ForeignKey(Job, models.CASCADE, "+", null=True, db_constraint=False)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.digest)
+
+
+class Queue(models.Model):
+    """Only a queue that has ever been paused has a row."""
+
+    name = NameField(primary_key=True, max_length=NAME_LENGTH)
+    paused = models.BooleanField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.name)
 
 
 class Worker(models.Model):

@@ -9,7 +9,14 @@ from typing import Self
 from django.db import models
 
 from queuety import codec
-from queuety.models.fields import InstantField, MessageField, NameField, SparseIndex, choices
+from queuety.models.fields import (
+    FinishedIndex,
+    InstantField,
+    MessageField,
+    NameField,
+    SparseIndex,
+    choices,
+)
 from queuety.statuses import WorkflowStatus
 from queuety.subjects import SUBJECT_LENGTH, Subject
 from queuety.text import NAME_LENGTH
@@ -45,6 +52,7 @@ class Workflow(models.Model):
     finished_at = InstantField(null=True)
     error_message = MessageField(null=True)
     memo = models.TextField(null=True, help_text="What the engine remembers between steps.")
+    context = models.TextField(null=True, help_text="What middleware carries from the dispatch.")
     state_size = models.IntegerField()
     encoded_state = models.TextField()
 
@@ -56,6 +64,7 @@ class Workflow(models.Model):
                 fields=("status", "expires_while_waiting", "deadline_at"),
                 name="queuety_workflow_deadline",
             ),
+            FinishedIndex(fields=("status", "finished_at"), name="queuety_workflow_finished"),
             SparseIndex(fields=("overdue_at",), name="queuety_workflow_overdue"),
             SparseIndex(fields=("parent",), name="queuety_workflow_parent"),
             SparseIndex(fields=("wake_at",), name="queuety_workflow_wake"),

@@ -67,7 +67,7 @@ class WorkflowReport:
     @cached_property
     def buried_compensation(self) -> LogEvent | None:
         job_id = self._memo.undo_is_stuck_at_job
-        failures = self._events.filter(event=Event.COMPENSATION_FAILED, job_id=job_id)
+        failures = self._events.filter(event=Event.COMPENSATION_FAILED, job_id=job_id or 0)
         return failures.last() if job_id else None
 
     @property

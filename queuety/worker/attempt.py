@@ -6,20 +6,24 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.db import transaction
 
 from queuety import clock, codec
+from queuety.conf import settings
 from queuety.db import database
 from queuety.db.records import JobRecord
 from queuety.exceptions import Fail, InvalidState, QueuetyError
-from queuety.jobs import handlers
+from queuety.jobs import handlers, limits, middleware
+from queuety.jobs.arguments import Arguments, key_from, read
 from queuety.jobs.context import Claim, running_claim
 from queuety.jobs.outcomes import Ending, Outcome, RetryLater, describe
-from queuety.statuses import HOOKS, Role
+from queuety.statuses import Role
 from queuety.worker.watching import may_start
 from queuety.workflows.announcements import announce
 from queuety.workflows.settling import Unwanted, settle_with_its_writes
@@ -30,6 +34,8 @@ UNWANTED = (
     "Its writes were rolled back, because its workflow had ended. "
     "To end its own workflow, an atomic step raises queuety.Fail"
 )
+
+_KEEP_RESULTS = (Role.STEP, Role.JOB)
 
 logger = logging.getLogger("queuety.jobs")
 
@@ -50,24 +56,57 @@ def attempt(claim: Claim) -> Outcome | Unfinished:
     try:
         if claim.options.unreadable:
             raise QueuetyError(f"This worker cannot read the job's options: {job.options}")
-        handler = handlers.find(job.handler)
-        state = codec.decode(claim.state)
-        arguments = [state if job.role is Role.STEP else codec.public(state)]
-        if job.arguments:
-            arguments += codec.decode(job.arguments)
-        atomic = claim.options.atomic
+        handler, options = handlers.find(job.handler), claim.options
+        arguments = _arguments(claim)
+        if (options.concurrency or options.rate_limit) and not job.limits:
+            return Outcome(job, Ending.KEYED, output=_limits(claim, handler, arguments))
+        atomic = options.atomic
         if atomic or (atomic is None and handlers.declared_options(handler).get("atomic")):
-            outcome = _atomically(claim, handler, arguments, started_at)
+            outcome = _atomically(claim, partial(_call, claim, handler, arguments), started_at)
         elif not may_start(claim):
             return Outcome(job, Ending.UNSTARTED)
         else:
-            result = handlers.call(handler, arguments)
+            result = _call(claim, handler, arguments)
             if type(result) is not dict and result is not None and inspect.isawaitable(result):
                 return _await(claim, result, started_at)
             outcome = _returned(claim, result)
     except BaseException as error:
         outcome = _raised(job, error)
     return _timed(outcome, started_at)
+
+
+def _arguments(claim: Claim) -> Arguments:
+    job = claim.job
+    if claim.options.takes == "call":
+        return read(job.arguments or "")
+    state = codec.decode(claim.state)
+    given = [state if job.role is Role.STEP else codec.public(state)]
+    return given + codec.decode(job.arguments) if job.arguments else given, {}
+
+
+def _limits(claim: Claim, handler: Callable[..., Any], arguments: Arguments) -> str:
+    rules = claim.options.rules
+
+    def key_for(option: str) -> object:
+        if path := rules[option]["key"]["function"]:
+            function = handlers.find(path)
+        else:
+            function = handlers.declared_options(handler)[option]["key"]
+        if claim.options.takes == "call":
+            return key_from(function, handler, *arguments)
+        return function(*arguments[0])
+
+    return limits.write(claim.job.handler, rules, key_for) or ""
+
+
+def _call(claim: Claim, handler: Callable[..., Any], arguments: Arguments) -> Any:
+    if handlers.stand_ins:
+        handler = handlers.stand_ins.get(claim.job.handler, handler)
+    if runner := claim.options.runner:
+        handler = handlers.find(runner)(handler, claim.job)
+    if settings().middleware:
+        return middleware.call(middleware.Run(claim, handler, *arguments))
+    return handlers.call(handler, *arguments)
 
 
 async def _await(claim: Claim, result: Awaitable[object], started_at: datetime) -> Outcome:
@@ -85,14 +124,11 @@ async def _await(claim: Claim, result: Awaitable[object], started_at: datetime) 
         # Cancelling does not stop a sync call that it awaited. If that hangs, so does this, and
         # the supervisor goes on to stop the process.
         await sync_to_async(time.monotonic)()
-        outcome.ending = Ending.FAILED
-        outcome.error = Outcome.of_timeout(claim.job, Ending.FAILED).error
+        outcome = replace(Outcome.of_timeout(claim.job, Ending.FAILED), traceback=outcome.traceback)
     return _timed(outcome, started_at)
 
 
-def _atomically(
-    claim: Claim, handler: Callable[..., Any], arguments: list[Any], started_at: datetime
-) -> Outcome:
+def _atomically(claim: Claim, call: Callable[[], object], started_at: datetime) -> Outcome:
     """If a commit raises but went through, the token is spent and the failure will be ignored."""
     db, job, called = database(), claim.job, False
     try:
@@ -102,7 +138,7 @@ def _atomically(
                 return Outcome(job, Ending.UNSTARTED)
             called, claim.revoke = True, db.revoke
             try:
-                outcome = _timed(_returned(claim, handlers.call(handler, arguments)), started_at)
+                outcome = _timed(_returned(claim, call()), started_at)
             except BaseException as error:
                 outcome = _raised(job, error)
             claim.revoke = None
@@ -130,14 +166,15 @@ def _atomically(
 
 def _returned(claim: Claim, result: object) -> Outcome:
     job, returns = claim.job, claim.options.returns
-    if job.role is not Role.STEP or (result is None and returns == "dict"):
+    if job.role not in _KEEP_RESULTS or (result is None and returns == "dict"):
         return Outcome(job, Ending.SUCCEEDED)
     try:
         if returns == "dict" and not isinstance(result, dict):
             raise InvalidState(f"A step must return a dict or None, not {type(result).__name__}.")
         if returns == "bool" and not isinstance(result, bool):
             raise InvalidState(f"A condition must return a bool, not {type(result).__name__}.")
-        return Outcome(job, Ending.SUCCEEDED, "", "", codec.encode(result, "the step's result"))
+        label = "the step's result" if job.workflow_id else "the job's result"
+        return Outcome(job, Ending.SUCCEEDED, "", "", codec.encode(result, label))
     except InvalidState as refusal:
         return Outcome(job, Ending.FAILED_FOR_GOOD, describe(refusal))
 
@@ -145,7 +182,7 @@ def _returned(claim: Claim, result: object) -> Outcome:
 def _raised(job: JobRecord, error: BaseException) -> Outcome:
     if isinstance(error, Interrupted):
         return Outcome(job, Ending.INTERRUPTED, "Its worker was stopped")
-    if isinstance(error, RetryLater) and job.role not in HOOKS and hasattr(error, "delay"):
+    if isinstance(error, RetryLater) and not job.is_hook and hasattr(error, "delay"):
         return Outcome(job, Ending.POSTPONED, delay=error.delay)
     deliberate = isinstance(error, Fail)
     _start_traceback_at_the_handler(error)
@@ -157,11 +194,10 @@ def _raised(job: JobRecord, error: BaseException) -> Outcome:
 def _log(job: JobRecord, what: str, why: str, error: BaseException | None = None) -> None:
     with suppress(Exception):  # A project's broken log filter must not cost the outcome.
         logger.log(
-            logging.ERROR if job.role in HOOKS else logging.WARNING,
-            "Workflow #%s: attempt %s of %s %s: %s",
-            job.workflow_id,
+            logging.ERROR if job.is_hook else logging.WARNING,
+            "%s, attempt %s, %s: %s",
+            job.label,
             job.attempts,
-            job.step_name if job.role is Role.STEP else job.role,
             what,
             why,
             exc_info=error,
@@ -176,7 +212,7 @@ def _start_traceback_at_the_handler(error: BaseException) -> None:
     BaseException.with_traceback(error, entry)
 
 
-def log_fields(job: JobRecord) -> dict[str, int]:
+def log_fields(job: JobRecord) -> dict[str, int | None]:
     return {"workflow_id": job.workflow_id, "job_id": job.id, "attempt": job.attempts}
 
 

@@ -5,7 +5,6 @@ None of it shares a process with handlers, so none of it can be held up by one.
 
 import logging
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -13,13 +12,13 @@ from dataclasses import dataclass
 
 from queuety import clock
 from queuety.conf import settings
-from queuety.db import Database, dedicated_database, jobs, workers
+from queuety.db import Database, jobs, workers
 from queuety.db.workers import WorkerRecord
 from queuety.statuses import Lane
 from queuety.worker import recovery
-from queuety.worker.outage import Outage
 from queuety.worker.plan import Plan, queues_of
 from queuety.worker.recovery import RECONNECTION_SECONDS, Departure
+from queuety.worker.routine import Routine
 from queuety.workflows.check import DeadlineCheck
 
 BEATS_PER_TIMEOUT = 6
@@ -44,26 +43,23 @@ class Heartbeat:
         return time.monotonic() - self.at < settings().worker_timeout / 2
 
 
-class Chores:
-    """Each chore does a bounded piece of work, and returns the seconds until it is due again.
+class Chores(Routine):
+    """The supervisor calls `enlist` and `dismiss`, and reads the rest when `ring` rings."""
 
-    The supervisor's main thread calls `enlist` and `dismiss`, and reads the rest when `ring` rings.
-    """
-
-    def __init__(self, plan: Plan, ring: Callable[[], None]) -> None:
+    def __init__(
+        self, plan: Plan, ring: Callable[[], None], may_drain: Callable[[], bool] = lambda: True
+    ) -> None:
+        chores = [self._beat, self._free_departed, self._check_deadlines, self._recover]
+        super().__init__(chores + [self._see_if_drained] * plan.drain, urgent=True)
         self._plan = plan
         self._ring = ring
+        self._may_drain = may_drain
         self._workers: dict[int, WorkerRecord] = {}
         self._departures: deque[Departure] = deque()
         self._check: DeadlineCheck | None = None
         self._check_at = -math.inf
         self._judge_after = math.inf
-        self._asked = threading.Event()
-        self._closing = False
-        chores = [self._beat, self._free_departed, self._check_deadlines, self._recover]
-        self._due = dict.fromkeys(chores + [self._see_if_drained] * plan.drain, -math.inf)
         self.heartbeat = Heartbeat(-math.inf, frozenset(), math.inf)
-        self.active_at = time.monotonic()
         self.lanes_with_news: deque[Lane] = deque()
         self.drained = False
 
@@ -75,45 +71,16 @@ class Chores:
         self._departures.append(departure)
         self._asked.set()
 
-    def close(self) -> None:
-        """Makes `run` return, once the jobs of those dismissed are free."""
-        self._closing = True
-        self._asked.set()
-
-    def run(self) -> None:
-        db = dedicated_database(urgent=True)
-        outage = Outage(db)
-        while not self._closing or self._departures:
-            self._asked.clear()
-            self.active_at = time.monotonic()
-            try:
-                wait = self.do_what_is_due(db)
-                outage.end()
-            except Exception as error:
-                wait = outage.endure(error)
-            if not self._closing or self._departures:
-                self._asked.wait(wait)
-        db.disconnect()
+    @property
+    def _is_done(self) -> bool:
+        return self._closing and not self._departures
 
     def do_what_is_due(self, db: Database) -> float:
-        """Returns the seconds until more is due. One chore's fault does not keep back the rest."""
         if self._workers.keys() - self.heartbeat.worker_ids:
             self._due[self._beat] = -math.inf
         if self._departures:
             self._due[self._free_departed] = -math.inf
-        fault = None
-        for chore, due_at in self._due.items():
-            if time.monotonic() >= due_at:
-                try:
-                    wait = chore(db)
-                    self._due[chore] = time.monotonic() + wait
-                except Exception as error:
-                    if db.is_transient(error):
-                        raise
-                    fault = error
-        if fault:
-            raise fault
-        return max(0, min(self._due.values()) - time.monotonic())
+        return super().do_what_is_due(db)
 
     def _beat(self, db: Database) -> float:
         timeout, began, last = settings().worker_timeout, time.monotonic(), self.heartbeat
@@ -200,7 +167,11 @@ class Chores:
 
     def _see_if_drained(self, db: Database) -> float:
         checked = self._check and not self._check.has_batches and not self._check.skipped
-        if checked and not jobs.anything_left(db, self._plan.queues, clock.now()):
+        if (
+            checked
+            and self._may_drain()
+            and not jobs.anything_left(db, self._plan.queues, clock.now())
+        ):
             self.drained = True
             self._ring()
             return math.inf

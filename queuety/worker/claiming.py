@@ -3,12 +3,15 @@
 import secrets
 from datetime import datetime
 
-from queuety.db import Database, runs
+from queuety import codec
+from queuety.db import Database, jobs, runs
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
-from queuety.jobs import outcomes
+from queuety.jobs import admission, outcomes
 from queuety.jobs.context import Claim
 from queuety.jobs.options import read_options
+
+_NO_WORKFLOW = runs.StepInput(codec.EMPTY, None)
 
 
 class Claimant:
@@ -23,16 +26,31 @@ class Claimant:
         outcomes.claim(job, self._worker_id, self._token, self._now)
 
     def take(self, db: Database, ready: list[JobRecord]) -> list[Claim]:
-        """Jobs whose states do not fit in one batch are left for a later one."""
-        claims = []
-        for of_items in (False, True):
-            some = [job for job in ready if job.is_item is of_items]
-            inputs = runs.step_inputs(db, [job.workflow_id for job in some], of_items=of_items)
-            db.delete(JOBS, [job for job in some if job.workflow_id not in inputs])
-            for job in some:
-                given = inputs.get(job.workflow_id)
-                if given and (state := job.payload or given.state):
-                    self.mark(job)
-                    claims.append(Claim(job, read_options(job.options), state, given.deadline_at))
-        db.save(JOBS, ready)
+        """Jobs whose states or arguments do not fit in one batch are left for a later one."""
+        found, room = _inputs(db, ready), runs.BATCH_BYTES
+        claims, orphans = [], []
+        for job in ready:
+            given = found[job.is_item].get(job.workflow_id) if job.workflow_id else _NO_WORKFLOW
+            if not given:
+                orphans.append(job)
+            elif (state := job.payload or given.state) and (job.arguments != "" or room > 0):
+                if job.arguments == "":
+                    room -= len(jobs.read_arguments(db, job))
+                self.mark(job)
+                claims.append(Claim(job, read_options(job.options), state, given.deadline_at))
+        db.delete(JOBS, orphans)
+        admission.free_slots_of_deleted(db, orphans, self._now)
+        db.save(JOBS, claimed := [claim.job for claim in claims])
+        admission.keep_slots_in_step(db, claimed, self._now)
         return sorted(claims, key=lambda claim: -claim.job.priority)
+
+
+def _inputs(db: Database, ready: list[JobRecord]) -> dict[bool, dict[int, runs.StepInput]]:
+    """Those of items, and those of other jobs, by workflow."""
+    steps = [(job.workflow_id, job.is_item) for job in ready if job.workflow_id]
+    return {
+        of_items: runs.step_inputs(
+            db, [i for i, kind in steps if kind is of_items], of_items=of_items
+        )
+        for of_items in (False, True)
+    }

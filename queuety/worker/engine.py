@@ -6,8 +6,9 @@ from datetime import datetime
 
 from queuety import clock
 from queuety.db import Database, jobs
+from queuety.jobs import admission
 from queuety.jobs.context import Claim
-from queuety.jobs.outcomes import Ending, Outcome
+from queuety.jobs.outcomes import NEVER_CALLED, Ending, Outcome
 from queuety.statuses import Lane
 from queuety.worker.logs import Progress
 from queuety.worker.pool import Pool
@@ -59,7 +60,7 @@ class Engine:
         now, pool = time.monotonic(), self._pool
         pool.give_back(stale_at=now)
         finished = pool.collect()
-        self.jobs_run += sum(outcome.ending is not Ending.UNSTARTED for outcome in finished)
+        self.jobs_run += sum(outcome.ending not in NEVER_CALLED for outcome in finished)
         self._unrecorded += [outcome for outcome in finished if not outcome.recorded]
         self._progress.note(finished, now)
         room = int(min(pool.room(), most_claims))
@@ -80,7 +81,7 @@ class Engine:
         survey = jobs.survey(self._db, self._lane, self._queues)
         self._rota.update(survey.heads, now)
         owed = len(self._unrecorded)
-        claimed = self._take_turn(room) if owed or (room and survey.heads) else 0
+        claimed = self._take_turn(room, survey.paused) if owed or (room and survey.heads) else 0
         until_timer = self._wake(survey) if self._lane is not Lane.HOOKS else math.inf
         if claimed or len(self._unrecorded) < owed:
             # Its threads will ring. Till then, only work that this turn left behind needs a look.
@@ -94,20 +95,28 @@ class Engine:
         """Act on timers that are due. Returns the seconds until the next needs attention."""
         db, now = self._db, clock.now()
         retry, timer = _until(survey.next_retry, now), _until(survey.next_timer, now)
+        slot = _until(survey.next_admission, now)
         progress = [
             retry <= 0 and waking.offer_due_retries(db),
             timer <= 0 and waking.end_due_delays(db),
+            slot <= 0 and admission.admit(db) is not None,
             survey.waits_due and waking.resolve_due_waits(db),
         ]
         if any(progress):
             return 0
-        soonest = min(retry, timer)
+        soonest = min(retry, timer, slot)
         return RETRY_INTERVAL if soonest <= 0 or survey.waits_due else soonest
 
-    def _take_turn(self, room: int) -> int:
+    def _take_turn(self, room: int, paused: frozenset[str]) -> int:
         pool = self._pool
         demand = Demand(
-            self._worker_id, self._lane, self._queues, room, pool.free_threads, pool.prefetch > 0
+            self._worker_id,
+            self._lane,
+            self._queues,
+            room,
+            pool.free_threads,
+            pool.prefetch > 0,
+            paused,
         )
         turn = Turn(self._db, demand, self._rota)
         try:

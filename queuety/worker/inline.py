@@ -26,7 +26,7 @@ from queuety.db.workers import WorkerRecord
 from queuety.exceptions import InvalidContext
 from queuety.jobs.context import Claim
 from queuety.jobs.outcomes import Ending, Outcome
-from queuety.statuses import Lane, Role
+from queuety.statuses import Lane
 from queuety.worker import recovery
 from queuety.worker.attempt import Interrupted, Unfinished, attempt
 from queuety.worker.claiming import Claimant
@@ -172,5 +172,5 @@ def ready_jobs(db: Database, lanes: Mapping[Lane, jobs.Queues], count: int) -> l
         for queue in jobs.survey(db, lane, queues).heads
         for job in jobs.next_ready(db, lane, queue, count, Lock.NONE)
     ]
-    found.sort(key=lambda job: (job.role is Role.STEP, -job.priority, job.run_at, job.id))
+    found.sort(key=lambda job: (not job.is_hook, -job.priority, job.run_at, job.id))
     return found[:count]

@@ -4,7 +4,6 @@ import logging
 from contextlib import suppress
 
 from queuety.jobs.outcomes import TRACEBACK_LENGTH, Ending, Outcome
-from queuety.statuses import Role
 from queuety.text import printable
 from queuety.worker.attempt import log_fields
 
@@ -52,7 +51,5 @@ class Progress:
             return
         successes = [outcome for outcome in outcomes if outcome.ending is Ending.SUCCEEDED]
         for outcome in successes[: max(0, MOST_LINES - self._count)]:
-            job = outcome.job
-            what = job.step_name if job.role is Role.STEP else job.role
-            logger.info("Workflow #%s: %s succeeded.", job.workflow_id, what, extra=log_fields(job))
+            logger.info("%s succeeded.", outcome.job.label, extra=log_fields(outcome.job))
         self._count += len(successes)

@@ -2,11 +2,16 @@
 
 import time
 
+from queuety import retention
 from queuety.db import Database, jobs
+from queuety.db.queues import paused
 from queuety.db.records import JobRecord
+from queuety.db.tables import JOBS
+from queuety.jobs import admission
 from queuety.jobs.context import Claim
 from queuety.jobs.options import read_options
-from queuety.statuses import Lane
+from queuety.schedules import ticking
+from queuety.statuses import HOOK_QUEUE, Lane
 from queuety.twins import async_twin
 from queuety.worker.claiming import Claimant
 from queuety.worker.inline import (
@@ -29,21 +34,42 @@ def work_once(queues: jobs.Queues = None, batch_size: int = BATCH_SIZE) -> int:
     """Run the jobs that are due now, and not their successors. Returns how many ran."""
     db = database_outside_transactions("queuety_work --once")
     recover_dead_workers(db)
-    _wake(db)
-    batch = ready_jobs(db, {lane: queues_of(lane, queues) for lane in Lane}, batch_size)
-    if not batch:
-        return 0
-    worker = InlineWorker(db)
-    with worker.alive():
-        count = worker.claim_and_run(batch)
-    _resolve_waits(db)
+    ticking.tick_all(db)
+    wake_what_is_due(db)
+    lanes = {lane: queues_of(lane, queues) for lane in Lane}
+    newest, count = db.newest_id(JOBS), 0
+    if batch := ready_jobs(db, lanes, batch_size):
+        worker, tried = InlineWorker(db), set()
+        with worker.alive():
+            while batch and not worker.stop_signal:
+                count += worker.claim_and_run(batch)
+                tried |= {job.id for job in batch if job.limits}
+                # Jobs that were due from the start, and that a limit held back until now.
+                admitted = [job for job in _admit(db) if job.id <= newest and job.id not in tried]
+                batch = [job for job in admitted if _is_served(db, job, queues)][
+                    : batch_size - count
+                ]
+        _resolve_waits(db)
+    retention.prune_for_a_moment(db)
     return count
 
 
-def _wake(db: Database) -> None:
+def _is_served(db: Database, job: JobRecord, queues: jobs.Queues) -> bool:
+    return (queues is None or job.queue in queues) and job.queue not in paused(db)
+
+
+def wake_what_is_due(db: Database) -> None:
     while waking.offer_due_retries(db) | waking.end_due_delays(db):
         pass
     _resolve_waits(db)
+    _admit(db)
+
+
+def _admit(db: Database) -> list[JobRecord]:
+    ready = []
+    while (admitted := admission.admit(db)) is not None:
+        ready += [job for job in admitted if job.ready]
+    return ready
 
 
 def _resolve_waits(db: Database) -> None:
@@ -72,7 +98,7 @@ def check_deadlines() -> int:
         if check.hooks_owed:
             recover_dead_workers(db)
         # Those of a dead process, and those that were to follow the ones that have just run.
-        lanes = dict.fromkeys((Lane.HOOKS, Lane.ALONE), (jobs.HOOK_QUEUE,))
+        lanes = dict.fromkeys((Lane.HOOKS, Lane.ALONE), (HOOK_QUEUE,))
         while worker.claim_and_run(ready_jobs(db, lanes, BATCH_SIZE)):
             pass
     _resolve_waits(db)

@@ -8,8 +8,8 @@ import django
 from django.conf import global_settings, settings
 from django.db import connections
 
-from queuety.db.jobs import HOOK_QUEUE, Queues
-from queuety.statuses import Lane
+from queuety.db.jobs import Queues
+from queuety.statuses import HOOK_QUEUE, Lane
 
 
 @dataclass(frozen=True, slots=True)

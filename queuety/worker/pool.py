@@ -10,7 +10,6 @@ from queue import Empty, SimpleQueue
 
 from queuety.jobs.context import Claim, ClaimKey
 from queuety.jobs.outcomes import Ending, Outcome
-from queuety.statuses import HOOKS
 from queuety.worker.attempt import attempt
 from queuety.worker.connections import IDLE_SECONDS, HandlerConnections
 from queuety.worker.event_loop import EventLoop
@@ -172,7 +171,7 @@ class Pool:
                 self._set_timer(Timer(claim.key, at))
             self._awaiting.add(claim)
             done = partial(self._finish_awaiting, claim)
-            self._loop.start(result, done, own_thread=claim.job.role in HOOKS)
+            self._loop.start(result, done, own_thread=claim.job.is_hook)
         self._durations.append(time.monotonic() - began)
 
     def _finish(self, claim: Claim, outcome: Outcome) -> None:

@@ -1,9 +1,8 @@
-"""The worker's main process. It runs no user code: it keeps children alive and does the chores."""
+"""The worker's main process. It runs no handlers: it keeps children alive and does the chores."""
 
 import logging
 import math
 import os
-import threading
 import time
 from collections import Counter
 from multiprocessing.connection import wait
@@ -18,6 +17,7 @@ from queuety.worker.doorbell import Doorbell
 from queuety.worker.plan import Plan, Project
 from queuety.worker.stop_signals import on_stop_signals
 from queuety.worker.undertaker import Undertaker
+from queuety.worker.upkeep import Upkeep
 from queuety.worker.ward import OBEDIENCE_SECONDS, Ward
 
 TICK = 1.0
@@ -38,7 +38,8 @@ class Supervisor:
         self._plan = plan
         self._project = Project.of_this_process()
         self._bell = Doorbell()
-        self._chores = Chores(plan, self._bell.ring)
+        self._upkeep = Upkeep()
+        self._chores = Chores(plan, self._bell.ring, lambda: self._upkeep.has_ticked)
         # Orphans get their grace, but must be gone before other workers may take their jobs.
         unclaimed_for = settings().worker_timeout * (1 - 1 / BEATS_PER_TIMEOUT)
         self._undertaker = Undertaker(min(plan.grace + OBEDIENCE_SECONDS, unclaimed_for))
@@ -65,9 +66,9 @@ class Supervisor:
             plan.processes,
             plan.threads,
         )
-        chores = threading.Thread(target=self._chores.run, name="queuety-chores", daemon=True)
         with on_stop_signals(lambda number: self.stop()), self._undertaker:
-            chores.start()
+            self._chores.start()
+            self._upkeep.start()
             try:
                 while self._wards or self._stop_by == math.inf:
                     self._sleep(self._tend(time.monotonic()))
@@ -75,8 +76,8 @@ class Supervisor:
                 for ward in self._wards:
                     ward.kill("its supervisor has failed")
                 self._reap(time.monotonic())
-                self._chores.close()
-                chores.join(CLOSING_SECONDS)
+                self._chores.close(CLOSING_SECONDS)
+                self._upkeep.close(TICK)
                 self._bell.close()
         logger.info("Worker %s has stopped.", os.getpid())
 

@@ -32,6 +32,10 @@ class Demand:
     free_threads: int
     #: With slow handlers, saving a claim is not worth overtaking jobs that were due first.
     handlers_are_quick: bool
+    paused: frozenset[str] = frozenset()
+
+    def serves(self, queue: str) -> bool:
+        return queue not in self.paused and (self.queues is None or queue in self.queues)
 
     def admits(self, job: JobRecord) -> bool:
         """Takes up room if it does. A job that may run only once is never prefetched."""
@@ -77,7 +81,7 @@ class Turn:
                     and job.ready
                     and job.lane is demand.lane
                     and job.priority >= bar
-                    and (demand.queues is None or job.queue in demand.queues)
+                    and demand.serves(job.queue)
                     and not (others_wait and _must_queue(job))
                     and demand.admits(job)
                 ):

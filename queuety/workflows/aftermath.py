@@ -2,7 +2,8 @@
 
 from queuety.db.records import JobRecord
 from queuety.exceptions import InvalidTransition
-from queuety.jobs import outcomes
+from queuety.ids import no_job
+from queuety.jobs import transitions as job_transitions
 from queuety.statuses import Event, JobStatus, Role, WorkflowStatus
 from queuety.workflows.change import Change
 
@@ -10,8 +11,9 @@ from queuety.workflows.change import Change
 def begin(change: Change) -> None:
     definition = change.definition
     cancelled = change.run.status is WorkflowStatus.CANCELLED
-    if definition.hook(hook := Role.ON_CANCEL if cancelled else Role.ON_FAILURE):
-        change.memo.hooks_owed.append(hook)
+    for hook in (Role.ON_CANCEL if cancelled else Role.ON_FAILURE, Role.ALWAYS):
+        if definition.hook(hook):
+            change.memo.hooks_owed.append(hook)
     if definition.has_compensations and (cancelled or definition.compensate_on_failure):
         change.memo.must_undo = True
     go_on(change)
@@ -84,14 +86,20 @@ def call_off(change: Change) -> None:
 
 
 def retry_compensation(change: Change) -> None:
-    memo = change.memo
-    job = change.facts.job(memo.undo_is_stuck_at_job) if memo.undo_is_stuck_at_job else None
-    if not job:
+    if not (job_id := change.memo.undo_is_stuck_at_job):
         raise InvalidTransition(
             f"Workflow {change.run.id}, whose status is {change.run.status}, has no buried "
             "compensation to retry."
         )
-    memo.undo_is_stuck_at_job, memo.undo_is_running = None, True
-    outcomes.refresh_attempts(job, change.now)
-    outcomes.enqueue(job, change.now)
-    change.log(Event.COMPENSATION_RETRIED, job=job)
+    retry_job(change, job_id)
+
+
+def retry_job(change: Change, job_id: int) -> None:
+    """For a hook or a compensation."""
+    if not (job := change.facts.job(job_id)):
+        raise no_job(job_id)
+    job_transitions.retry(job, change.now)
+    if is_compensation := job.role is Role.COMPENSATION:
+        change.memo.undo_is_stuck_at_job, change.memo.undo_is_running = None, True
+    change.memo.alerts_running += job.role is Role.ON_DEADLINE
+    change.log(Event.COMPENSATION_RETRIED if is_compensation else Event.JOB_RETRIED, job=job)

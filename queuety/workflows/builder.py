@@ -11,14 +11,15 @@ from django.db.models import Model
 
 from queuety.durations import Seconds, duration
 from queuety.exceptions import InvalidDefinition
+from queuety.ids import as_id
 from queuety.jobs.handlers import Handler
 from queuety.jobs.options import StepOptions, valid_options
 from queuety.statuses import Role
-from queuety.text import NAME_LENGTH, brief, valid_name
+from queuety.text import NAME_LENGTH, brief
 from queuety.twins import async_twin
+from queuety.validation import valid_count, valid_flag, valid_name
 from queuety.workflows import drafting, launching, registry
-from queuety.workflows.definition import Definition
-from queuety.workflows.ids import as_workflow_id
+from queuety.workflows.definition import Definition, Task
 from queuety.workflows.steps import waits
 from queuety.workflows.steps.base import END, Step
 from queuety.workflows.steps.calls import Call, Repeat
@@ -53,7 +54,7 @@ class WorkflowBuilder:
     def _with(self, **changes: Any) -> Self:
         return replace(self, draft=replace(self.draft, **changes))
 
-    def _append(self, step: Step, name: str | None) -> Self:
+    def with_step(self, step: Step, name: str | None) -> Self:
         """Without a `name`, the step keeps its own, numbered if that is taken."""
         taken = {*self.draft.positions, END}
         if name is None:
@@ -77,7 +78,7 @@ class WorkflowBuilder:
         """Run a handler, if `when` holds. The dict that it returns is merged into the state."""
         task = drafting.task(handler, options)
         condition = None if when is None else drafting.condition(when, options)
-        return self._append(Call(drafting.name_of(task), task, condition), name)
+        return self.with_step(Call(drafting.name_of(task), task, condition), name)
 
     def parallel(
         self,
@@ -91,7 +92,7 @@ class WorkflowBuilder:
         """Run handlers at once on the same state, and merge their results in this order."""
         tasks = [drafting.task(each, options) for each in drafting.several(handlers, "handlers")]
         rule = Quorum.of(mode, quorum, len(tasks))
-        return self._append(Parallel(Parallel.kind, tasks, quorum=rule), name)
+        return self.with_step(Parallel(Parallel.kind, tasks, quorum=rule), name)
 
     def for_each(
         self,
@@ -113,17 +114,17 @@ class WorkflowBuilder:
         step = ForEach(
             drafting.name_of(task),
             valid_name(items_key, "items_key"),
-            task,
+            [task],
             drafting.key(result_key, "result_key"),
             None
             if max_parallel is None
-            else drafting.count(max_parallel, "max_parallel", MOST_PARALLEL),
+            else valid_count(max_parallel, "max_parallel", MOST_PARALLEL),
             # The other modes allow for failures by themselves.
-            drafting.flag(allow_failures, "allow_failures") and mode == "all",
+            valid_flag(allow_failures, "allow_failures") and mode == "all",
             None if reducer is None else drafting.task(reducer, placement, ("state", "outcomes")),
             quorum=rule,
         )
-        return self._append(step, name)
+        return self.with_step(step, name)
 
     def compensate_with(self, handler: Handler, **options: Unpack[StepOptions]) -> Self:
         """Undo the step before this call, if the workflow is cancelled after it."""
@@ -151,7 +152,7 @@ class WorkflowBuilder:
         name: str | None = None,
     ) -> Self:
         """Go back to an earlier step until the condition holds."""
-        return self._append(self._loop("until", step_name, condition, max_iterations), name)
+        return self.with_step(self._loop("until", step_name, condition, max_iterations), name)
 
     def repeat_while(
         self,
@@ -162,7 +163,7 @@ class WorkflowBuilder:
         name: str | None = None,
     ) -> Self:
         """Go back to an earlier step while the condition holds."""
-        return self._append(self._loop("while", step_name, condition, max_iterations), name)
+        return self.with_step(self._loop("while", step_name, condition, max_iterations), name)
 
     def _loop(self, word: str, target: str, condition: Handler, most: int | None) -> Repeat:
         if not isinstance(target, str) or target not in self.draft.positions:
@@ -170,7 +171,7 @@ class WorkflowBuilder:
                 f"repeat_{word} goes back to {brief(target)}, but the steps before it are "
                 f"{', '.join(self.draft.positions) or 'none'}."
             )
-        limit = None if most is None else drafting.count(most, "max_iterations")
+        limit = None if most is None else valid_count(most, "max_iterations")
         test = drafting.condition(condition, {})
         return Repeat(f"repeat_{word}", target, test, word == "while", limit)
 
@@ -187,7 +188,7 @@ class WorkflowBuilder:
     ) -> Self:
         """Sleep durably, holding no thread. The time counts towards the deadline."""
         length = duration(seconds, minutes, hours, days).total_seconds()
-        return self._append(waits.Delay(waits.Delay.kind, length), name)
+        return self.with_step(waits.Delay(waits.Delay.kind, length), name)
 
     def wait_for_signal(
         self,
@@ -206,7 +207,7 @@ class WorkflowBuilder:
             match, correlate
         )
         step = waits.WaitForSignal(f"wait_for_{awaited}"[:NAME_LENGTH], [awaited], **given)
-        return self._append(step, None if signal is None else name)
+        return self.with_step(step, None if signal is None else name)
 
     def wait_for_signals(
         self,
@@ -230,7 +231,7 @@ class WorkflowBuilder:
         )
         rule = Quorum.of(mode, quorum, len(signals))
         step = waits.WaitForSignals(waits.WaitForSignals.kind, signals, quorum=rule, **given)
-        return self._append(step, name)
+        return self.with_step(step, name)
 
     def wait_for_approval(
         self,
@@ -242,7 +243,7 @@ class WorkflowBuilder:
     ) -> Self:
         """Park until `queuety.approve(id, data)`. `queuety.reject(id)` fails the workflow."""
         given = drafting.waiting(result_key, timeout, on_timeout)
-        return self._append(
+        return self.with_step(
             waits.WaitForApproval("wait_for_approval", waits.ANSWERS, quorum=Quorum(1), **given),
             name,
         )
@@ -257,7 +258,7 @@ class WorkflowBuilder:
     ) -> Self:
         """Park until `queuety.approve` or `queuety.reject`, and go on either way."""
         given = drafting.waiting(result_key, timeout, on_timeout)
-        return self._append(
+        return self.with_step(
             waits.WaitForDecision("wait_for_decision", waits.ANSWERS, quorum=Quorum(1), **given),
             name,
         )
@@ -289,7 +290,7 @@ class WorkflowBuilder:
             id_or_state_key if isinstance(id_or_state_key, str) else [id_or_state_key]
         )
         given = drafting.waiting(result_key, timeout, on_timeout)
-        return self._append(
+        return self.with_step(
             waits.WaitForWorkflow(waits.WaitForWorkflow.kind, targets, **given), name
         )
 
@@ -309,7 +310,7 @@ class WorkflowBuilder:
         rule = Quorum.of(mode, quorum, None if isinstance(targets, str) else len(set(targets)))
         given = drafting.waiting(result_key, timeout, on_timeout)
         step = waits.WaitForWorkflows(waits.WaitForWorkflows.kind, targets, quorum=rule, **given)
-        return self._append(step, name)
+        return self.with_step(step, name)
 
     # Other workflows
 
@@ -334,12 +335,12 @@ class WorkflowBuilder:
             valid_name(items_key, "items_key"),
             drafting.key(result_key, "result_key"),
             valid_name(payload_key, "payload_key"),
-            drafting.flag(inherit_state, "inherit_state"),
+            valid_flag(inherit_state, "inherit_state"),
         )
         return self._append_starter(step, child, name)
 
     def _append_starter(self, step: Starter, child: "WorkflowBuilder", name: str | None) -> Self:
-        longer = self._append(replace(step, child=child.draft.digest), name)
+        longer = self.with_step(replace(step, child=child.draft.digest), name)
         return replace(longer, _children={**self._children, longer.draft.steps[-1].name: child})
 
     # Defaults for every step
@@ -370,7 +371,7 @@ class WorkflowBuilder:
         """Fail the workflow if it is still running this long after its dispatch."""
         return self._with(
             deadline=duration(seconds, minutes, hours, days).total_seconds(),
-            even_while_waiting=drafting.flag(even_while_waiting, "even_while_waiting"),
+            even_while_waiting=valid_flag(even_while_waiting, "even_while_waiting"),
         )
 
     def should_complete_within(
@@ -396,26 +397,29 @@ class WorkflowBuilder:
         return self._hook(Role.ON_CANCEL, handler, timeout)
 
     def _hook(self, role: Role, handler: Handler, timeout: Seconds | None) -> Self:
-        return self._with(hooks={**(self.draft.hooks or {}), role: drafting.hook(handler, timeout)})
+        return self.with_hook(role, drafting.hook(handler, timeout))
+
+    def with_hook(self, role: Role, task: Task) -> Self:
+        return self._with(hooks={**(self.draft.hooks or {}), role: task})
 
     # Budgets. Passing one fails the workflow at once.
 
     def max_transitions(self, n: int) -> Self:
         """The most visits to steps."""
-        return self._with(max_transitions=drafting.count(n, "max_transitions"))
+        return self._with(max_transitions=valid_count(n, "max_transitions"))
 
     def max_for_each_items(self, n: int) -> Self:
-        return self._with(max_for_each_items=drafting.count(n, "max_for_each_items"))
+        return self._with(max_for_each_items=valid_count(n, "max_for_each_items"))
 
     def max_state_bytes(self, n: int) -> Self:
-        return self._with(max_state_bytes=drafting.count(n, "max_state_bytes"))
+        return self._with(max_state_bytes=valid_count(n, "max_state_bytes"))
 
     def max_started_workflows(self, n: int) -> Self:
-        return self._with(max_started_workflows=drafting.count(n, "max_started_workflows"))
+        return self._with(max_started_workflows=valid_count(n, "max_started_workflows"))
 
     def prune_state_after(self, steps: int = 2) -> Self:
         """Keep only the keys of the dispatch, and those that this many latest steps returned."""
-        return self._with(prune_state_after=drafting.count(steps, "steps"))
+        return self._with(prune_state_after=valid_count(steps, "steps"))
 
     # Dispatching
 
@@ -477,7 +481,7 @@ def _valid_child(child: object) -> WorkflowBuilder:
 def _targets(given: object) -> Sequence[int] | str:
     if isinstance(given, str):
         return valid_name(given, "The key of the awaited workflows")
-    ids = [as_workflow_id(each) for each in given] if isinstance(given, list | tuple) else [None]
+    ids = [as_id(each) for each in given] if isinstance(given, list | tuple) else [None]
     if None in ids:
         raise InvalidDefinition(
             f"A wait for workflows takes an id or a key of the state, not {brief(given)}."

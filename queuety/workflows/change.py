@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from queuety.db.jobs import HOOK_QUEUE
+from queuety import codec
 from queuety.db.records import (
     UNSAVED,
     BranchResult,
@@ -18,7 +18,7 @@ from queuety.db.records import (
     WaitRecord,
 )
 from queuety.jobs import outcomes
-from queuety.statuses import Event, JobStatus, Lane, Role, StepStatus, WorkflowStatus
+from queuety.statuses import HOOK_QUEUE, Event, JobStatus, Lane, Role, StepStatus, WorkflowStatus
 from queuety.workflows.definition import Definition, Task
 from queuety.workflows.memo import Memo
 
@@ -97,15 +97,11 @@ class Change:
 
     # History
 
-    def log(
-        self, event: Event, message: str = "", job: JobRecord | None = None, traceback: str = ""
-    ) -> None:
+    def log(self, event: Event, message: str = "", job: JobRecord | None = None) -> EventRecord:
         step_name, job_id = (job.step_name, job.id) if job else (self.step_name, None)
-        self.added.append(
-            EventRecord(
-                UNSAVED, self.run.id, event, step_name, job_id, self.now, message, traceback
-            )
-        )
+        record = EventRecord(UNSAVED, self.run.id, event, step_name, job_id, self.now, message)
+        self.added.append(record)
+        return record
 
     def record_visit(self, status: StepStatus, output: str, undo_state: str | None = None) -> None:
         run, now = self.run, self.now
@@ -147,7 +143,7 @@ class Change:
             UNSAVED,
             run.id,
             run.visit,
-            self.step.name,
+            self.step_name,
             Role.STEP,
             Lane.SHARED,
             task.handler,
@@ -157,8 +153,12 @@ class Change:
             now,
             now,
             item,
-            arguments,
+            codec.pick(self.state, task.call) if task.call else arguments,
+            run.context,
+            task.limits,
         )
+        if job.limits:
+            outcomes.enqueue(job, now)
         self.added.append(job)
         return job
 
@@ -166,7 +166,9 @@ class Change:
         """Queue the definition's hook for this role, if it has one, on the state as it is now."""
         if hook := self.definition.hook(role):
             job = self.add_job(hook)
-            job.role, job.lane, job.queue, job.payload = role, Lane.HOOKS, HOOK_QUEUE, self.state
+            job.role = role
+            if not hook.call:  # A job function keeps its own queue and attempts.
+                job.lane, job.queue, job.payload = Lane.HOOKS, HOOK_QUEUE, self.state
         return hook is not None
 
     def input_of(self, job: JobRecord) -> str:

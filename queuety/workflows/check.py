@@ -6,7 +6,7 @@ from queuety import clock
 from queuety.db import Database, runs
 from queuety.db.base import Lock
 from queuety.workflows import deadlines
-from queuety.workflows.batch import apply_to_each
+from queuety.workflows.sifting import apply_to_each
 from queuety.workflows.store import Store
 
 

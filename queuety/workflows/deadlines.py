@@ -1,19 +1,15 @@
 """The rules of deadlines. No I/O."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from queuety.db.records import Run
-from queuety.exceptions import InvalidValue
+from queuety.durations import valid_moment
 from queuety.statuses import ACTIVE, FINAL, Event, Role, WorkflowStatus
 from queuety.workflows import aftermath
 from queuety.workflows.change import Change
 from queuety.workflows.transitions import refuse_if, stop
 
 DEADLINE_EXCEEDED = "Deadline exceeded"
-
-# Every database and time zone can express these.
-EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
-LATEST = datetime(9000, 1, 1, tzinfo=UTC)
 
 
 def is_expired(run: Run, now: datetime) -> bool:
@@ -50,6 +46,7 @@ def _expire(change: Change) -> None:
     is_followed = (
         definition.hook(Role.ON_FAILURE)
         or definition.hook(Role.ON_CANCEL)
+        or definition.hook(Role.ALWAYS)
         or definition.has_compensations
     )
     if change.owe(Role.ON_DEADLINE) and is_followed:
@@ -61,18 +58,10 @@ def extend(change: Change, more: timedelta) -> None:
     refuse_if(change, FINAL, "extend the deadline of")
     run = change.run
     before = run.deadline_at
-    run.deadline_at = valid_deadline(max(change.now, before or change.now) + more)
+    run.deadline_at = valid_moment(max(change.now, before or change.now) + more, "A deadline")
     change.log(
         Event.WORKFLOW_DEADLINE_EXTENDED, f"From {_show(before)} to {_show(run.deadline_at)}"
     )
-
-
-def valid_deadline(moment: datetime) -> datetime:
-    if moment.utcoffset() is None:
-        raise InvalidValue(f"A deadline needs a time zone, and {moment} has none. Make it aware.")
-    if not EARLIEST <= moment <= LATEST:
-        raise InvalidValue(f"A deadline must be between 1970 and the year 9000, not {moment}.")
-    return moment.astimezone(UTC)
 
 
 def _show(moment: datetime | None) -> str:

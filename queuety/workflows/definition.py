@@ -7,6 +7,9 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from queuety.jobs import limits
+from queuety.jobs.options import read_options
+
 if TYPE_CHECKING:
     from queuety.workflows.steps.base import Step
 
@@ -29,10 +32,20 @@ class Task(Part):
 
     kind = "task"
     handler: str
-    parameters: Sequence[str]
+    #: None for a job function, which has its own.
+    parameters: Sequence[str] | None
     options: str
     queue: str = ""
     priority: int = 0
+    #: The key of the state under which a job function's arguments are.
+    call: str | None = None
+
+    @cached_property
+    def limits(self) -> str | None:
+        """None if a key is a function. Only a job may run that, so the first claim is for it."""
+        rules = read_options(self.options).rules
+        fixed = all(map(limits.has_fixed_key, rules.values()))
+        return limits.write(self.handler, rules, str) if fixed else None
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,13 @@ from typing import Any
 from queuety import codec
 from queuety.durations import Seconds, positive
 from queuety.exceptions import HandlerNotFound, InvalidDefinition
-from queuety.jobs import handlers
+from queuety.jobs import handlers, limits
+from queuety.jobs.function import AS_FUNCTION, DISPATCH_OPTIONS, JobFunction, for_steps
 from queuety.jobs.handlers import Handler
 from queuety.jobs.options import DEFAULT_QUEUE, Returns, valid_options, write_options
 from queuety.statuses import Role
-from queuety.text import NAME_LENGTH, brief, valid_name
+from queuety.text import NAME_LENGTH, brief
+from queuety.validation import valid_name
 from queuety.workflows.definition import Definition, Part, Task
 from queuety.workflows.steps.base import END
 from queuety.workflows.steps.calls import Condition
@@ -36,7 +38,28 @@ def task(
         handlers.check_options_suit(handler, handlers.declared_options(handler) | given)
     if returns != "dict":
         given["returns"] = returns
-    return Task(path, parameters, json.dumps(given))
+    return Task(path, parameters, json.dumps(given, default=_key_function))
+
+
+def job_task(function: JobFunction[..., Any], call: str | None = None) -> Task:
+    """A job function as part of a workflow. `call` is the key that its arguments will be under."""
+    if refused := [name for name in DISPATCH_OPTIONS if function.options.get(name) is not None]:
+        raise InvalidDefinition(
+            f"{function.__name__} has {refused[0]}, which a job in a chain or a batch cannot. "
+            f"Take it off with .using({refused[0]}=None)."
+        )
+    given = for_steps(function.given) | AS_FUNCTION
+    return Task(function.path, None, json.dumps(given, default=_key_function), call=call)
+
+
+def _key_function(function: object) -> dict[str, str]:
+    try:
+        return {"function": handlers.path_of(function, None)}
+    except InvalidDefinition:
+        raise InvalidDefinition(
+            "A worker could not import this limit's key function. Define it at module level, or "
+            "give the limit in the handler's own @queuety.step(...) or @queuety.job(...)."
+        ) from None
 
 
 def hook(handler: Handler, timeout: Seconds | None) -> Task:
@@ -64,20 +87,6 @@ def name_of(task: Task) -> str:
 
 def key(given: str | None, label: str) -> str | None:
     return None if given is None else valid_name(given, label)
-
-
-def count(given: object, label: str, most: int = 2**62) -> int:
-    if type(given) is not int or given < 1:
-        raise InvalidDefinition(f"{label} must be a positive whole number, not {brief(given)}.")
-    if given > most:
-        raise InvalidDefinition(f"{label} must be at most {most:,}.")
-    return given
-
-
-def flag(given: object, label: str) -> bool:
-    if not isinstance(given, bool):
-        raise InvalidDefinition(f"{label} must be True or False, not {brief(given)}.")
-    return given
 
 
 def several(given: object, label: str) -> list[Any]:
@@ -137,8 +146,14 @@ def finished(value: Any, defaults: Mapping[str, Any]) -> Any:
     if isinstance(value, list | tuple):
         return tuple(finished(each, defaults) for each in value)
     if isinstance(value, dict):
-        return {role: finished(each, {}) for role, each in value.items()}
+        return {role: _unlimited(finished(each, {})) for role, each in value.items()}
     return value
+
+
+def _unlimited(hook: Task) -> Task:
+    """An alert must not wait for a limit that its handler has as a step."""
+    options = {k: v for k, v in json.loads(hook.options).items() if k not in limits.OPTIONS}
+    return hook if hook.call else replace(hook, options=write_options(options))
 
 
 def _finished_task(draft: Task, defaults: Mapping[str, Any]) -> Task:

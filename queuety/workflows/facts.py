@@ -20,8 +20,6 @@ from queuety.db.tables import JOBS, RUNS
 from queuety.statuses import JobStatus
 from queuety.workflows.change import Change
 
-_STATE = RUNS.columns.index("encoded_state")
-
 
 class StoredFacts:
     """Each job and join is read once, so that every transition sees the changes of the others."""
@@ -49,7 +47,9 @@ class StoredFacts:
             self._unfinished[run.id, run.visit] = []
         for visit, ids in by_visit.items():
             for job in jobs.unfinished_steps(self.db, ids, visit, lock):
-                self._unfinished[job.workflow_id, visit].append(self.jobs.setdefault(job.id, job))
+                self._unfinished[job.workflow_id or 0, visit].append(
+                    self.jobs.setdefault(job.id, job)
+                )
             if lock is Lock.SKIP:
                 every = jobs.unfinished_step_ids(self.db, ids, visit)
                 skipped.update(owner for job_id, owner in every.items() if job_id not in self.jobs)
@@ -64,7 +64,7 @@ class StoredFacts:
 
     def read_state(self, run: Run) -> None:
         run.encoded_state = runs.states_of(self.db, [run.id], Lock.LATEST)[run.id]
-        run.stored = (*run.stored[:_STATE], run.encoded_state, *run.stored[_STATE + 1 :])
+        RUNS.note_stored(run, "encoded_state")
 
     def check_storable(self, text: str) -> None:
         self.db.check_storable(text)

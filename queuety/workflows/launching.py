@@ -1,22 +1,20 @@
 """Starting workflows, through the caller's connection."""
 
-import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from hashlib import sha256
 
 from django.db import IntegrityError
 
 from queuety import codec
 from queuety.db import Database, catalogue, database
 from queuety.db.base import Lock
-from queuety.durations import positive
+from queuety.durations import positive, valid_moment
 from queuety.exceptions import InvalidContext, InvalidState, InvalidValue
+from queuety.jobs.middleware import captured_context
 from queuety.subjects import Subject
-from queuety.text import brief, printable
+from queuety.text import brief, digest_of, printable
 from queuety.workflows import store
-from queuety.workflows.deadlines import valid_deadline
 from queuety.workflows.definition import Definition
 
 KEY_SHOWN = 1000
@@ -30,6 +28,7 @@ class Launch:
     definitions: Sequence[Definition]
     deadline: datetime | timedelta | None
     subject: Subject | None = None
+    context: str | None = field(default_factory=captured_context)
 
 
 def dispatch(
@@ -58,8 +57,7 @@ def dispatch_many(
 
 
 def _dispatch_once(db: Database, launch: Launch, state: str, key: str) -> int:
-    spelled = json.dumps([launch.definitions[0].name, key], ensure_ascii=False)
-    digest = sha256(spelled.encode(errors="surrogatepass")).hexdigest()
+    digest = digest_of(launch.definitions[0].name, key)
     if db.in_transaction:
         db.reserve_writing()
     if first := catalogue.key_holder(db, digest):
@@ -90,6 +88,7 @@ def _insert(db: Database, launch: Launch, states: list[str]) -> list[int]:
         launch.definitions[0],
         states,
         launch.deadline,
+        launch.context,
         subject_type=subject and subject.type,
         subject_id=subject and subject.id,
     )
@@ -107,7 +106,7 @@ def _valid_override(deadline: object) -> datetime | timedelta | None:
     if deadline is None:
         return None
     if isinstance(deadline, datetime):
-        return valid_deadline(deadline)
+        return valid_moment(deadline, "A deadline")
     if isinstance(deadline, timedelta):
         return positive(deadline, "deadline")
     raise InvalidValue(f"deadline must be an aware datetime or a timedelta, not {brief(deadline)}.")

@@ -11,7 +11,10 @@ class Memo:
     rounds: dict[str, int] = field(default_factory=dict)
     workflows_started: int = 0
 
-    # For pruning
+    #: Retention has deleted part of its history, and is coming back for the rest.
+    is_half_pruned: bool = False
+
+    # For `prune_state_after`
     payload_keys: list[str] = field(default_factory=list)
     recent_keys: list[list[str]] = field(default_factory=list)
 

@@ -1,20 +1,23 @@
 """Recording the outcomes of jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from queuety.db import Database, jobs, runs
 from queuety.db.base import Lock
+from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
 from queuety.exceptions import InvalidState
+from queuety.jobs import admission
+from queuety.jobs import transitions as job_transitions
 from queuety.jobs.outcomes import Ending, Outcome
 from queuety.statuses import JobStatus
 from queuety.workflows import transitions
-from queuety.workflows.batch import apply_to_each
+from queuety.workflows.sifting import apply_to_each
 from queuety.workflows.store import Store
 
 
 class Unwanted(Exception):
-    """The workflow has ended, or the claim has passed to another worker."""
+    """The workflow has ended, the job is cancelled, or the claim has passed to another worker."""
 
 
 def record(db: Database, outcomes: list[Outcome], lock: Lock = Lock.SKIP) -> list[Outcome]:
@@ -37,42 +40,58 @@ def record(db: Database, outcomes: list[Outcome], lock: Lock = Lock.SKIP) -> lis
 
 def settle(store: Store, outcomes: Sequence[Outcome], lock: Lock) -> list[Outcome]:
     """Returns the outcomes that must wait because another transaction holds their rows."""
-    changes = store.lock({outcome.job.workflow_id for outcome in outcomes}, lock)
-    store.lock_jobs({o.job.id for o in outcomes if o.job.workflow_id in changes}, lock)
-    mine = [o for o in outcomes if o.job.workflow_id in changes]
-    store.read_joins({o.job.workflow_id for o in mine if o.job.item is not None})
-    failing = {o.job.workflow_id for o in mine if o.error and o.job.item is None}
+    changes = store.lock({o.job.workflow_id for o in outcomes if o.job.workflow_id}, lock)
+    store.lock_jobs({o.job.id for o in outcomes if _is_within(o.job, changes)}, lock)
+    mine = [(i, o) for o in outcomes if (i := o.job.workflow_id) and i in changes]
+    store.read_joins({workflow_id for workflow_id, o in mine if o.job.item is not None})
+    failing = {workflow_id for workflow_id, o in mine if o.error and o.job.item is None}
     store.lock_unfinished_jobs([changes[workflow_id].run for workflow_id in failing], Lock.WAIT)
     unreached = []
     for outcome in outcomes:
         if (job := store.jobs.get(outcome.job.id)) is None:
             unreached.append(outcome)
         elif outcome.belongs_to(job):
-            transitions.settle(store.changes[job.workflow_id], job, outcome)
+            _settle(store, job, outcome)
     return _still_owed(store, unreached) if unreached else []
+
+
+def _is_within(job: JobRecord, workflow_ids: Container[int]) -> bool:
+    return job.workflow_id is None or job.workflow_id in workflow_ids
+
+
+def _settle(store: Store, job: JobRecord, outcome: Outcome) -> None:
+    if job.workflow_id:
+        transitions.settle(store.changes[job.workflow_id], job, outcome)
+    else:
+        store.events += job_transitions.settle(job, outcome, store.now)
 
 
 def _still_owed(store: Store, unreached: list[Outcome]) -> list[Outcome]:
     """Tell rows that are locked from rows that do not exist."""
     db = store.db
-    existing = runs.sizes_of(db, {outcome.job.workflow_id for outcome in unreached})
-    db.delete(JOBS, [o.job for o in unreached if o.job.workflow_id not in existing])
+    existing = runs.sizes_of(db, {o.job.workflow_id for o in unreached if o.job.workflow_id})
+    db.delete(JOBS, [o.job for o in unreached if not _is_within(o.job, existing)])
     # Whoever holds a workflow may be a commit still in flight, with a job that is not visible yet.
     locked = existing.keys() - store.changes.keys()
     visible = jobs.existing(db, {outcome.job.id for outcome in unreached})
-    return [o for o in unreached if o.job.workflow_id in locked or o.job.id in visible]
+    owed = [o for o in unreached if o.job.workflow_id in locked or o.job.id in visible]
+    stopped = [o.job for o in unreached if o not in owed and o.ending is not Ending.OVERRAN]
+    admission.free_slots_of_deleted(db, stopped, store.now)
+    return owed
 
 
 def settle_with_its_writes(db: Database, outcome: Outcome) -> Store:
     """Record a success in the handler's own transaction, or raise so that all is rolled back."""
-    store = Store(db)
-    change = store.lock([outcome.job.workflow_id], Lock.WAIT).get(outcome.job.workflow_id)
+    store, workflow_id = Store(db), outcome.job.workflow_id
+    change = store.lock([workflow_id], Lock.WAIT).get(workflow_id) if workflow_id else None
     store.lock_jobs([outcome.job.id], Lock.WAIT)
     job = store.jobs.get(outcome.job.id)
-    if not (change and job and outcome.belongs_to(job) and transitions.wants(change.run, job)):
+    if not (job and outcome.belongs_to(job) and job.status is JobStatus.PROCESSING):
         raise Unwanted
-    transitions.settle(change, job, outcome)
-    if job.status is not JobStatus.COMPLETED:
-        raise InvalidState((job.error_message or "").removeprefix("InvalidState: "))
+    if workflow_id and not (change and transitions.wants(change.run, job)):
+        raise Unwanted
+    _settle(store, job, outcome)
+    if job.error_message:
+        raise InvalidState(job.error_message.removeprefix("InvalidState: "))
     store.write()
     return store

@@ -6,9 +6,9 @@ from datetime import datetime
 from queuety import codec
 from queuety.db import database
 from queuety.db.tables import RUNS
+from queuety.ids import as_id, no_workflow
 from queuety.statuses import WAITING, WorkflowStatus
 from queuety.twins import async_twin
-from queuety.workflows.ids import not_found, valid_id
 from queuety.workflows.store import definition_of
 
 
@@ -31,9 +31,9 @@ class WorkflowSnapshot:
 
 def workflow_status(id: int) -> WorkflowSnapshot:
     """A snapshot with the public state. Once completed, `current_step` is `total_steps`."""
-    workflow_id, db = valid_id(id), database()
-    if not (found := db.get(RUNS, [workflow_id])):
-        raise not_found(workflow_id)
+    db = database()
+    if not (found := db.get(RUNS, [as_id(id) or 0])):
+        raise no_workflow(id)
     [run] = found
     state = codec.decode(run.encoded_state)
     definition = definition_of(db, run.definition_digest)

@@ -23,6 +23,7 @@ from queuety.db.tables import (
     Table,
 )
 from queuety.exceptions import QueuetyError
+from queuety.jobs import admission
 from queuety.statuses import ENDED
 from queuety.workflows import transitions
 from queuety.workflows.change import Change
@@ -54,6 +55,7 @@ class Store(StoredFacts):
     def __init__(self, db: Database) -> None:
         super().__init__(db)
         self.now = clock.now()
+        #: Those of jobs that have no workflow and, once it is written, all of them.
         self.events: list[EventRecord] = []
         self._unsaved: list[Change] = []
         self._patience = Lock.SKIP
@@ -84,7 +86,8 @@ class Store(StoredFacts):
 
     def start_workflows(self, parent: Run, digest: str, states: Iterable[str]) -> list[int]:
         with self.db.transaction():
-            return launch(self.db, definition_of(self.db, digest), states, parent_id=parent.id)
+            definition = definition_of(self.db, digest)
+            return launch(self.db, definition, states, None, parent.context, parent_id=parent.id)
 
     def start(self, definition: Definition, started: list[Run], **columns: object) -> None:
         """Start new runs and write them. `columns` are those that transitions do not use."""
@@ -107,7 +110,8 @@ class Store(StoredFacts):
 
     def write(self) -> None:
         db, changes = self.db, self.changes.values()
-        added, removed = defaultdict(list), defaultdict(list)
+        added, removed = defaultdict[type, list[Any]](list), defaultdict(list)
+        added[EventRecord] = self.events
         ended, timers = [], False
         _write_memos(changes)
         for change in (*self._unsaved, *changes):
@@ -129,8 +133,9 @@ class Store(StoredFacts):
             db.delete(table, removed[table.record])
             db.insert(table, added[table.record])
         runs.tell_waiters(db, ended)
-        self.events = added[EventRecord]
-        offered = any(job.ready or job.wake_at for job in (*added[JobRecord], *self.jobs.values()))
+        jobs = [*added[JobRecord], *self.jobs.values()]
+        offered = admission.keep_slots_in_step(db, jobs, self.now)
+        offered = offered or any(job.ready or job.wake_at for job in jobs)
         if offered or timers or ended or added[WAITS.record]:
             db.notify()
 
@@ -151,7 +156,8 @@ def launch(
     db: Database,
     definition: Definition,
     states: Iterable[str],
-    deadline: datetime | timedelta | None = None,
+    deadline: datetime | timedelta | None,
+    context: str | None,
     **columns: object,
 ) -> list[int]:
     """Start a run for each state, a batch at a time. The definition must be stored already."""
@@ -166,7 +172,7 @@ def launch(
             definition.even_while_waiting,
             _after(now, definition.soft_deadline),
         )
-        started = [Run(UNSAVED, definition.digest, now, s, len(s), *times) for s in batch]
+        started = [Run(UNSAVED, definition.digest, now, s, len(s), *times, context) for s in batch]
         store.start(definition, started, name=definition.name, **columns)
         ids += [run.id for run in started]
     return ids

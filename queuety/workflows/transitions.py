@@ -6,7 +6,7 @@ from queuety import codec
 from queuety.db.records import JobRecord, Run
 from queuety.exceptions import InvalidState, InvalidTransition
 from queuety.jobs import outcomes
-from queuety.jobs.outcomes import FAILURES, MESSAGE_LENGTH, Ending, Outcome, describe
+from queuety.jobs.outcomes import MESSAGE_LENGTH, Ending, Outcome, describe
 from queuety.statuses import (
     ACTIVE,
     ENDED,
@@ -31,7 +31,7 @@ _MAY_JUMP = f'"{NEXT_STEP}"'
 
 
 def start(change: Change) -> None:
-    change.log(Event.WORKFLOW_STARTED)
+    change.log(Event.WORKFLOW_STARTED).encoded_state = change.state
     if change.definition.prune_state_after is not None:
         change.memo.payload_keys = codec.keys(change.state)
     try:
@@ -97,6 +97,7 @@ def _leave_step(change: Change, output: str) -> None:
     if position == len(change.definition.steps):
         _end(change, WorkflowStatus.COMPLETED)
         change.log(Event.WORKFLOW_COMPLETED)
+        change.owe(Role.ALWAYS)
 
 
 def state_after(change: Change, output: str) -> str:
@@ -215,22 +216,17 @@ def settle(change: Change, job: JobRecord, outcome: Outcome) -> None:
 
 def _conclude(change: Change, job: JobRecord, outcome: Outcome) -> bool:
     """Returns whether there is news for the workflow."""
-    if job.status is JobStatus.PROCESSING:
-        outcomes.conclude(job, outcome, change.now)
-        if outcome.error:
-            change.log(_event_for(job, outcome), outcome.error, job, outcome.traceback)
-        return True
-    # Its attempt timed out earlier, and now the process that ran it is gone.
-    job.worker_id = None
-    if pending := job.status is JobStatus.PENDING:
-        outcomes.enqueue(job, change.now)
-    return pending
+    was_processing = job.status is JobStatus.PROCESSING
+    is_news = outcomes.conclude(job, outcome, change.now)
+    if was_processing and outcome.error:
+        change.added.append(outcome.as_event(_event_for(job, outcome), change.now))
+    return is_news
 
 
 def _event_for(job: JobRecord, outcome: Outcome) -> Event:
     if job.role is not Role.STEP and job.status is JobStatus.BURIED:
         return Event.COMPENSATION_FAILED if job.role is Role.COMPENSATION else Event.HOOK_FAILED
-    return Event.ATTEMPT_FAILED if outcome.ending in FAILURES else Event.ATTEMPT_INTERRUPTED
+    return outcome.event
 
 
 def _tell_step(change: Change, job: JobRecord, result: str) -> None:

@@ -7,11 +7,12 @@ from queuety.db import Database, jobs, runs
 from queuety.db.base import Lock
 from queuety.db.records import WaitRecord
 from queuety.db.tables import JOBS, WAITS
+from queuety.jobs import admission
 from queuety.jobs.outcomes import enqueue
 from queuety.statuses import ACTIVE, ENDED
 from queuety.workflows import aftermath, transitions
-from queuety.workflows.batch import apply_to_each
 from queuety.workflows.change import Change
+from queuety.workflows.sifting import apply_to_each
 from queuety.workflows.store import Store
 
 
@@ -23,6 +24,7 @@ def offer_due_retries(db: Database) -> bool:
         for job in due:
             enqueue(job, now)
         db.save(JOBS, due)
+        admission.keep_slots_in_step(db, due, now)
         if due:
             db.notify()
     return bool(due)

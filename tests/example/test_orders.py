@@ -1,20 +1,20 @@
-from datetime import timedelta
-
 import pytest
 from django.db.models import Sum
 
 import queuety
 from example_project.catalogue.models import Product
-from example_project.shop import workflows
+from example_project.shop import jobs, workflows
 from example_project.shop.models import Order, Parcel, Payment, Stock
-from tests.support.driving import drain, error, state, status
-
-pytestmark = pytest.mark.django_db
-
-DAY = timedelta(days=1)
+from tests.support.driving import error, state, status
 
 
-def place(price, quantities=(1, 2)):
+@pytest.fixture(autouse=True)
+def sim(queuety_sim):
+    queuety_sim.only_schedules()
+    return queuety_sim
+
+
+def place(sim, price, quantities=(1, 2)):
     order = Order.objects.create(email="customer@example.com")
     for number, quantity in enumerate(quantities):
         product = Product.objects.create(sku=f"S{number}", name="Thing", price=price)
@@ -22,7 +22,7 @@ def place(price, quantities=(1, 2)):
         order.lines.create(product=product, quantity=quantity, price=price)
     run = workflows.place(order)
     assert workflows.place(order) == run
-    drain()
+    sim.drain()
     return run
 
 
@@ -35,50 +35,67 @@ def books():
 UNDONE = ("called off", [5, 5], 0, 0)
 
 
-def test_a_small_order_ships_each_parcel(mailoutbox):
-    run = place(10)
+def test_a_small_order_ships_each_parcel_and_gets_a_receipt(sim, mailoutbox):
+    run = place(sim, 10)
     assert books() == ("shipped", [4, 3], 30, 2)
-    assert [mail.body for mail in mailoutbox] == [f"Tracking: {', '.join(state(run)['tracking'])}"]
+    tracking = ", ".join(state(run)["tracking"])
+    assert [mail.body for mail in mailoutbox] == [f"Tracking: {tracking}", "Paid: 30.00"]
+    assert [job.args for job in sim.dispatched(jobs.send_receipt)] == [[state(run)["order"]]]
 
 
-@pytest.mark.parametrize("days", [0, 2])
-def test_a_large_order_ships_once_it_is_approved(clock, mailoutbox, days):
-    run = place(500)
-    clock.tick(days * DAY)
-    drain()
-    assert (status(run), len(mailoutbox)) == ("waiting_for_signal", 2 if days else 1)
+@pytest.mark.parametrize(("hours", "mails"), [(1, 1), (48, 2)])
+def test_a_large_order_ships_once_it_is_approved(sim, mailoutbox, hours, mails):
+    run = place(sim, 500)
+    sim.advance(hours=hours)
+    assert (status(run), len(mailoutbox)) == ("waiting_for_signal", mails)
     queuety.approve(run)
-    drain()
+    sim.drain()
     assert books() == ("shipped", [4, 3], 1500, 2)
 
 
-def test_an_order_that_nobody_approves_gets_a_reminder_and_expires(clock, mailoutbox):
-    run = place(500)
-    for wait in (DAY, 2 * DAY):
-        clock.tick(wait)
-        drain()
+def test_an_order_that_nobody_approves_gets_a_reminder_and_expires(sim, mailoutbox):
+    run = place(sim, 500)
+    sim.advance(days=3)
     assert (error(run).startswith("Timed out"), books()) == (True, UNDONE)
     assert [mail.subject.split()[-1] for mail in mailoutbox] == ["approval", "days", "off"]
 
 
 @pytest.mark.parametrize("refuse", [queuety.reject, queuety.cancel_workflow])
-def test_an_order_that_is_refused_is_undone(refuse):
-    refuse(place(500))
-    drain()
+def test_an_order_that_is_refused_is_undone(sim, refuse):
+    refuse(place(sim, 500))
+    sim.drain()
     assert books() == UNDONE
 
 
-def test_an_order_that_is_out_of_stock_reserves_and_charges_nothing():
-    assert "S1 Thing is out of stock" in error(place(10, quantities=(1, 6)))
+def test_an_order_that_is_out_of_stock_reserves_and_charges_nothing(sim):
+    assert "S1 Thing is out of stock" in error(place(sim, 10, quantities=(1, 6)))
     assert (books(), Payment.objects.count()) == (UNDONE, 0)
 
 
-def test_a_shipment_that_fails_halfway_is_recalled(monkeypatch):
-    def ship_only_the_first(state, line_id, index, ship=workflows.ship):
+def test_a_shipment_that_fails_halfway_is_recalled(sim):
+    def ship_only_the_first(state, line_id, index):
         if index:
             raise queuety.Fail("The carrier refused it")
-        return ship(state, line_id, index)
+        return workflows.ship(state, line_id, index)
 
-    monkeypatch.setattr(workflows, "ship", ship_only_the_first)
-    place(10)
+    sim.replace(workflows.ship, ship_only_the_first)
+    place(sim, 10)
     assert (books(), Parcel.objects.count()) == (UNDONE, 1)
+
+
+def test_an_order_whose_packing_takes_over_a_week_is_undone(sim):
+    def pack_slowly(state):
+        sim.advance(days=8)
+        return workflows.pack(state)
+
+    sim.replace(workflows.pack, pack_slowly)
+    assert (error(place(sim, 10)), books()) == ("Deadline exceeded", UNDONE)
+
+
+@pytest.mark.declared_schedules
+def test_low_stock_is_reported_on_weekday_mornings(sim, mailoutbox):
+    place(sim, 10)
+    mailoutbox.clear()
+    sim.only_schedules("low_stock_report")
+    sim.advance(days=7)
+    assert [mail.body for mail in mailoutbox] == ["S1 Thing: 3 left"] * 5

@@ -10,8 +10,15 @@ from django.core.management import call_command
 from django.db import connection, connections
 
 import queuety
+from queuety import clock
+from queuety.db import database, workers
+from queuety.jobs.outcomes import FAILURES, Ending, Outcome
 from queuety.models import Job, LogEvent, Workflow
-from queuety.worker.once import work_once
+from queuety.statuses import Lane
+from queuety.worker.claiming import Claimant
+from queuety.worker.inline import ready_jobs
+from queuety.worker.once import wake_what_is_due, work_once
+from queuety.workflows.settling import record
 
 
 def flow(*handlers, **options):
@@ -103,3 +110,25 @@ with_row_locks = only_on("postgresql", "mysql")
 
 def all_completed():
     return not Workflow.objects.exclude(status="completed").exists()
+
+
+def job_state(job_id):
+    return queuety.job_status(job_id).status.value
+
+
+def all_jobs_finished():
+    return not Job.objects.filter(finished_at=None).exists()
+
+
+def claim(count=1000):
+    """Take what is ready as a worker would, and leave it running."""
+    db = database()
+    wake_what_is_due(db)
+    workers.beat(db, [workers.WorkerRecord(1, 0)])
+    with db.transaction():
+        return Claimant(1, clock.now()).take(db, ready_jobs(db, {Lane.SHARED: None}, count))
+
+
+def finish(claim, ending=Ending.SUCCEEDED):
+    error = "boom" if ending in (*FAILURES, Ending.CRASHED) else ""
+    assert record(database(), [Outcome(claim.job, ending, error)]) == []

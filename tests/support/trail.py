@@ -20,6 +20,7 @@ def leave(what, **details):
     entry = {
         "what": what,
         "workflow": run.workflow_id,
+        "job": run.job_id,
         "step": run.step_name,
         "attempt": run.attempt,
         "pid": os.getpid(),

@@ -86,6 +86,7 @@ def test_rule_03_a_worker_checks_at_its_start_and_then_every_minute(
 ):
     elapsed = SimpleNamespace(monotonic=lambda: (datetime.now(UTC) - START).total_seconds())
     monkeypatch.setattr("queuety.worker.chores.time", elapsed)
+    monkeypatch.setattr("queuety.worker.routine.time", elapsed)
     settings.QUEUETY = given
     chores = Chores(Plan(queues=["another"]), ring=lambda: None)
     checks = []

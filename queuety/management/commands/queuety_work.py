@@ -10,7 +10,8 @@ from django.utils import autoreload
 
 from queuety.db import database
 from queuety.management.base import QueuetyCommand
-from queuety.text import brief, valid_name
+from queuety.text import brief
+from queuety.validation import valid_name
 from queuety.worker.logs import speak_up
 from queuety.worker.once import BATCH_SIZE, work_once
 from queuety.worker.plan import Plan

@@ -45,9 +45,11 @@ class Call(Step):
         return self.begin(change)
 
     def job_succeeded(self, change: Change, job: JobRecord, result: str) -> str | None:
-        if job.item is None:
+        if job.item is None and not self.task.call:
             return result
         job.result = result
+        if self.task.call:
+            return codec.EMPTY if result == "null" else codec.under(self.name, result)
         return self._call_if(change, result == TRUE) if change.is_running else None
 
 

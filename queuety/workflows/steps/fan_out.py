@@ -154,7 +154,7 @@ class Parallel(FanOut):
 class ForEach(FanOut):
     kind = "for_each"
     items_key: str
-    task: Task
+    tasks: Sequence[Task]
     result_key: str | None = None
     max_parallel: int | None = None
     allow_failures: bool = False
@@ -178,7 +178,7 @@ class ForEach(FanOut):
         self._add_item(change, index, change.facts.item(change.run, index))
 
     def _add_item(self, change: Change, index: int, item: str) -> None:
-        change.add_job(self.task, index, f"[{item},{index}]")
+        change.add_job(self.tasks[0], index, f"[{item},{index}]")
 
     def _window(self, join: JoinRecord) -> int:
         return self.max_parallel or WINDOW
@@ -212,6 +212,19 @@ class ForEach(FanOut):
             )
             change.add_job(self.reducer, ASIDE, arguments)
         return None
+
+
+class Batch(ForEach):
+    """Calls of job functions. An item is the position of its task, and its arguments."""
+
+    kind = "batch"
+
+    def _add_item(self, change: Change, index: int, item: str) -> None:
+        position, _, arguments = item[1:-1].partition(",")
+        change.add_job(self.tasks[int(position)], index, arguments)
+
+    def _blame(self, job: JobRecord) -> str:
+        return f"{job.error_message} (in call {job.item}, {job.handler})"
 
 
 def _value(result: BranchResult | None) -> str:

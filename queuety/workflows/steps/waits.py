@@ -6,10 +6,10 @@ from typing import Any
 
 from queuety import codec
 from queuety.db.records import RunOutcome, SignalRecord
+from queuety.ids import as_id
 from queuety.statuses import ENDED, WorkflowStatus
 from queuety.text import brief
 from queuety.workflows.change import Change
-from queuety.workflows.ids import as_workflow_id
 from queuety.workflows.steps.base import Step, StepFailed, has_elapsed, jump_to
 from queuety.workflows.steps.quorum import Quorum
 
@@ -144,7 +144,7 @@ class WaitForWorkflows(Wait):
     targets: Sequence[int] | str
 
     def begin(self, change: Change) -> str | None:
-        listed = self._ids(codec.decode(change.state) if isinstance(self.targets, str) else {})
+        listed = self.ids_in(codec.decode(change.state) if isinstance(self.targets, str) else {})
         ids = list(dict.fromkeys(listed))
         if change.run.id in ids:
             raise StepFailed(f"Workflow {change.run.id} cannot wait for itself")
@@ -186,9 +186,9 @@ class WaitForWorkflows(Wait):
         return codec.under(self.result_key, codec.listed(states))
 
     def waiting_for(self, state: codec.State) -> list[str | int]:
-        return list(self._ids(state))
+        return list(self.ids_in(state))
 
-    def _ids(self, state: codec.State) -> Sequence[int]:
+    def ids_in(self, state: codec.State) -> Sequence[int]:
         key = self.targets
         if not isinstance(key, str):
             return key
@@ -202,7 +202,7 @@ class WaitForWorkflows(Wait):
     def _read_ids(self, value: object) -> list[int] | None:
         if not isinstance(value, list):
             return None
-        ids = [workflow_id for each in value if (workflow_id := as_workflow_id(each))]
+        ids = [workflow_id for each in value if (workflow_id := as_id(each))]
         return ids if len(ids) == len(value) else None
 
     def _expected(self) -> str:

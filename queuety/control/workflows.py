@@ -1,33 +1,36 @@
 """The public functions that change one workflow. They work in the caller's transaction."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from queuety import codec
 from queuety.db import database
 from queuety.db.base import Lock
 from queuety.durations import Seconds, duration, positive
-from queuety.text import valid_name
+from queuety.ids import as_id, no_workflow
 from queuety.twins import async_twin
+from queuety.validation import valid_name
 from queuety.workflows import aftermath, deadlines, transitions
 from queuety.workflows.change import Change
-from queuety.workflows.ids import not_found, valid_id
 from queuety.workflows.steps.waits import APPROVAL, INPUT, REJECTION
 from queuety.workflows.store import Store
+
+T = TypeVar("T")
 
 
 def pause_workflow(id: int) -> None:
     """Let a running step finish, and start no other until the resume."""
-    _apply(id, transitions.pause)
+    apply(id, transitions.pause)
 
 
 def resume_workflow(id: int) -> None:
     """Go on from a pause. A wait or delay continues where it was."""
-    _apply(id, transitions.resume)
+    apply(id, transitions.resume)
 
 
 def cancel_workflow(id: int) -> None:
     """End the workflow for good, and bury its pending jobs."""
-    _apply(id, transitions.cancel)
+    apply(id, transitions.cancel)
 
 
 def retry_workflow(id: int, extend_deadline: Seconds | None = None) -> None:
@@ -40,13 +43,13 @@ def retry_workflow(id: int, extend_deadline: Seconds | None = None) -> None:
             deadlines.extend(change, more)
         transitions.retry(change)
 
-    _apply(id, retry)
+    apply(id, retry)
 
 
 def signal(id: int, name: str, data: object = None) -> None:
     """Deliver a signal. One that comes early is kept until a wait consumes it."""
     name, encoded = valid_name(name, "A signal's name"), codec.encode(data, "the signal's data")
-    _apply(id, lambda change: transitions.deliver(change, name, encoded))
+    apply(id, lambda change: transitions.deliver(change, name, encoded))
 
 
 def approve(id: int, data: object = None) -> None:
@@ -66,7 +69,7 @@ def submit_input(id: int, data: object = None) -> None:
 
 def retry_compensation(id: int) -> None:
     """Run a buried compensation again, and then the rest of the chain."""
-    _apply(id, aftermath.retry_compensation)
+    apply(id, aftermath.retry_compensation)
 
 
 def extend_deadline(
@@ -74,20 +77,23 @@ def extend_deadline(
 ) -> None:
     """Move the deadline to this long after the later of now and the old deadline."""
     more = duration(seconds, minutes, hours, days)
-    _apply(id, lambda change: deadlines.extend(change, more))
+    apply(id, lambda change: deadlines.extend(change, more))
 
 
-def _apply(given_id: object, transition: Callable[[Change], None]) -> None:
-    workflow_id, db = valid_id(given_id), database()
+def apply(workflow_id: object, transition: Callable[[Change], T]) -> T:
+    """Lock one workflow, and make a transition in a transaction."""
+    db = database()
 
-    def work() -> None:
+    def work() -> T:
         store = Store(db)
-        if not (change := store.lock([workflow_id], Lock.WAIT).get(workflow_id)):
-            raise not_found(workflow_id)
-        transition(change)
+        found = [*store.lock([as_id(workflow_id) or 0], Lock.WAIT).values()]
+        if not found or found[0].memo.is_half_pruned:
+            raise no_workflow(workflow_id)
+        result = transition(found[0])
         store.write()
+        return result
 
-    db.transact(work)
+    return db.transact(work)
 
 
 apause_workflow = async_twin(pause_workflow)

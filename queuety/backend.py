@@ -1,0 +1,214 @@
+"""A backend for `django.tasks`, on Django 6.0 and later. A task is a job."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from inspect import iscoroutinefunction
+from typing import Any, TypeAlias
+
+from django.conf import settings
+from django.core import checks
+from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus
+from django.tasks.backends.base import BaseTaskBackend
+from django.tasks.base import TaskError
+from django.tasks.exceptions import TaskResultDoesNotExist
+from django.tasks.signals import task_enqueued, task_finished, task_started
+from django.utils import timezone
+from django.utils.json import normalize_json
+
+from queuety import clock, codec
+from queuety.db import database
+from queuety.db.records import EventRecord, JobRecord
+from queuety.db.tables import EVENTS, WHOLE_JOBS
+from queuety.durations import valid_moment
+from queuety.exceptions import Fail, InvalidDefinition, InvalidValue, QueuetyError
+from queuety.ids import as_id
+from queuety.jobs import arguments, dispatching, handlers, limits, middleware
+from queuety.jobs.function import AS_FUNCTION
+from queuety.jobs.options import read_options, valid_options, write_options
+from queuety.jobs.outcomes import Ending, Outcome, RetryLater
+from queuety.statuses import Event, JobStatus
+from queuety.validation import valid_name
+
+RUNNER = f"{__name__}.runner"
+
+_STATUSES = {
+    JobStatus.PENDING: TaskResultStatus.READY,
+    JobStatus.PROCESSING: TaskResultStatus.RUNNING,
+    JobStatus.COMPLETED: TaskResultStatus.SUCCESSFUL,
+    JobStatus.BURIED: TaskResultStatus.FAILED,
+}
+
+AnyTask: TypeAlias = "Task[..., Any]"
+Result: TypeAlias = "TaskResult[..., Any]"
+
+
+class QueuetyBackend(BaseTaskBackend):
+    """Its OPTIONS are those of a job, apart from `queue` and `priority`, which a task has."""
+
+    supports_defer = True
+    supports_async_task = True
+    supports_get_result = True
+    supports_priority = True
+
+    def enqueue(self, task: AnyTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.validate_task(task)
+        handlers.check_options_suit(task.func, self._job_options)
+        encoded = arguments.write(_as_json(args), _as_json(kwargs))
+        queue = valid_name(task.queue_name, "A queue's name")
+        job = dispatching.new_job(
+            task.module_path, self._written, queue, int(task.priority), clock.now(), encoded
+        )
+        job.payload = codec.encode({"backend": self.alias, "run_after": task.run_after})
+        job.attempt_log, job.context = "", middleware.captured_context()
+        if task.run_after:
+            job.run_at = valid_moment(_aware(task.run_after), "run_after")
+        if rules := limits.rules_in(self._job_options):
+            job.limits = limits.write(
+                job.handler,
+                rules,
+                lambda name: rules[name]["key"](*args, **kwargs),
+            )
+        dispatching.dispatch([job])
+        result = _result(task, job, [])
+        task_enqueued.send_robust(type(self), task_result=result)
+        return result
+
+    def get_result(self, result_id: str) -> Result:
+        for job in database().get(WHOLE_JOBS, [as_id(result_id) or 0]):
+            if read_options(job.options).runner == RUNNER:
+                return _result(_task_of(job), job, _errors_of(job))
+        raise TaskResultDoesNotExist(result_id)
+
+    def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
+        try:
+            self._written  # noqa: B018
+        except InvalidValue as error:
+            return [checks.Error(f"TASKS[{self.alias!r}]['OPTIONS']: {error}", id="queuety.E004")]
+        return []
+
+    @cached_property
+    def _job_options(self) -> dict[str, Any]:
+        given = {name.lower(): value for name, value in self.options.items()}
+        if given.keys() & {"queue", "priority"}:
+            raise InvalidDefinition("The queue and the priority belong on each @task.")
+        return {"max_attempts": 1, "atomic": False} | valid_options(given)
+
+    @cached_property
+    def _written(self) -> str:
+        return write_options(self._job_options | AS_FUNCTION | {"runner": RUNNER})
+
+
+def runner(found: Any, job: JobRecord) -> Callable[..., Any]:
+    """What a worker calls for a task. `found` is the task itself, or a test's stand-in."""
+    task = _task_of(job)
+    result = _result(task, job, _errors_of(job) if len(_attempts(job)) > 1 else [])
+    sender, is_own = type(task.get_backend()), isinstance(found, Task)
+    context = [TaskContext(task_result=result)] if task.takes_context else []
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        task_started.send_robust(sender, task_result=result)
+        try:
+            value = _returned(result, (task.call if is_own else found)(*context, *args, **kwargs))
+        except BaseException as error:
+            if _has_failed(result, job, error):
+                task_finished.send_robust(sender, task_result=result)
+            raise
+        task_finished.send_robust(sender, task_result=result)
+        return value
+
+    async def run_async(*args: Any, **kwargs: Any) -> Any:
+        await task_started.asend_robust(sender, task_result=result)
+        try:
+            value = _returned(result, await task.acall(*context, *args, **kwargs))
+        except BaseException as error:
+            if _has_failed(result, job, error):
+                await task_finished.asend_robust(sender, task_result=result)
+            raise
+        await task_finished.asend_robust(sender, task_result=result)
+        return value
+
+    return run_async if is_own and iscoroutinefunction(task.func) else run
+
+
+def _returned(result: Result, value: object) -> Any:
+    value = _as_json(value)
+    codec.encode(value, "the task's result")  # So that a refusal comes before the signal.
+    _finish(result, TaskResultStatus.SUCCESSFUL, _return_value=value)
+    return value
+
+
+def _has_failed(result: Result, job: JobRecord, error: BaseException) -> bool:
+    """False if it will run again, and so has not finished."""
+    has_attempts = job.attempts < read_options(job.options).max_attempts
+    if isinstance(error, RetryLater) or (has_attempts and not isinstance(error, Fail)):
+        return False
+    event = Outcome.of_error(job, Ending.FAILED, error).as_event(Event.ATTEMPT_FAILED, clock.now())
+    _finish(result, TaskResultStatus.FAILED, errors=[*result.errors, _error(event)])
+    return True
+
+
+def _finish(result: Result, status: TaskResultStatus, **more: object) -> None:
+    for name, value in {"status": status, "finished_at": timezone.now(), **more}.items():
+        object.__setattr__(result, name, value)  # As Django's own backends do: it is frozen.
+
+
+def _result(task: AnyTask, job: JobRecord, errors: list[TaskError]) -> Result:
+    attempts, (args, kwargs) = _attempts(job), arguments.read(job.arguments or "")
+    starts = [datetime.fromisoformat(at) for _, at in attempts]
+    result = TaskResult(
+        task=task,
+        id=str(job.id),
+        status=_STATUSES[job.status],
+        enqueued_at=_local(job.created_at),
+        started_at=_local(min(starts, default=None)),
+        last_attempted_at=_local(max(starts, default=None)),
+        finished_at=_local(job.finished_at),
+        args=list(args),
+        kwargs=dict(kwargs),
+        backend=task.backend,
+        errors=errors,
+        worker_ids=[worker_id for worker_id, _ in attempts],
+    )
+    object.__setattr__(result, "_return_value", job.result and codec.decode(job.result))
+    return result
+
+
+def _task_of(job: JobRecord) -> AnyTask:
+    task: Any = handlers.find(job.handler)
+    if not isinstance(task, Task):
+        raise QueuetyError(f"{job.handler} is no longer a @task.")
+    stored = codec.decode(job.payload or "") | {"priority": job.priority, "queue_name": job.queue}
+    is_same = all(getattr(task, name) == value for name, value in stored.items())
+    return task if is_same else replace(task, **stored)
+
+
+def _attempts(job: JobRecord) -> list[list[str]]:
+    return [line.split() for line in (job.attempt_log or "").splitlines()]
+
+
+def _errors_of(job: JobRecord) -> list[TaskError]:
+    events = database().select(EVENTS, "queuety_event_job", "job_id = %s ORDER BY id", [job.id])
+    kinds = (Event.ATTEMPT_FAILED, Event.ATTEMPT_INTERRUPTED, Event.JOB_CANCELLED)
+    return [_error(event) for event in events if event.event in kinds]
+
+
+def _error(event: EventRecord) -> TaskError:
+    """A task that was lost or cancelled raised nothing, and gets queuety's own class."""
+    path = event.error_type or f"{QueuetyError.__module__}.{QueuetyError.__name__}"
+    return TaskError(exception_class_path=path, traceback=event.traceback or event.message)
+
+
+def _as_json(value: object) -> Any:
+    return json.loads(json.dumps(normalize_json(value)))
+
+
+def _aware(moment: datetime) -> datetime:
+    return moment if timezone.is_aware(moment) else moment.astimezone()
+
+
+def _local(moment: datetime | None) -> datetime | None:
+    """As `timezone.now()` would have given it."""
+    return moment.astimezone().replace(tzinfo=None) if moment and not settings.USE_TZ else moment

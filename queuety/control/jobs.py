@@ -1,0 +1,108 @@
+"""The public functions that change jobs and queues. They work in the caller's transaction."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+
+from queuety.control import workflows
+from queuety.db import Database, database, queues, unique_keys
+from queuety.db.base import Lock
+from queuety.db.records import EventRecord, JobRecord
+from queuety.db.tables import JOBS
+from queuety.exceptions import InvalidTransition, QueuetyError
+from queuety.ids import as_id, no_job
+from queuety.jobs import transitions
+from queuety.statuses import Role
+from queuety.twins import async_twin
+from queuety.validation import valid_name
+from queuety.workflows import aftermath
+from queuety.workflows.store import Store
+
+
+def retry_job(id: int) -> None:
+    """Queue a buried job again, with fresh attempts. That includes a hook or a compensation."""
+    db = database()
+    job = _find(db, id)
+    if job.role is Role.STEP:
+        raise _belongs_to_its_workflow(job, "retry")
+    if job.workflow_id:
+        workflows.apply(job.workflow_id, lambda change: aftermath.retry_job(change, job.id))
+        return
+
+    def work() -> None:
+        if digest := job.unique_digest:
+            if (holder := unique_keys.lock(db, [digest]).get(digest, job.id)) != job.id:
+                raise InvalidTransition(
+                    f"Cannot retry job {job.id}: job {holder} holds its unique key now."
+                )
+            unique_keys.hand_over(db, {digest: job.id})
+        _apply(db, job.id, transitions.retry)
+
+    db.transact(work)
+
+
+def retry_jobs(ids: Iterable[int]) -> dict[int, QueuetyError]:
+    """Retry all that can be retried. Returns why each of the others could not."""
+    refusals = {}
+    for job_id in ids:
+        try:
+            retry_job(job_id)
+        except QueuetyError as refusal:
+            refusals[job_id] = refusal
+    return refusals
+
+
+def cancel_job(id: int) -> None:
+    """Bury a job. If it is running, `should_stop()` becomes true and its result is dropped."""
+    db = database()
+    if (job := _find(db, id)).workflow_id:
+        raise _belongs_to_its_workflow(job, "cancel")
+    db.transact(lambda: _apply(db, job.id, transitions.cancel))
+
+
+def pause_queue(name: str) -> None:
+    """Start no more of its jobs. They can still be dispatched, and deadlines still apply."""
+    _set_paused(name, True)
+
+
+def resume_queue(name: str) -> None:
+    _set_paused(name, False)
+
+
+def _set_paused(name: str, paused: bool) -> None:
+    db, name = database(), valid_name(name, "A queue's name")
+    with db.transaction():
+        queues.set_paused(db, name, paused)
+        db.notify()
+
+
+def _find(db: Database, given_id: object) -> JobRecord:
+    if db.in_transaction:
+        db.reserve_writing()
+    for job in db.get(JOBS, [as_id(given_id) or 0]):
+        return job
+    raise no_job(given_id)
+
+
+def _apply(
+    db: Database, job_id: int, transition: Callable[[JobRecord, datetime], list[EventRecord]]
+) -> None:
+    store = Store(db)
+    store.lock_jobs([job_id], Lock.WAIT)
+    if not (job := store.jobs.get(job_id)):
+        raise no_job(job_id)
+    store.events += transition(job, store.now)
+    store.write()
+
+
+def _belongs_to_its_workflow(job: JobRecord, verb: str) -> InvalidTransition:
+    return InvalidTransition(
+        f"Cannot {verb} job {job.id} alone: it is part of workflow {job.workflow_id}. "
+        f"Call queuety.{verb}_workflow({job.workflow_id})."
+    )
+
+
+aretry_job = async_twin(retry_job)
+aretry_jobs = async_twin(retry_jobs)
+acancel_job = async_twin(cancel_job)
+apause_queue = async_twin(pause_queue)
+aresume_queue = async_twin(resume_queue)

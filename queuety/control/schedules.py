@@ -1,0 +1,48 @@
+"""The public functions that change schedules. They work in the caller's transaction."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from queuety import clock
+from queuety.db import database
+from queuety.db import schedules as stored
+from queuety.schedules import declared, ticking
+from queuety.twins import async_twin
+
+if TYPE_CHECKING:
+    from queuety.models import Schedule
+
+
+def pause_schedule(name: str) -> None:
+    """It stays paused across deploys."""
+    with _changing(name) as row:
+        row.paused = True
+
+
+def resume_schedule(name: str) -> None:
+    """It waits for its next tick. Those that fell in the pause are not made up."""
+    with _changing(name) as row:
+        if row.paused:
+            row.paused, row.done_until = False, max(row.done_until, clock.now())
+
+
+def run_schedule(name: str) -> int:
+    """Dispatch it now, beside its ticks. Returns the id of the job or workflow."""
+    with _changing(name) as row:
+        return ticking.dispatch(declared.find(name), row)
+
+
+@contextmanager
+def _changing(name: str) -> Iterator["Schedule"]:
+    db, name = database(), declared.find(name).name
+    with db.transaction():
+        stored.create(db, name, db.instant(clock.now()))
+        row = stored.rows(db).select_for_update().get(name=name)
+        yield row
+        row.save(using=db.alias)
+
+
+apause_schedule = async_twin(pause_schedule)
+aresume_schedule = async_twin(resume_schedule)
+arun_schedule = async_twin(run_schedule)

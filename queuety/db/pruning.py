@@ -1,0 +1,119 @@
+"""Finding and deleting old rows, a bounded number at a time."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from datetime import datetime
+from typing import Any
+
+from queuety.db.base import PRIMARY, Database, Lock, placeholders
+from queuety.db.jobs import OF_WORKFLOW
+from queuety.db.tables import EVENTS, JOBS, RUNS, WAITS, Table, table_name
+from queuety.statuses import FINAL, Role, WorkflowStatus
+
+JOBS_AT_ONCE = 1000
+WORKFLOWS_AT_ONCE = 200
+ROWS_AT_ONCE = 3000
+
+#: The models whose rows go with their workflow.
+_HISTORY = ("LogEvent", "Step", "Job", "Signal", "Wait", "Join", "ItemPage")
+_UNFINISHED = str(tuple(map(str, sorted(frozenset(WorkflowStatus) - FINAL))))
+
+
+def finished(db: Database, table: Table[Any], status: str, by: datetime) -> Iterator[list[int]]:
+    """The ids of workflows, or of jobs that have none, oldest first."""
+    count, role = WORKFLOWS_AT_ONCE, ""
+    if table is JOBS:
+        count, role = JOBS_AT_ONCE, f"AND role = '{Role.JOB}'"
+    source = (
+        f"{table.name} {db.index_hint(f'{table.name}_finished')} "
+        f"WHERE status = %s {role} AND finished_at <= %s"
+    )
+    columns = ["id", db.INSTANT_AS_TEXT.format("finished_at")]
+    after, params = "", list[Any]()
+    while rows := db.fetch_many(
+        columns,
+        f"{source} {after} ORDER BY finished_at, id LIMIT {count}",
+        [status, db.instant(by), *params],
+    ):
+        yield [row_id for row_id, _ in rows]
+        last_id, last_at = rows[-1][0], db.instant(datetime.fromisoformat(rows[-1][1]))
+        after = "AND finished_at >= %s AND (finished_at > %s OR id > %s)"
+        params = [last_at, last_at, last_id]
+
+
+def delete_jobs(db: Database, ids: list[int], status: str, by: datetime) -> list[int]:
+    """Returns those that went: not one that has been retried, or whose handler still runs."""
+    found = db.fetch_by_id(
+        "unique_digest",
+        f"{JOBS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(ids)} AND status = %s "
+        f"AND finished_at <= %s AND worker_id IS NULL {db.locking(Lock.SKIP)}",
+        [status, db.instant(by)],
+    )
+    if digests := [digest for digest in found.values() if digest]:
+        keys = table_name("UniqueKey")  # One that is locked is passing to another job.
+        where = f"digest IN {placeholders(digests)} AND job_id {db.among(found)}"
+        free = db.fetch(f"SELECT digest FROM {keys} WHERE {where} {db.locking(Lock.SKIP)}", digests)
+        _delete_keys(db, keys, [digest for (digest,) in free])
+    if found:
+        source = (
+            f"{EVENTS.name} {db.index_hint('queuety_event_job')} WHERE job_id {db.among(found)}"
+        )
+        db.delete_ids(EVENTS.name, db.fetch_by_id("id", source))
+        db.delete_ids(JOBS.name, found)
+    return list(found)
+
+
+def unneeded(db: Database, ids: list[int]) -> list[int]:
+    """Leaves out workflows with work still to do, waiters, or a parent that may yet go on."""
+    if not ids:
+        return []
+    needed = db.fetch(
+        f"SELECT workflow_id FROM {JOBS.name} {db.index_hint(OF_WORKFLOW)} "
+        f"WHERE workflow_id {db.among(ids)} AND (finished_at IS NULL OR worker_id IS NOT NULL) "
+        f"UNION SELECT target_id FROM {WAITS.name} WHERE target_id {db.among(ids)} "
+        f"UNION SELECT workflow_id FROM {WAITS.name} WHERE workflow_id {db.among(ids)} AND owns "
+        f"UNION SELECT child.id FROM {RUNS.name} child JOIN {RUNS.name} parent "
+        f"ON parent.id = child.parent_id "
+        f"WHERE child.id {db.among(ids)} AND parent.status IN {_UNFINISHED}"
+    )
+    return sorted(set(ids).difference(workflow_id for (workflow_id,) in needed))
+
+
+def delete_workflows(db: Database, ids: list[int]) -> bool:
+    """Returns False if it has only made a start on their history. The caller holds their locks."""
+    if not ids:
+        return True
+    owned = f"WHERE workflow_id {db.among(ids)}"
+    for table in map(table_name, _HISTORY):
+        rows = db.fetch_by_id("id", f"{table} {owned} LIMIT {ROWS_AT_ONCE}")
+        db.delete_ids(table, rows)
+        if len(rows) == ROWS_AT_ONCE:
+            return False
+    keys = table_name("IdempotencyKey")
+    _delete_keys(db, keys, [key for (key,) in db.fetch(f"SELECT digest FROM {keys} {owned}")])
+    db.delete_ids(RUNS.name, ids)
+    return True
+
+
+def definitions_with(db: Database, kind: str) -> set[str]:
+    """The digests of those with a step whose kind starts like this."""
+    sql = f"SELECT digest FROM {table_name('Definition')} WHERE content LIKE %s"
+    return {digest for (digest,) in db.fetch(sql, [f'%"kind":"{kind}%'])}
+
+
+def unfinished_with(db: Database, digests: Collection[str]) -> dict[str, dict[int, int]]:
+    """The sizes of their states, by definition and id. A failed workflow may be retried."""
+    found = defaultdict[str, dict[int, int]](dict)
+    if digests:
+        for digest, workflow_id, size in db.fetch(
+            f"SELECT definition_digest, id, state_size FROM {RUNS.name} "
+            f"WHERE status IN {_UNFINISHED} AND definition_digest IN {placeholders(digests)}",
+            [*digests],
+        ):
+            found[digest][workflow_id] = size
+    return found
+
+
+def _delete_keys(db: Database, table: str, digests: list[str]) -> None:
+    if digests:
+        db.execute(f"DELETE FROM {table} WHERE digest IN {placeholders(digests)}", digests)

@@ -1,0 +1,50 @@
+"""Queries on limits, their slots, and the jobs that wait at their gates."""
+
+from collections.abc import Collection
+from datetime import datetime
+
+from queuety.db.base import Database, Lock
+from queuety.db.records import JobRecord, LimitRecord, SlotRecord
+from queuety.db.tables import JOBS, LIMITS, SLOTS
+
+FREE = "queuety_slot_free"
+GATE = "queuety_job_gate"
+
+
+def free_by(db: Database, now: datetime, count: int) -> list[SlotRecord]:
+    where = f"free_at <= %s ORDER BY free_at LIMIT {count:d}"
+    return db.select(SLOTS, FREE, where, [db.instant(now)], Lock.SKIP)
+
+
+def of_jobs(db: Database, job_ids: Collection[int]) -> list[SlotRecord]:
+    """Those that are still in use, or that belong to an attempt under way."""
+    where = f"job_id {db.among(job_ids)} AND (free_at IS NULL OR worker_id IS NOT NULL)"
+    return db.select(SLOTS, "queuety_slot_job", where, (), Lock.WAIT) if job_ids else []
+
+
+def free_abandoned(db: Database, worker_ids: Collection[int], now: datetime) -> None:
+    """Free the slots of these dead workers that no job's row is left to account for."""
+    abandoned = db.fetch_by_id(
+        "id",
+        f"{SLOTS.name} WHERE worker_id {db.among(worker_ids)} AND free_at IS NULL "
+        f"AND NOT EXISTS (SELECT 1 FROM {JOBS.name} job WHERE job.id = job_id)",
+    )
+    if abandoned:
+        sql = f"UPDATE {SLOTS.name} SET free_at = %s WHERE id {db.among(abandoned)}"
+        db.execute(sql, [db.instant(now)])
+
+
+def lock_limits(db: Database, gates: Collection[int]) -> list[LimitRecord]:
+    db.upsert(LIMITS.name, ["id", "used"], [(gate, 0) for gate in gates])
+    return db.get(LIMITS, gates, Lock.WAIT)
+
+
+def first_waiting(db: Database, gate: int, count: int) -> list[JobRecord]:
+    where = f"gate = {gate:d} ORDER BY priority DESC, run_at, id LIMIT {count:d}"
+    return db.select(JOBS, GATE, where, (), Lock.SKIP)
+
+
+def with_jobs_waiting(db: Database, gates: Collection[int]) -> list[int]:
+    """For gates at which few are expected."""
+    source = f"{JOBS.name} {db.index_hint(GATE)} WHERE gate {db.among(gates)}"
+    return [gate for (gate,) in db.fetch(f"SELECT DISTINCT gate FROM {source}")] if gates else []

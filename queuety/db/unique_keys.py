@@ -1,0 +1,30 @@
+"""Which job holds a `unique_key`."""
+
+from collections.abc import Collection, Mapping
+
+from queuety.db.base import PRIMARY, Database, Lock, placeholders
+from queuety.db.tables import JOBS, table_name
+from queuety.statuses import JobStatus
+
+
+def holders(db: Database, digests: Collection[str], lock: Lock = Lock.NONE) -> dict[str, int]:
+    """Leaves out the keys that are free."""
+    source = f"{table_name('UniqueKey')} WHERE digest IN {placeholders(digests)} {db.locking(lock)}"
+    last = {job: key for key, job in db.fetch_many(["digest", "job_id"], source, [*digests]) if job}
+    if not last:
+        return {}
+    source = f"{JOBS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(last)} {db.locking(lock)}"
+    unfinished = (JobStatus.PENDING, JobStatus.PROCESSING)
+    return {last[i]: i for i, now in db.fetch_by_id("status", source).items() if now in unfinished}
+
+
+def lock(db: Database, digests: Collection[str]) -> dict[str, int]:
+    """Returns their holders, which nobody else can replace until this transaction ends."""
+    with db.inserting_keys([*digests]):
+        db.upsert(table_name("UniqueKey"), ["digest"], [(digest,) for digest in digests])
+    return holders(db, digests, Lock.LATEST)
+
+
+def hand_over(db: Database, job_ids: Mapping[str, int]) -> None:
+    changes = "job_id = excluded.job_id"
+    db.upsert(table_name("UniqueKey"), ["digest", "job_id"], job_ids.items(), changes)

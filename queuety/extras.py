@@ -1,0 +1,17 @@
+"""Optional dependencies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def extra(name: str) -> Iterator[None]:
+    """Surrounds imports that need an extra, so that a missing one is named."""
+    try:
+        yield
+    except ModuleNotFoundError as missing:
+        raise ModuleNotFoundError(
+            f"This needs {missing.name}. Install queuety with its {name!r} extra: "
+            f"django-queuety[{name}]",
+            name=missing.name,
+        ) from missing

@@ -1,0 +1,123 @@
+"""Letting jobs through the gates of their limits, and keeping their slots in step with them.
+
+A job that waits at a gate is outside the index that claims read. Whatever could let one through
+leaves a slot that is due, in its own transaction, and a worker then admits as many as fit.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from datetime import datetime, timedelta
+
+from queuety import clock
+from queuety.db import Database, slots
+from queuety.db.records import UNSAVED, JobRecord, SlotRecord
+from queuety.db.tables import JOBS, LIMITS, SLOTS
+from queuety.jobs.limits import Gate, gates
+
+BATCH = 500
+#: An attempt starts at most this long after its claim. Its outcome gives the exact time.
+START_MARGIN = timedelta(seconds=0.1)
+#: How soon to return for jobs that another transaction had locked.
+RETRY_INTERVAL = timedelta(seconds=0.05)
+
+_STORED_GATE = JOBS.columns.index("gate")
+
+
+def keep_slots_in_step(db: Database, jobs: Iterable[JobRecord], now: datetime) -> bool:
+    """Call it with every job that has been written. Returns whether there is news for workers."""
+    limited = {job.id: job for job in jobs if job.limits}
+    if not limited:
+        return False
+    in_use = slots.of_jobs(db, [job.id for job in limited.values() if job.stored])
+    for slot in in_use:
+        _follow(slot, limited[slot.job_id or 0], now)
+    db.save(SLOTS, in_use)
+    reached = {
+        _gate(job, job.gate)
+        for job in limited.values()
+        if job.gate and not (job.stored and job.stored[_STORED_GATE] == job.gate)
+    }
+    db.insert(SLOTS, [_reminder(gate.id, gate.capacity, now) for gate in reached])
+    return bool(reached) or any(slot.free_at for slot in in_use)
+
+
+def _follow(slot: SlotRecord, job: JobRecord, now: datetime) -> None:
+    per = _gate(job, slot.gate).per
+    spent_until = job.started_at + timedelta(seconds=per) if per and job.started_at else None
+    if slot.worker_id is None and job.worker_id is not None:
+        slot.worker_id, slot.free_at = job.worker_id, spent_until and spent_until + START_MARGIN
+    elif slot.worker_id != job.worker_id:
+        slot.worker_id, slot.free_at = None, spent_until or now
+    elif slot.worker_id is None and not _is_on_its_way(job, slot):
+        slot.free_at = now
+
+
+def _is_on_its_way(job: JobRecord, slot: SlotRecord) -> bool:
+    """Whether the job is still past this slot's gate."""
+    order = [gate.id for gate in gates(job.limits or "")]
+    return bool(job.ready) or job.gate in order[order.index(slot.gate) + 1 :]
+
+
+def free_slots_of_deleted(db: Database, jobs: Collection[JobRecord], now: datetime) -> None:
+    in_use = slots.of_jobs(db, [job.id for job in jobs if job.limits])
+    for slot in in_use:
+        slot.free_at = slot.free_at or now
+    db.save(SLOTS, in_use)
+
+
+def admit(db: Database) -> list[JobRecord] | None:
+    """Returns the jobs that have passed a gate, or None if no slot was due."""
+    return db.transact(lambda: _admit(db, clock.now()))
+
+
+def _admit(db: Database, now: datetime) -> list[JobRecord] | None:
+    if not (due := slots.free_by(db, now, BATCH)):
+        return None
+    capacities = {slot.gate: slot.capacity for slot in sorted(due, key=lambda s: s.capacity)}
+    freed = Counter(slot.gate for slot in due if slot.job_id)
+    limits = slots.lock_limits(db, capacities)
+    admitted: list[JobRecord] = []
+    added: list[SlotRecord] = []
+    with_room = []
+    for limit in limits:
+        limit.used -= freed[limit.id]
+        room = capacities[limit.id] - limit.used
+        wanted = min(room, BATCH - len(admitted))
+        waiting = slots.first_waiting(db, limit.id, wanted) if wanted > 0 else []
+        for job in waiting:
+            # Jobs that were dispatched under different limits each keep their own.
+            if limit.used >= (gate := _gate(job, limit.id)).capacity:
+                break
+            limit.used += 1
+            added.append(SlotRecord(UNSAVED, gate.id, gate.capacity, job.id))
+            _pass(job, gate)
+            admitted.append(job)
+        if len(waiting) < wanted:
+            with_room.append(limit.id)
+        elif room > wanted and not (waiting and waiting[-1].gate == limit.id):
+            added.append(_reminder(limit.id, capacities[limit.id], now))
+    db.delete(SLOTS, due)
+    db.save(LIMITS, [limit for limit in limits if limit.used])
+    db.delete(LIMITS, [limit for limit in limits if not limit.used])
+    db.save(JOBS, admitted)
+    skipped = slots.with_jobs_waiting(db, with_room)
+    added += [_reminder(gate_id, capacities[gate_id], now + RETRY_INTERVAL) for gate_id in skipped]
+    next_gates = {_gate(job, job.gate) for job in admitted if job.gate}
+    db.insert(SLOTS, added + [_reminder(gate.id, gate.capacity, now) for gate in next_gates])
+    if admitted:
+        db.notify()
+    return admitted
+
+
+def _pass(job: JobRecord, gate: Gate) -> None:
+    ahead = gates(job.limits or "")
+    ahead = ahead[ahead.index(gate) + 1 :]
+    job.gate, job.ready = (ahead[0].id, None) if ahead else (None, True)
+
+
+def _gate(job: JobRecord, gate_id: int) -> Gate:
+    return next(gate for gate in gates(job.limits or "") if gate.id == gate_id)
+
+
+def _reminder(gate_id: int, capacity: int, at: datetime) -> SlotRecord:
+    return SlotRecord(UNSAVED, gate_id, capacity, None, at)

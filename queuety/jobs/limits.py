@@ -1,0 +1,98 @@
+"""Limits as users declare them, and the gates that they become on a job's row. No I/O."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+from uuid import UUID
+
+from queuety import codec
+from queuety.durations import Seconds, positive
+from queuety.exceptions import InvalidDefinition
+from queuety.text import brief, digest_of
+from queuety.validation import valid_count
+
+#: A name that handlers share, or a function that makes one from the handler's arguments.
+Key = str | Callable[..., object] | None
+#: A limit in the form of a stored option: its `count`, `per` and `key`.
+Rule = Mapping[str, Any]
+
+#: In the order of their gates. The other way round, one busy key could hoard a shared rate.
+OPTIONS = ("concurrency", "rate_limit")
+
+
+@dataclass(frozen=True)
+class Concurrency:
+    """At most `limit` attempts at a time, across all workers."""
+
+    limit: int
+    key: Key = None
+
+    def __post_init__(self) -> None:
+        self.as_rule()
+
+    def as_rule(self) -> Rule:
+        return {"count": valid_count(self.limit, "limit"), "key": _valid_key(self.key)}
+
+
+@dataclass(frozen=True)
+class Rate:
+    """At most `count` attempts start in any period of `per`, across all workers."""
+
+    count: int
+    per: Seconds
+    key: Key = None
+
+    def __post_init__(self) -> None:
+        self.as_rule()
+
+    def as_rule(self) -> Rule:
+        return {
+            "count": valid_count(self.count, "count"),
+            "per": positive(self.per, "per").total_seconds(),
+            "key": _valid_key(self.key),
+        }
+
+
+def _valid_key(key: object) -> object:
+    if key is None or isinstance(key, str) or callable(key):
+        return key
+    raise InvalidDefinition(f"A limit's key must be a string or a function, not {brief(key)}.")
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    id: int
+    capacity: int
+    #: For a rate, how long after an attempt's start its slot is freed.
+    per: float | None
+
+
+@lru_cache(maxsize=4096)
+def gates(limits: str) -> tuple[Gate, ...]:
+    return tuple(Gate(*each) for each in json.loads(limits))
+
+
+def write(handler: str, rules: Mapping[str, Rule], key_for: Callable[[str], object]) -> str | None:
+    """The `limits` of a job. `key_for` calls the key function of the option that it is given."""
+    written = []
+    for option, rule in rules.items():
+        key = rule["key"] if has_fixed_key(rule) else key_for(option)
+        scope = [handler] if key is None else as_text(key)
+        gate_id = int(digest_of(rule.get("per"), scope)[:16], 16) >> 1
+        written.append((gate_id, rule["count"], rule.get("per")))
+    return json.dumps(written) if written else None
+
+
+def rules_in(options: Mapping[str, Any]) -> dict[str, Rule]:
+    return {name: options[name] for name in OPTIONS if options.get(name)}
+
+
+def has_fixed_key(rule: Rule) -> bool:
+    return rule["key"] is None or isinstance(rule["key"], str)
+
+
+def as_text(key: object) -> str:
+    """An id is the same key whether it came as a number or from a URL."""
+    return str(key) if isinstance(key, str | int | UUID) else codec.encode(key, "the key")

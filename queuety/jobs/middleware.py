@@ -1,0 +1,93 @@
+"""QUEUETY["MIDDLEWARE"]: code around every handler call, in the shape of Django's middleware."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from asgiref.sync import async_to_sync, sync_to_async
+from django.utils.module_loading import import_string
+
+from queuety import codec
+from queuety.conf import settings
+from queuety.jobs import handlers
+from queuety.jobs.context import Claim, Current
+
+CONTEXT_BYTES = 2**14
+
+
+class Run(Current):
+    """What middleware is given: all that `queuety.current()` has, and the call itself."""
+
+    __slots__ = ("_target", "args", "kwargs")
+
+    def __init__(
+        self,
+        claim: Claim,
+        target: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        super().__init__(claim)
+        self._target, self.args, self.kwargs = target, args, kwargs
+
+    def _call(self) -> Any:
+        return handlers.call(self._target, self.args, self.kwargs)
+
+    async def _await(self) -> Any:
+        return await self._call()
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    around_sync: Callable[[Run], Any]
+    #: None if some middleware is sync only, so that an async handler has to take a thread.
+    around_async: Callable[[Run], Awaitable[Any]] | None
+    on_dispatch: Sequence[Callable[[dict[str, Any]], None]]
+
+
+def call(run: Run) -> Any:
+    """Returns what the handler does, which may be something to await."""
+    stack = stack_of(tuple(settings().middleware))
+    if stack.around_async and handlers.is_async(run._target):
+        return stack.around_async(run)
+    return stack.around_sync(run)
+
+
+def captured_context() -> str | None:
+    """What the middleware wants carried from this dispatch to its handlers."""
+    if not (paths := settings().middleware):
+        return None
+    context: dict[str, Any] = {}
+    for capture in stack_of(tuple(paths)).on_dispatch:
+        capture(context)
+    return codec.encode(context, "the middleware's context", CONTEXT_BYTES) if context else None
+
+
+@cache
+def stack_of(paths: tuple[str, ...]) -> Stack:
+    factories = [import_string(path) for path in reversed(paths)]
+    around_sync: Callable[[Run], Any] = _call_and_wait
+    captures = []
+    for factory in factories:
+        if getattr(factory, "sync_capable", True):
+            around_sync = layer = factory(around_sync)
+        else:
+            around_sync = async_to_sync(layer := factory(sync_to_async(around_sync)))
+        if capture := getattr(layer, "on_dispatch", None):
+            captures.append(capture)
+    around_async: Callable[[Run], Awaitable[Any]] | None = None
+    if all(getattr(factory, "async_capable", False) for factory in factories):
+        around_async = Run._await
+        for factory in factories:
+            around_async = factory(around_async)
+    return Stack(around_sync, around_async, captures[::-1])
+
+
+def _call_and_wait(run: Run) -> Any:
+    result = run._call()
+    return async_to_sync(_awaited)(result) if isinstance(result, Awaitable) else result
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    return await result

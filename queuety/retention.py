@@ -1,0 +1,92 @@
+"""Deleting what has been finished for longer than QUEUETY["RETENTION"] allows."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from functools import cached_property, partial
+
+from queuety import clock, codec
+from queuety.conf import settings
+from queuety.db import Database, pruning, runs
+from queuety.db.base import Lock
+from queuety.db.tables import JOBS, RUNS
+from queuety.statuses import ENDED, JobStatus
+from queuety.workflows.steps.base import StepFailed
+from queuety.workflows.steps.waits import WaitForWorkflows
+from queuety.workflows.store import Store, definition_of
+
+
+class Pruning:
+    """One pass over the tables, in small transactions. With `dry_run`, it only counts."""
+
+    def __init__(self, db: Database, ages: Mapping[str, timedelta], dry_run: bool = False) -> None:
+        self._db = db
+        self._dry_run = dry_run
+        self._cutoffs = {status: clock.now() - age for status, age in ages.items()}
+        self._batches = self._each_batch()
+        #: By kind and status, such as "completed jobs".
+        self.deleted: Counter[str] = Counter()
+
+    def next_batch(self) -> bool:
+        """Returns False once the pass is over. An error ends it too."""
+        return next(self._batches, False)
+
+    def _each_batch(self) -> Iterator[bool]:
+        db = self._db
+        for status, cutoff in self._cutoffs.items():
+            if status in (JobStatus.COMPLETED, JobStatus.BURIED):
+                for ids in pruning.finished(db, JOBS, status, cutoff):
+                    if not self._dry_run:
+                        ids = db.transact(partial(pruning.delete_jobs, db, ids, status, cutoff))
+                    self.deleted[f"{status} jobs"] += len(ids)
+                    yield True
+            if status in ENDED:
+                for ids in pruning.finished(db, RUNS, status, cutoff):
+                    ids = [i for i in pruning.unneeded(db, ids) if i not in self._awaited]
+                    if self._dry_run:
+                        self.deleted[f"{status} workflows"] += len(ids)
+                    while ids and not self._dry_run:
+                        gone, ids = db.transact(partial(self._delete_workflows, ids, status))
+                        self.deleted[f"{status} workflows"] += gone
+                        yield True
+                    yield True
+
+    def _delete_workflows(self, ids: list[int], status: str) -> tuple[int, list[int]]:
+        """Returns how many are gone, and those whose history is too long for one transaction."""
+        store, cutoff = Store(self._db), self._cutoffs[status]
+        changes = store.lock(ids, Lock.SKIP)
+        old = [
+            i
+            for i, change in changes.items()
+            if change.run.status == status and (change.run.finished_at or store.now) <= cutoff
+        ]
+        ids = pruning.unneeded(self._db, old)
+        if pruning.delete_workflows(self._db, ids):
+            return len(ids), []
+        for workflow_id in ids:
+            changes[workflow_id].memo.is_half_pruned = True
+        store.write()
+        return 0, ids
+
+    @cached_property
+    def _awaited(self) -> set[int]:
+        """Every workflow that an unfinished one names in a wait, even one that is still ahead."""
+        db, awaited = self._db, set[int]()
+        digests = pruning.definitions_with(db, WaitForWorkflows.kind.removesuffix("s"))
+        for digest, sizes in pruning.unfinished_with(db, digests).items():
+            waits = [s for s in definition_of(db, digest).steps if isinstance(s, WaitForWorkflows)]
+            for batch in runs.batches(sizes):
+                for state in map(codec.decode, runs.states_of(db, batch).values()):
+                    for wait in waits:
+                        with suppress(StepFailed):  # Its key is not in the state yet.
+                            awaited.update(wait.ids_in(state))
+        return awaited
+
+
+def prune_for_a_moment(db: Database, seconds: float = 1) -> None:
+    """For a host on which no worker stays running."""
+    pass_, stop_at = Pruning(db, settings().retention), time.monotonic() + seconds
+    while pass_.next_batch() and time.monotonic() < stop_at:
+        pass

@@ -1,0 +1,1 @@
+"""Jobs and workflows that are dispatched by the clock."""

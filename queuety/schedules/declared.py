@@ -1,0 +1,141 @@
+"""Schedules as the code declares them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import tzinfo
+from functools import cached_property
+from typing import Any, Literal, get_args
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from cronsim import CronSimError
+from django.conf import settings
+
+from queuety import clock, codec
+from queuety.durations import Seconds, positive
+from queuety.exceptions import InvalidDefinition, InvalidValue
+from queuety.jobs.function import JobCall, JobFunction
+from queuety.schedules.timing import Cron, Interval
+from queuety.text import brief
+from queuety.validation import valid_flag, valid_name
+from queuety.workflows.builder import WorkflowBuilder
+from queuety.workflows.groups import JobGroup
+
+Overlap = Literal["allow", "skip", "buffer"]
+Target = JobFunction[..., Any] | JobCall | JobGroup | WorkflowBuilder
+
+SHORTEST_INTERVAL = 0.01
+
+
+@dataclass(frozen=True)
+class DeclaredSchedule:
+    name: str
+    target: JobCall | JobGroup
+    cron: str | None
+    every: Interval | None
+    timezone: str | tzinfo | None
+    overlap: Overlap
+    catch_up: bool
+
+    @cached_property
+    def timing(self) -> Cron | Interval:
+        """Only once Django is set up, since the default zone is a setting."""
+        zone = self.timezone or settings.TIME_ZONE or "UTC"
+        return self.every or Cron(
+            self.cron or "", ZoneInfo(zone) if isinstance(zone, str) else zone
+        )
+
+    @property
+    def runs(self) -> str:
+        """The path of its job, or the name of its workflow."""
+        return self.target.function.path if isinstance(self.target, JobCall) else self.target.name
+
+    @cached_property
+    def problem(self) -> str | None:
+        """Why it could never run."""
+        target = self.target
+        try:
+            codec.encode(
+                [target.args, target.kwargs] if isinstance(target, JobCall) else target.state,
+                "its payload",
+            )
+            if self.timing.next_after(clock.now(), clock.now()) is None:
+                return f"No date matches the cron expression {self.cron!r}."
+        except CronSimError as error:
+            return f"The cron expression {self.cron!r} is not valid: {error}."
+        except InvalidValue as error:
+            return str(error)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            return f"There is no time zone {self.timezone!r}."
+        return None
+
+
+schedules: dict[str, DeclaredSchedule] = {}
+
+
+def schedule(
+    name: str,
+    job_or_workflow: Target,
+    cron: str | None = None,
+    *,
+    every: Seconds | None = None,
+    timezone: str | tzinfo | None = None,
+    overlap: Overlap = "allow",
+    catch_up: bool = False,
+    payload: dict[str, Any] | None = None,
+) -> None:
+    """Dispatch once for each tick. `payload` is a job's keywords, or a workflow's state."""
+    if (cron is None) == (every is None):
+        raise InvalidDefinition(f"The schedule {brief(name)} needs one of cron= and every=.")
+    if overlap not in get_args(Overlap):
+        raise InvalidDefinition(
+            f"overlap must be 'allow', 'skip' or 'buffer', not {brief(overlap)}."
+        )
+    if not isinstance(cron, str | None) or not isinstance(timezone, str | tzinfo | None):
+        raise InvalidDefinition("cron must be a string, and timezone a zone or its name.")
+    declared = DeclaredSchedule(
+        valid_name(name, "A schedule's name"),
+        _with_payload(job_or_workflow, payload),
+        cron and " ".join(cron.split()),
+        None if every is None else _interval(every),
+        timezone,
+        overlap,
+        valid_flag(catch_up, "catch_up"),
+    )
+    # The same one may come twice, as it does when a module is imported under two names.
+    known = schedules.setdefault(name, declared)
+    if (known.runs, known.cron, known.every) != (declared.runs, declared.cron, declared.every):
+        raise InvalidDefinition(f"Another schedule is named {name!r} already.")
+
+
+def _interval(every: Seconds) -> Interval:
+    if (length := positive(every, "every")).total_seconds() < SHORTEST_INTERVAL:
+        raise InvalidDefinition(f"every must be at least {SHORTEST_INTERVAL} s.")
+    return Interval(length)
+
+
+def _with_payload(target: object, payload: object) -> JobCall | JobGroup:
+    if not isinstance(payload, dict | None):
+        raise InvalidDefinition(f"payload must be a dict, not {brief(payload)}.")
+    if isinstance(target, JobFunction):
+        return target.call(**(payload or {}))
+    if isinstance(target, WorkflowBuilder):
+        return JobGroup(target, payload or {})
+    if isinstance(target, JobCall | JobGroup) and not payload:
+        return target
+    raise InvalidDefinition(
+        "A schedule takes a @queuety.job function or a workflow, or else a call, chain or batch "
+        f"with no payload. It cannot take {brief(target)}."
+    )
+
+
+def find(name: object) -> DeclaredSchedule:
+    if isinstance(name, str) and name in schedules:
+        return schedules[name]
+    known = ", ".join(sorted(schedules)) or "none"
+    raise InvalidValue(f"No schedule is declared as {brief(name)}. Declared: {known}.")
+
+
+def problems() -> Iterator[str]:
+    for declared in schedules.values():
+        if declared.problem:
+            yield f"The schedule {declared.name!r} cannot run. {declared.problem}"

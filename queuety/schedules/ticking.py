@@ -1,0 +1,96 @@
+"""Dispatching each tick once: under the lock of the schedule's row, and in its transaction.
+
+Workers write only how far a schedule has got, never what it is, so old and new code can share it.
+"""
+
+import json
+import logging
+from collections.abc import Iterable
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING
+
+from queuety import clock
+from queuety.db import Database
+from queuety.db import schedules as stored
+from queuety.jobs.function import JobCall
+from queuety.schedules.declared import DeclaredSchedule, schedules
+
+if TYPE_CHECKING:
+    from queuety.models import Schedule
+
+TICKS_AT_ONCE = 100
+RULES_KEPT = 10
+
+logger = logging.getLogger("queuety.schedules")
+
+
+def tick_all(db: Database, names: Iterable[str] | None = None) -> datetime | None:
+    """Dispatch what is due. Returns the next tick, which is in the past if one is still owed."""
+    chosen = [schedules[name] for name in (list(schedules) if names is None else names)]
+    rows = stored.rows(db).in_bulk([each.name for each in chosen])
+    upcoming = []
+    for declared in (each for each in chosen if not each.problem):
+        row = rows.get(declared.name)
+        is_known = row and _first_seen(declared, row)
+        next_at = next_tick(declared, row) if row and is_known else clock.now()
+        if next_at and next_at <= clock.now():
+            next_at = db.transact(partial(_tick, db, declared, is_new=not row))
+        upcoming.append(next_at)
+    return min(filter(None, upcoming), default=None)
+
+
+def next_tick(declared: DeclaredSchedule, row: "Schedule") -> datetime | None:
+    first_seen = _first_seen(declared, row) or clock.now()
+    since = max(row.done_until, first_seen)
+    return None if row.paused else declared.timing.next_after(since, first_seen)
+
+
+def _first_seen(declared: DeclaredSchedule, row: "Schedule") -> datetime | None:
+    """A timing that has been changed owes nothing for the time before the change."""
+    text = json.loads(row.rules).get(str(declared.timing))
+    return datetime.fromisoformat(text) if text else None
+
+
+def _tick(db: Database, declared: DeclaredSchedule, is_new: bool) -> datetime | None:
+    now = clock.now()
+    if is_new:
+        stored.create(db, declared.name, db.instant(now))
+    if not (
+        row := stored.rows(db)
+        .select_for_update(skip_locked=True)
+        .filter(name=declared.name)
+        .first()
+    ):
+        return now
+    if not _first_seen(declared, row):
+        rules = [*json.loads(row.rules).items(), (str(declared.timing), now.isoformat())]
+        row.rules = json.dumps(dict(rules[-RULES_KEPT:]))
+    for _ in range(TICKS_AT_ONCE):
+        if not (tick := next_tick(declared, row)) or tick > now:
+            break
+        overlaps = declared.overlap != "allow" and stored.last_run_is_unfinished(db, row)
+        if overlaps and declared.overlap == "buffer":
+            break
+        if not overlaps:
+            _dispatch_or_log(db, declared, row)
+        row.done_until = tick if declared.catch_up else now
+    row.save(using=db.alias)
+    return next_tick(declared, row)
+
+
+def _dispatch_or_log(db: Database, declared: DeclaredSchedule, row: "Schedule") -> None:
+    try:
+        with db.transaction():
+            dispatch(declared, row)
+    except Exception as error:
+        if db.is_transient(error):
+            raise
+        logger.exception("The schedule %r could not dispatch, and has lost a tick.", declared.name)
+
+
+def dispatch(declared: DeclaredSchedule, row: "Schedule") -> int:
+    run_id, is_job = declared.target.dispatch(), isinstance(declared.target, JobCall)
+    row.last_job_id, row.last_workflow_id = (run_id, None) if is_job else (None, run_id)
+    row.last_run_at = clock.now()
+    return run_id

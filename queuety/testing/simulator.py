@@ -1,0 +1,184 @@
+"""The real engine in the test's own thread, on a frozen clock that jumps between due times."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import datetime, timedelta
+from typing import Any, Self, overload
+from unittest import mock
+
+from queuety import clock
+from queuety.conf import settings
+from queuety.db import database, jobs, runs
+from queuety.db.base import PRIMARY
+from queuety.db.tables import WHOLE_JOBS
+from queuety.durations import Seconds, duration, valid_moment
+from queuety.exceptions import InvalidContext, InvalidValue
+from queuety.extras import extra
+from queuety.jobs import handlers, options
+from queuety.jobs.context import running_claim
+from queuety.jobs.function import JobFunction
+from queuety.jobs.handlers import Handler
+from queuety.jobs.status import JobSnapshot
+from queuety.schedules import declared, ticking
+from queuety.statuses import Lane
+from queuety.text import brief
+from queuety.twins import async_twin
+from queuety.worker.inline import InlineWorker, database_outside_transactions, ready_jobs
+from queuety.worker.once import wake_what_is_due
+from queuety.workflows.builder import WorkflowBuilder
+from queuety.workflows.check import DeadlineCheck
+from queuety.workflows.groups import JobGroup
+from queuety.workflows.status import WorkflowSnapshot, workflow_status
+
+_LANES = dict.fromkeys(Lane)
+
+
+class Simulator:
+    """Use it as a context manager, inside a test that may use the database.
+
+    The clock stands at `start`, or at the present. `max_jobs` stops work that never ends, and
+    counts the jobs that run without the clock moving.
+    """
+
+    def __init__(self, start: datetime | None = None, *, max_jobs: int = 20_000) -> None:
+        self._start = start and valid_moment(start, "start")
+        self._max_jobs = max_jobs
+        self._exit = ExitStack()
+        self._frozen: Any = None
+        self._schedules: list[str] | None = None
+
+    def __enter__(self) -> Self:
+        with extra("testing"):
+            import freezegun.api
+
+        self._began = self._checked_at = self._start or clock.now()
+        enter = self._exit.enter_context
+        self._frozen = enter(
+            freezegun.freeze_time(self._began, ignore=["_pytest"], real_asyncio=True)
+        )
+        # It gives the real time to whatever a module named "queue..." has called, as ours are.
+        enter(mock.patch.object(freezegun.api, "call_stack_inspection_limit", 1))
+        enter(mock.patch.dict(handlers.stand_ins))
+        enter(mock.patch.object(options, "jitter", return_value=1.0))  # So that no test is flaky.
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._frozen = None
+        self._exit.close()
+
+    @property
+    def now(self) -> datetime:
+        return clock.now()
+
+    def drain(self) -> int:
+        """Run all that is due, until nothing is. Returns how many attempts were made."""
+        return self._drain()[0]
+
+    def advance(
+        self, seconds: Seconds = 0, minutes: float = 0, hours: float = 0, days: float = 0
+    ) -> int:
+        """Move the clock through each due time in order, draining as it goes.
+
+        Called from a handler, it plays a step that takes this long.
+        """
+        return self.advance_to(self.now + duration(seconds, minutes, hours, days))
+
+    def advance_to(self, moment: datetime) -> int:
+        end = valid_moment(moment, "The moment")
+        if end < self.now:
+            raise InvalidValue(f"The clock is at {self.now}, and cannot go back to {end}.")
+        claim = running_claim.get(None)
+        if claim and (timeout := claim.options.timeout) and claim.job.started_at:
+            stopped_at = claim.job.started_at + timedelta(seconds=timeout)
+            if end > stopped_at:
+                self.advance_to(max(stopped_at, self.now))
+                raise options.timeout_error(timeout)
+        count, next_at = self._drain()
+        while True:
+            check_at = self._next_check()
+            stop = min(filter(None, (next_at, check_at, end)))
+            if stop > self.now:
+                self._frozen.move_to(stop)
+            elif stop != check_at:
+                return count
+            ran, next_at = self._drain()
+            count += ran
+            if check_at and check_at <= self.now:
+                self._checked_at = self.now
+                self._check_deadlines()
+                ran, next_at = self._drain()
+                count += ran
+
+    adrain = async_twin(drain)
+    aadvance = async_twin(advance)
+
+    def replace(self, handler: Handler | Any, fake: Callable[..., Any]) -> None:
+        """Run `fake` wherever a step, hook, job or task would call `handler`."""
+        if not callable(fake):
+            raise InvalidValue(f"A fake must be a function or a class, not {brief(fake)}.")
+        handlers.stand_ins[_path_of(handler)] = fake
+
+    def only_schedules(self, *names: str) -> None:
+        """Let only these schedules tick, or none. By default all do."""
+        self._schedules = [declared.find(name).name for name in names]
+
+    @overload
+    def dispatched(self, flow_or_job: WorkflowBuilder | JobGroup) -> list[WorkflowSnapshot]: ...
+    @overload
+    def dispatched(self, flow_or_job: JobFunction[..., Any]) -> list[JobSnapshot]: ...
+    def dispatched(self, flow_or_job: Any) -> list[Any]:
+        """Each run or call that has been dispatched, as it stands now."""
+        db = database()
+        if isinstance(flow_or_job, WorkflowBuilder | JobGroup):
+            return [workflow_status(i) for i in runs.named(db, flow_or_job.name)]
+        where = "handler = %s ORDER BY id"
+        found = db.select(WHOLE_JOBS, PRIMARY, where, [_path_of(flow_or_job)])
+        return [JobSnapshot.of(job) for job in found]
+
+    def _drain(self) -> tuple[int, datetime | None]:
+        """Also returns the next time at which anything falls due."""
+        if self._frozen is None:
+            raise InvalidContext("Enter the simulator first: with Simulator() as sim: ...")
+        db = (
+            database()
+            if running_claim.get(None)
+            else database_outside_transactions("The simulator")
+        )
+        count, stalled_since = 0, (self.now, 0)
+        while True:
+            next_tick = ticking.tick_all(db, self._schedules)
+            survey = jobs.survey(db, Lane.SHARED, None)
+            timers = [survey.next_retry, survey.next_timer, survey.next_admission]
+            if survey.waits_due or any(at <= self.now for at in filter(None, timers)):
+                wake_what_is_due(db)
+            elif ready := ready_jobs(db, _LANES, 100):
+                count += InlineWorker(db).claim_and_run(ready)
+                if self.now > stalled_since[0]:
+                    stalled_since = (self.now, count)
+                if count - stalled_since[1] > self._max_jobs:
+                    raise InvalidContext(
+                        f"More than {self._max_jobs:,} jobs have run with the clock standing "
+                        f"still, the last being {ready[-1].handler}. If that is not an endless "
+                        "loop, pass a larger max_jobs to the Simulator."
+                    )
+            else:
+                upcoming = (at for at in (*timers, next_tick) if at and at > self.now)
+                return count, min(upcoming, default=None)
+
+    def _next_check(self) -> datetime | None:
+        """The first of a worker's regular checks that would find something."""
+        if not (due_at := runs.next_deadline(database())):
+            return None
+        interval = timedelta(seconds=settings().deadline_check_interval)
+        earliest = max(due_at, self.now, self._checked_at + timedelta.resolution)
+        return self._began - (self._began - earliest) // interval * interval
+
+    def _check_deadlines(self) -> None:
+        check = DeadlineCheck(database())
+        while check.next_batch():
+            pass
+
+
+def _path_of(handler: Any) -> str:
+    own = handler.path if isinstance(handler, JobFunction) else getattr(handler, "module_path", "")
+    return own or handlers.path_of(handler, None)

@@ -1,0 +1,28 @@
+"""Checks of the plainest arguments, with messages that name the one at fault."""
+
+from queuety.exceptions import InvalidDefinition, InvalidValue
+from queuety.text import NAME_LENGTH, brief, printable
+
+
+def valid_name(name: object, label: str) -> str:
+    if not isinstance(name, str) or not name.strip():
+        raise InvalidValue(f"{label} must be a string that is not empty, not {brief(name)}.")
+    if len(name) > NAME_LENGTH:
+        raise InvalidValue(f"{label} must have at most {NAME_LENGTH} characters: {brief(name)}.")
+    if printable(name, NAME_LENGTH) != name or "\n" in name or "\t" in name:
+        raise InvalidValue(f"{label} must not contain control characters: {brief(name)}.")
+    return str.__str__(name)
+
+
+def valid_count(given: object, label: str, most: int = 2**62) -> int:
+    if type(given) is not int or given < 1:
+        raise InvalidDefinition(f"{label} must be a positive whole number, not {brief(given)}.")
+    if given > most:
+        raise InvalidDefinition(f"{label} must be at most {most:,}.")
+    return given
+
+
+def valid_flag(given: object, label: str) -> bool:
+    if not isinstance(given, bool):
+        raise InvalidDefinition(f"{label} must be True or False, not {brief(given)}.")
+    return given

@@ -1,0 +1,65 @@
+"""A supervisor's thread that does chores on a connection of its own, through any outage."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from queuety.db import Database, dedicated_database
+from queuety.worker.outage import Outage
+
+#: Does a bounded piece of work, and returns the seconds until it is due again.
+Chore = Callable[[Database], float]
+
+
+class Routine:
+    def __init__(self, chores: Iterable[Chore], *, urgent: bool) -> None:
+        self._due = dict.fromkeys(chores, -math.inf)
+        self._urgent = urgent
+        self._asked = threading.Event()
+        self._closing = False
+        self._thread = threading.Thread(target=self.run, name=type(self).__name__, daemon=True)
+        self.active_at = time.monotonic()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self, patience: float) -> None:
+        self._closing = True
+        self._asked.set()
+        self._thread.join(patience)
+
+    @property
+    def _is_done(self) -> bool:
+        return self._closing
+
+    def run(self) -> None:
+        db = dedicated_database(urgent=self._urgent)
+        outage = Outage(db)
+        while not self._is_done:
+            self._asked.clear()
+            self.active_at = time.monotonic()
+            try:
+                wait = self.do_what_is_due(db)
+                outage.end()
+            except Exception as error:
+                wait = outage.endure(error)
+            if not self._is_done:
+                self._asked.wait(min(wait, threading.TIMEOUT_MAX))
+        db.disconnect()
+
+    def do_what_is_due(self, db: Database) -> float:
+        """Returns the seconds until more is due. One chore's fault does not keep back the rest."""
+        fault = None
+        for chore, due_at in self._due.items():
+            if time.monotonic() >= due_at:
+                try:
+                    wait = chore(db)
+                    self._due[chore] = time.monotonic() + wait
+                except Exception as error:
+                    if db.is_transient(error):
+                        raise
+                    fault = error
+        if fault:
+            raise fault
+        return max(0, min(self._due.values()) - time.monotonic())

@@ -1,0 +1,45 @@
+"""Tasks for the backend's tests. This needs Django 6.0."""
+
+from datetime import datetime
+
+from django.core.mail import send_mail
+from django.tasks import task
+
+from tests.support import trail
+
+
+@task(priority=2, queue_name="emails")
+def email_users(emails, subject, message):
+    return send_mail(subject=subject, message=message, from_email=None, recipient_list=emails)
+
+
+@task
+def echo(value=None):
+    trail.leave("job", value=value)
+    return value
+
+
+@task
+async def async_echo(value):
+    if value == "bad":
+        raise KeyError(value)
+    return value
+
+
+@task
+def explode():
+    raise ValueError("boom")
+
+
+@task
+def return_a_date():
+    return datetime(2030, 1, 1)
+
+
+@task(takes_context=True)
+def look_around(context, succeed_at=1):
+    own = context.task_result
+    if context.attempt < succeed_at:
+        raise ValueError("not yet")
+    stored = look_around.get_result(own.id)
+    return [context.attempt, own.id, own.status, len(own.errors), stored == own]
