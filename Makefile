@@ -14,10 +14,18 @@ INSTALLED := $(VENV)/.base $(if $(DRIVER),$(VENV)/.extra-$(DRIVER))
 # Tests start hundreds of processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test chaos lint bench
+.PHONY: demo admin screenshot test chaos lint bench
 
 demo: $(INSTALLED) $(VENV)/.group-example
 	@$(BIN)/python manage.py demo
+
+admin: $(INSTALLED) $(VENV)/.group-example
+	@$(BIN)/python manage.py demo_admin $(ARGS)
+
+# Redraws the README's picture. It needs Chromium on the PATH.
+screenshot: $(INSTALLED) $(VENV)/.group-test
+	$(BIN)/pytest -q tests/admin/test_browser.py -k every_page --screenshots build/screenshots
+	cp build/screenshots/missed-deadline-light-wide.png docs/admin.png
 
 test: $(INSTALLED) $(VENV)/.group-test
 	$(BIN)/pytest -q --numprocesses 4 $(ARGS)

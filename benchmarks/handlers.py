@@ -17,3 +17,11 @@ def step(state: State) -> State:
 def fail_once(state: State) -> None:
     if queuety.current().attempt == 1:
         raise ValueError
+
+
+def fail(state: State) -> None:
+    raise ValueError("It was meant to fail")
+
+
+def double(state: State, item: int, index: int) -> int:
+    return item * 2

@@ -30,7 +30,7 @@ def set_up_empty_database(usage: str | None) -> None:
 @contextmanager
 def worker(*flags: str, **environment: str) -> Iterator[subprocess.Popen[bytes]]:
     command = [sys.executable, str(ROOT / "manage.py"), "queuety_work", "-v", "0", *flags]
-    process = subprocess.Popen(command, env=os.environ | environment)
+    process = subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.DEVNULL)
     try:
         yield process
     finally:

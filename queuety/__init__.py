@@ -1,5 +1,6 @@
 """Durable workflows with deadlines, for Django. It can be imported before Django is set up."""
 
+from queuety import testing
 from queuety.control.jobs import (
     acancel_job,
     apause_queue,
@@ -60,11 +61,13 @@ from queuety.jobs.limits import Concurrency, Rate
 from queuety.jobs.middleware import Run
 from queuety.jobs.outcomes import RetryLater
 from queuety.jobs.status import JobSnapshot, ajob_status, job_status
+from queuety.reports.timeline import TimelineEntry, aworkflow_timeline, workflow_timeline
 from queuety.schedules.declared import schedule
 from queuety.statuses import JobStatus, WorkflowStatus
 from queuety.worker.once import acheck_deadlines, check_deadlines
 from queuety.workflows.builder import WorkflowBuilder, workflow
 from queuety.workflows.groups import JobGroup, batch, chain
+from queuety.workflows.history import aworkflow_state_at, workflow_state_at
 from queuety.workflows.registry import adispatch, dispatch
 from queuety.workflows.status import WorkflowSnapshot, aworkflow_status, workflow_status
 from queuety.workflows.steps.base import END
@@ -89,6 +92,7 @@ __all__ = [
     "Rate",
     "RetryLater",
     "Run",
+    "TimelineEntry",
     "WorkflowBuilder",
     "WorkflowNotFound",
     "WorkflowSnapshot",
@@ -115,7 +119,9 @@ __all__ = [
     "arun_schedule",
     "asignal",
     "asubmit_input",
+    "aworkflow_state_at",
     "aworkflow_status",
+    "aworkflow_timeline",
     "batch",
     "cancel_job",
     "cancel_workflow",
@@ -142,6 +148,9 @@ __all__ = [
     "signal",
     "step",
     "submit_input",
+    "testing",
     "workflow",
+    "workflow_state_at",
     "workflow_status",
+    "workflow_timeline",
 ]

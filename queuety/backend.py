@@ -1,6 +1,7 @@
 """A backend for `django.tasks`, on Django 6.0 and later. A task is a job."""
 
 import json
+from asyncio import CancelledError
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -26,11 +27,13 @@ from queuety.durations import valid_moment
 from queuety.exceptions import Fail, InvalidDefinition, InvalidValue, QueuetyError
 from queuety.ids import as_id
 from queuety.jobs import arguments, dispatching, handlers, limits, middleware
+from queuety.jobs.context import current
 from queuety.jobs.function import AS_FUNCTION
 from queuety.jobs.options import read_options, valid_options, write_options
 from queuety.jobs.outcomes import Ending, Outcome, RetryLater
 from queuety.statuses import Event, JobStatus
 from queuety.validation import valid_name
+from queuety.worker.attempt import Interrupted
 
 RUNNER = f"{__name__}.runner"
 
@@ -69,7 +72,9 @@ class QueuetyBackend(BaseTaskBackend):
             job.limits = limits.write(
                 job.handler,
                 rules,
-                lambda name: rules[name]["key"](*args, **kwargs),
+                lambda name: arguments.key_from(
+                    rules[name]["key"], task.func, [*[None] * task.takes_context, *args], kwargs
+                ),
             )
         dispatching.dispatch([job])
         result = _result(task, job, [])
@@ -116,7 +121,8 @@ def runner(found: Any, job: JobRecord) -> Callable[..., Any]:
             if _has_failed(result, job, error):
                 task_finished.send_robust(sender, task_result=result)
             raise
-        task_finished.send_robust(sender, task_result=result)
+        if not current().is_unwanted:
+            task_finished.send_robust(sender, task_result=result)
         return value
 
     async def run_async(*args: Any, **kwargs: Any) -> Any:
@@ -127,7 +133,8 @@ def runner(found: Any, job: JobRecord) -> Callable[..., Any]:
             if _has_failed(result, job, error):
                 await task_finished.asend_robust(sender, task_result=result)
             raise
-        await task_finished.asend_robust(sender, task_result=result)
+        if not current().is_unwanted:
+            await task_finished.asend_robust(sender, task_result=result)
         return value
 
     return run_async if is_own and iscoroutinefunction(task.func) else run
@@ -143,7 +150,8 @@ def _returned(result: Result, value: object) -> Any:
 def _has_failed(result: Result, job: JobRecord, error: BaseException) -> bool:
     """False if it will run again, and so has not finished."""
     has_attempts = job.attempts < read_options(job.options).max_attempts
-    if isinstance(error, RetryLater) or (has_attempts and not isinstance(error, Fail)):
+    is_stopped = isinstance(error, RetryLater | Interrupted | CancelledError)
+    if is_stopped or current().is_unwanted or (has_attempts and not isinstance(error, Fail)):
         return False
     event = Outcome.of_error(job, Ending.FAILED, error).as_event(Event.ATTEMPT_FAILED, clock.now())
     _finish(result, TaskResultStatus.FAILED, errors=[*result.errors, _error(event)])

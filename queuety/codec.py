@@ -55,6 +55,16 @@ def decode(text: str) -> Any:
     return (_load_tagged if '"$' in text else _load)(text)[0]
 
 
+def parse(text: str | bytes, label: str) -> Any:
+    """Plain JSON that a person has typed or saved."""
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise InvalidState(f"{label} is nested too deeply.") from None
+    except ValueError as error:
+        raise InvalidState(f"{label} is not valid JSON: {error}.") from None
+
+
 def merge(state: str, output: str) -> str:
     if output == EMPTY:
         return state

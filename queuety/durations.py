@@ -1,5 +1,6 @@
 """Durations and moments as users give them."""
 
+import re
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
@@ -58,3 +59,12 @@ def valid_moment(moment: object, label: str) -> datetime:
     if not EARLIEST <= moment <= LATEST:
         raise InvalidValue(f"{label} must be between 1970 and the year 9000, not {moment}.")
     return moment.astimezone(UTC)
+
+
+def parse(text: str) -> timedelta:
+    """Read a duration as people type it: `90s`, `15 min`, `1h30m`, `1.5 hours`, `2d`."""
+    part = r"(\d{1,9}(?:\.\d+)?|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)"
+    if not re.fullmatch(rf"(\s*{part})+\s*", text.lower()):
+        raise InvalidValue(f"{brief(text)} is not a duration. Give its unit: 90s, 15m, 1h30m, 2d.")
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+    return duration(sum(float(n) * units[unit[0]] for n, unit in re.findall(part, text.lower())))

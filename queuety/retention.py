@@ -1,5 +1,6 @@
 """Deleting what has been finished for longer than QUEUETY["RETENTION"] allows."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from queuety.db.base import Lock
 from queuety.db.tables import JOBS, RUNS
 from queuety.statuses import ENDED, JobStatus
 from queuety.workflows.steps.base import StepFailed
+from queuety.workflows.steps.children import RunWorkflow, Starter, StartWorkflows
 from queuety.workflows.steps.waits import WaitForWorkflows
 from queuety.workflows.store import Store, definition_of
 
@@ -74,9 +76,11 @@ class Pruning:
     def _awaited(self) -> set[int]:
         """Every workflow that an unfinished one names in a wait, even one that is still ahead."""
         db, awaited = self._db, set[int]()
-        digests = pruning.definitions_with(db, WaitForWorkflows.kind.removesuffix("s"))
-        for digest, sizes in pruning.unfinished_with(db, digests).items():
-            waits = [s for s in definition_of(db, digest).steps if isinstance(s, WaitForWorkflows)]
+        kinds = (WaitForWorkflows.kind.removesuffix("s"), RunWorkflow.kind, StartWorkflows.kind)
+        digests = {digest for kind in kinds for digest in pruning.definitions_with(db, kind)}
+        waits_in = {digest: found for digest in digests if (found := list(_waits(db, digest)))}
+        for digest, sizes in pruning.unfinished_with(db, waits_in).items():
+            waits = waits_in[digest]
             for batch in runs.batches(sizes):
                 for state in map(codec.decode, runs.states_of(db, batch).values()):
                     for wait in waits:
@@ -85,8 +89,18 @@ class Pruning:
         return awaited
 
 
+def _waits(db: Database, digest: str) -> Iterator[WaitForWorkflows]:
+    """Its own, and those of the children that it will pass its state to."""
+    for step in definition_of(db, digest).steps:
+        if isinstance(step, WaitForWorkflows):
+            yield step
+        elif isinstance(step, Starter):
+            yield from _waits(db, step.child)
+
+
 def prune_for_a_moment(db: Database, seconds: float = 1) -> None:
     """For a host on which no worker stays running."""
-    pass_, stop_at = Pruning(db, settings().retention), time.monotonic() + seconds
+    pass_, stop_at = Pruning(db, settings().retention), math.inf
     while pass_.next_batch() and time.monotonic() < stop_at:
-        pass
+        if pass_.deleted.total():  # Rows that must stay do not count, or they could hide the rest.
+            stop_at = min(stop_at, time.monotonic() + seconds)

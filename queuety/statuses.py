@@ -79,3 +79,4 @@ class Event(StrEnum):
     JOB_BURIED = auto()
     JOB_RETRIED = auto()
     JOB_CANCELLED = auto()
+    OPERATOR_ACTED = auto()

@@ -3,11 +3,12 @@
 import json
 import re
 import reprlib
+from datetime import timedelta
 from hashlib import sha256
 
 NAME_LENGTH = 150
 
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str, limit: int) -> str:
@@ -16,6 +17,10 @@ def printable(text: str, limit: int) -> str:
         kept = limit // 2 - 20
         text = f"{text[:kept]} [{len(text) - 2 * kept:,} characters cut] {text[-kept:]}"
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: object, limit: int = 200) -> str:
+    return printable(" ".join(str(text).split()), limit)
 
 
 def brief(value: object) -> str:
@@ -28,3 +33,21 @@ def brief(value: object) -> str:
 def digest_of(*parts: object) -> str:
     """Stands for texts of any length and content in an index, which compares them exactly."""
     return sha256(json.dumps(parts, ensure_ascii=False).encode(errors="surrogatepass")).hexdigest()
+
+
+def number_for(*parts: object) -> int:
+    """A digest that fits a column for ids, for where a collision would do no harm."""
+    return int(digest_of(*parts)[:16], 16) >> 1
+
+
+def spell_span(span: timedelta) -> str:
+    """Its two largest units: `2 h 5 min`."""
+    seconds = abs(span.total_seconds())
+    if seconds < 1:
+        return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else "1 s"
+    if seconds < 59.95:
+        return f"{seconds:.1f}".removesuffix(".0") + " s"
+    days, rest = divmod(round(seconds), 86_400)
+    parts = [(days, "d"), (rest // 3600, "h"), (rest // 60 % 60, "min"), (rest % 60, "s")]
+    first = next(at for at, (count, _) in enumerate(parts) if count)
+    return " ".join(f"{count} {unit}" for count, unit in parts[first : first + 2] if count)

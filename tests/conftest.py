@@ -29,11 +29,12 @@ def pytest_addoption(parser):
     add = parser.addoption
     add("--pooler", action="store_true", help="Reach PostgreSQL through PgBouncer.")
     add("--long", action="store_true", help="Full-size chaos runs and outages.")
+    add("--screenshots", metavar="FOLDER", help="Keep a picture of every admin page here.")
     add("--seed", type=int, default=1, help="The seed of the chaos runs.")
 
 
 def pytest_itemcollected(item):
-    if "workers" in item.fixturenames:
+    if {"workers", "browser"} & set(item.fixturenames):
         item.add_marker("slow")
 
 

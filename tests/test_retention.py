@@ -121,3 +121,21 @@ def test_rows_that_are_kept_do_not_hide_those_behind_them(sim, monkeypatch):
 def test_a_bad_retention_is_a_check_error(settings, given, db):
     settings.QUEUETY = {"RETENTION": given}
     assert ["RETENTION" in each.msg for each in run_checks() if each.id == "queuety.E001"] == [True]
+
+
+def test_what_a_future_child_will_wait_for_stays(sim):
+    child = queuety.workflow("child").wait_for_workflow("needed")
+    built = queuety.workflow("parent").delay(days=10).run_workflow(child)
+    parent = built.dispatch({"needed": quick.dispatch()})
+    sim.advance(days=8)
+    assert prune() == {}
+    sim.advance(days=2)
+    assert state(parent)["n"] == 1
+
+
+def test_a_workflow_with_a_buried_compensation_stays(sim):
+    run = quick.compensate_with(handlers.explode).wait_for_input().dispatch()
+    sim.drain()
+    queuety.cancel_workflow(run)
+    sim.advance(days=2)
+    assert prune() == {}

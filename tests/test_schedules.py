@@ -259,3 +259,20 @@ def test_five_workers_dispatch_each_of_100_ticks_once_under_kills_and_pruning(wo
         seconds=0.05
     )
     assert not any("ERROR" in worker.output for worker in started)
+
+
+def test_going_back_to_an_earlier_timing_owes_nothing_either(clock):
+    for cron, wait in [("*/10 * * * *", 0), ("0 0 * * *", 23), ("*/10 * * * *", 1 / 6)]:
+        redeploy(cron, catch_up=True)
+        tick()
+        clock.tick(wait * HOUR)
+    tick()
+    assert len(ticks()) == 1
+
+
+@pytest.mark.parametrize("other", [{"payload": {"value": 1}}, {"timezone": "Asia/Tokyo"}])
+def test_a_name_may_come_twice_only_for_the_same_schedule(other):
+    for _ in range(2):
+        queuety.schedule("s", echo, "0 0 * * *")
+    with pytest.raises(queuety.InvalidDefinition, match="already"):
+        queuety.schedule("s", echo, "0 0 * * *", **other)

@@ -209,3 +209,22 @@ def test_the_same_scenarios_give_the_same_histories_as_on_a_real_worker(workers)
     )
     workers.drain()
     assert [history(run) for run in runs] == simulated
+
+
+def test_slow_fakes_run_one_after_another(sim):
+    sim.replace(echo, lambda: sim.advance(1))
+    echo.dispatch_many([{}] * 150)
+    assert (sim.drain(), all_jobs_finished()) == (150, True)
+    assert sim.now == START + timedelta(seconds=150)
+
+
+def test_a_schedule_that_cannot_keep_up_does_not_run_away_with_the_clock(sim):
+    sim.replace(echo, lambda: sim.advance(90))
+    queuety.schedule("s", echo, every=60)
+    sim.advance(minutes=3)
+    assert sim.now == START + timedelta(minutes=4)
+
+
+def test_working_out_a_limits_key_is_not_an_attempt(sim):
+    flow(jobs.step_for_tenant).dispatch({"tenant": 1})
+    assert sim.drain() == 1

@@ -1,10 +1,23 @@
-"""queuety in the Django admin. For another site: `site.register(Workflow, WorkflowAdmin)`."""
+"""queuety in the Django admin. For another site, call `queuety.admin.register(site)`."""
 
 from django.contrib import admin
 
+from queuety.admin.installation import OverviewAdmin, QueueAdmin, ScheduleAdmin, WorkerAdmin
+from queuety.admin.jobs import JobAdmin
 from queuety.admin.workflows import WorkflowAdmin
-from queuety.models import Workflow
+from queuety.models import Job, Overview, Queue, Schedule, Worker, Workflow
 
-__all__ = ["WorkflowAdmin"]
+__all__ = ["register"]
 
-admin.site.register(Workflow, WorkflowAdmin)
+
+def register(site: admin.AdminSite) -> None:
+    """The pages link to each other, so they go together."""
+    site.register(Overview, OverviewAdmin)
+    site.register(Workflow, WorkflowAdmin)
+    site.register(Job, JobAdmin)
+    site.register(Queue, QueueAdmin)
+    site.register(Schedule, ScheduleAdmin)
+    site.register(Worker, WorkerAdmin)
+
+
+register(admin.site)

@@ -1,69 +1,95 @@
+from collections.abc import Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from django import forms
+from django.apps import apps
 from django.contrib import admin, messages
-from django.core.exceptions import PermissionDenied
-from django.db.models import QuerySet
-from django.http import Http404, HttpRequest, HttpResponse
-from django.shortcuts import redirect
+from django.contrib.admin.utils import quote
+from django.db.models import Model
+from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import pluralize, truncatechars
-from django.template.response import TemplateResponse
-from django.urls import URLPattern, path
+from django.urls import NoReverseMatch, reverse
 from django.utils.html import format_html
-from django.views.decorators.http import require_POST
 
-from queuety.control.workflows import retry_compensation, retry_workflow
-from queuety.db import database
-from queuety.exceptions import QueuetyError
+from queuety import clock
+from queuety.admin import charts, operations
+from queuety.admin.lists import CauseFilter, Filter, ListAdmin
+from queuety.admin.operations import Operation
+from queuety.control.audit import note_action
 from queuety.ids import as_id
-from queuety.models import Workflow
-from queuety.reports.health import health_warnings
-from queuety.reports.workflow import WorkflowReport, readable_definition
-from queuety.statuses import WorkflowStatus
-
-if TYPE_CHECKING:
-    ModelAdmin = admin.ModelAdmin[Workflow]
-else:
-    ModelAdmin = admin.ModelAdmin
+from queuety.models import Job, Workflow
+from queuety.reports import failures, health, listing
+from queuety.reports.listing import Workflows
+from queuety.reports.workflow import WorkflowReport
+from queuety.statuses import ENDED, WorkflowStatus
+from queuety.templatetags.queuety_admin import ago, badge
+from queuety.text import spell_span
 
 
-class RetryForm(forms.Form):
-    minutes = forms.IntegerField(
-        label="More time, in minutes", required=False, min_value=1, max_value=10_000_000
-    )
+class StatusFilter(Filter):
+    title = parameter_name = "status"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(status, status.replace("_", " ").capitalize()) for status in WorkflowStatus]
+
+    def queryset(self, request: HttpRequest, queryset: Workflows) -> Workflows:
+        return queryset.filter(status=self.value()) if self.value() else queryset
 
 
-class WorkflowAdmin(ModelAdmin):
-    list_display = ("workflow", "state", "step", "error", "created_at", "deadline_at")
-    list_filter = ("status", "deadline_exceeded")
-    ordering = ("-id",)
-    sortable_by = ()
-    show_full_result_count = False
-    show_facets = admin.ShowFacets.NEVER
-    actions = ("retry",)
+class NameFilter(Filter):
+    title = parameter_name = "name"
 
-    class Media:
-        css = {"all": ["queuety/admin.css"]}  # noqa: RUF012
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(name, name) for name in listing.workflow_names()]
 
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Workflow]:
-        return super().get_queryset(request).using(database().alias).defer("encoded_state")
+    def queryset(self, request: HttpRequest, queryset: Workflows) -> Workflows:
+        return queryset.filter(name=self.value()) if self.value() else queryset
 
-    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
-        # Any other filter in a URL could be used to guess at private state.
-        return lookup in ("status__exact", "deadline_exceeded__exact")
 
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
+class DeadlineFilter(Filter):
+    title = parameter_name = "deadline"
 
-    def has_change_permission(self, request: HttpRequest, obj: Workflow | None = None) -> bool:
-        return False
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [("missed", "Missed its deadline"), ("hour", "Due within the hour")]
 
-    def has_delete_permission(self, request: HttpRequest, obj: Workflow | None = None) -> bool:
-        return False
+    def queryset(self, request: HttpRequest, queryset: Workflows) -> Workflows:
+        if self.value() == "hour":
+            return listing.due_within(queryset, timedelta(hours=1))
+        return listing.missed_deadline(queryset) if self.value() == "missed" else queryset
 
-    def has_retry_permission(self, request: HttpRequest) -> bool:
-        return self.has_view_permission(request) and request.user.has_perm("queuety.retry_workflow")
+
+class ParentFilter(Filter):
+    title = parameter_name = "parent"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(given, f"#{given}") for given in [self.value()] if given]
+
+    def queryset(self, request: HttpRequest, queryset: Workflows) -> Workflows:
+        return queryset.filter(parent=as_id(self.value()) or 0)
+
+
+class WorkflowCauseFilter(CauseFilter):
+    causes = staticmethod(failures.of_workflows)
+
+
+class WorkflowAdmin(ListAdmin):
+    operations = operations.FOR_WORKFLOWS
+    list_display = ("workflow", "state", "step", "time_left", "error", "dispatched")
+    list_filter = (WorkflowCauseFilter, ParentFilter, StatusFilter, DeadlineFilter, NameFilter)
+    search_help_text = "An id, an idempotency key, or a subject such as 7 or shop.order 7."
+
+    def rows(self) -> Workflows:
+        return listing.workflows()
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: Workflows, search_term: str
+    ) -> tuple[Workflows, bool]:
+        return listing.search(queryset, search_term) if search_term.strip() else queryset, False
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        may_see = request.method == "GET" and self.has_view_permission(request)
+        warnings = [health.UNCHECKED] if may_see and health.deadlines_go_unchecked() else []
+        return super().changelist_view(request, {"warnings": warnings, **(extra_context or {})})
 
     @admin.display(description="Workflow")
     def workflow(self, workflow: Workflow) -> str:
@@ -71,106 +97,75 @@ class WorkflowAdmin(ModelAdmin):
 
     @admin.display(description="Status")
     def state(self, workflow: Workflow) -> str:
-        badge = '<span class="queuety-status" data-status="{}">{}</span>'
-        return format_html(badge, workflow.status, workflow.status.replace("_", " "))
+        return badge(workflow.status)
 
     @admin.display(description="Step")
     def step(self, workflow: Workflow) -> str | None:
-        if not (definition := readable_definition(workflow)):
+        if not (definition := listing.definition(workflow)):
             return None
         index, total = workflow.step_index, len(definition.steps)
-        if index >= total:
-            return f"{total} of {total}"
-        return f"{index + 1} of {total}: {definition.steps[index].name}"
+        name = listing.step_name(workflow)
+        text = f"{index + 1} of {total}: {name}" if name else f"{total} of {total}"
+        bar = '<progress value="{}" max="{}" aria-hidden="true"></progress> {}'
+        return format_html(bar, index, total, text)
+
+    @admin.display(description="Time left")
+    def time_left(self, workflow: Workflow) -> str | None:
+        if workflow.deadline_exceeded:
+            return "missed"
+        if not workflow.deadline_at or workflow.status in ENDED:
+            return None
+        left = workflow.deadline_at - clock.now()
+        return spell_span(left) + (" late" if left < timedelta(0) else "")
 
     @admin.display(description="Error")
     def error(self, workflow: Workflow) -> str | None:
-        return workflow.error_message and truncatechars(workflow.error_message, 80)
+        return workflow.error_message and truncatechars(workflow.error_message, 70)
 
-    def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(require_POST(self.retry_view))
-        return [
-            path("<int:object_id>/retry/", view, name="queuety_workflow_retry"),
-            *super().get_urls(),
-        ]
+    @admin.display(description="Dispatched")
+    def dispatched(self, workflow: Workflow) -> str:
+        return ago(workflow.created_at)
 
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if request.method == "GET" and self.has_view_permission(request):
-            for warning in health_warnings():
-                self.message_user(request, warning, messages.WARNING)
-        return super().changelist_view(request, extra_context)
-
-    def change_view(
-        self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
-    ) -> HttpResponse:
-        if not self.has_view_permission(request) or request.method == "POST":
-            raise PermissionDenied
-        workflow = self._get(request, object_id)
-        context = {
-            **self.admin_site.each_context(request),
-            "title": str(workflow),
-            "opts": self.opts,
-            "media": self.media,
-            "workflow": workflow,
-            "badge": self.state(workflow),
-            "report": WorkflowReport(workflow),
-            "retry_form": RetryForm() if self.has_retry_permission(request) else None,
+    def details(self, request: HttpRequest, row: Workflow) -> dict[str, Any]:
+        report, jobs = WorkflowReport(row), self.admin_site.get_model_admin(Job)
+        assert isinstance(jobs, ListAdmin)
+        return {
+            "workflow": row,
+            "report": report,
+            "chart": charts.TimeChart(report),
+            "subject_url": self._subject_url(row),
+            "followers": [
+                (job, traceback, jobs.offers(request, job, job.pk))
+                for job, traceback in report.failed_followers
+            ],
         }
-        request.current_app = self.admin_site.name
-        return TemplateResponse(request, "admin/queuety/workflow/detail.html", context)
 
-    def retry_view(self, request: HttpRequest, object_id: int) -> HttpResponse:
-        if not self.has_retry_permission(request):
-            raise PermissionDenied
-        workflow, form = self._get(request, object_id), RetryForm(request.POST)
-        if "compensation" in request.POST:
-            self._retry_compensation(request, workflow)
-        elif form.is_valid():
-            minutes = form.cleaned_data["minutes"]
-            self._retry(request, [workflow], minutes and timedelta(minutes=minutes))
-        else:
-            self.message_user(request, f"More time: {form.errors['minutes'][0]}", messages.ERROR)
-        return redirect(f"{self.admin_site.name}:queuety_workflow_change", workflow.pk)
-
-    @admin.action(description="Retry selected workflows", permissions=["retry"])
-    def retry(self, request: HttpRequest, queryset: QuerySet[Workflow]) -> None:
-        failed = list(queryset.filter(status=WorkflowStatus.FAILED))
-        if others := queryset.count() - len(failed):
-            text = f"Skipped {others} that had not failed."
-            self.message_user(request, text, messages.WARNING)
-        self._retry(request, failed, None)
-
-    def _retry_compensation(self, request: HttpRequest, workflow: Workflow) -> None:
+    def _subject_url(self, workflow: Workflow) -> str | None:
         try:
-            retry_compensation(workflow.pk)
-        except QueuetyError as refusal:
-            self.message_user(request, str(refusal), messages.ERROR)
-        else:
-            self.log_change(request, workflow, "Retried its compensation.")
-            self.message_user(request, "The compensation will run again.")
+            model = apps.get_model(workflow.subject_type or "")
+            name = f"admin:{model._meta.app_label}_{model._meta.model_name}_change"
+            return reverse(
+                name, args=[quote(workflow.subject_id)], current_app=self.admin_site.name
+            )
+        except (LookupError, ValueError, NoReverseMatch):
+            return None
 
-    def _retry(self, request: HttpRequest, chosen: list[Workflow], more: timedelta | None) -> None:
-        retried = doomed = 0
-        for workflow in chosen:
-            try:
-                retry_workflow(workflow.pk, more)
-            except QueuetyError as refusal:
-                self.message_user(request, str(refusal), messages.ERROR)
-            else:
-                self.log_change(request, workflow, "Retried.")
-                retried += 1
-                doomed += not more and WorkflowReport(workflow).is_past_deadline
-        if retried:
-            self.message_user(request, f"Retried {retried} workflow{pluralize(retried)}.")
-        if doomed:
+    def perform(
+        self,
+        request: HttpRequest,
+        operation: Operation,
+        chosen: list[Any],
+        given: Mapping[str, Any],
+    ) -> list[Model]:
+        done: list[Any] = super().perform(request, operation, chosen, given)
+        late = sum(bool(each.deadline_at and each.deadline_at <= clock.now()) for each in done)
+        if late and operation.name == "retry":
             text = (
-                f"{doomed} {pluralize(doomed, 'is,are')} past the deadline, and will fail again "
-                "at the next check unless finished by then."
+                f"{late:,} {pluralize(late, 'is,are')} past the deadline, and will fail again at "
+                "the next check unless finished or given more time by then."
             )
             self.message_user(request, text, messages.WARNING)
+        return done
 
-    def _get(self, request: HttpRequest, object_id: object) -> Workflow:
-        found = self.get_queryset(request).defer(None).filter(pk=as_id(object_id) or 0)
-        if workflow := found.first():
-            return workflow
-        raise Http404("There is no such workflow.")
+    def note(self, row: Workflow, what: str) -> None:
+        note_action(what, workflow_id=row.pk)

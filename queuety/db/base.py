@@ -136,6 +136,16 @@ class Database(ABC):
     def newest_id(self, table: Table[R]) -> int:
         return int(self.fetch(f"SELECT MAX(id) FROM {table.name}")[0][0] or 0)
 
+    def distinct(self, table: str, index: str, column: str, where: str = "TRUE") -> list[str]:
+        """Jumps from one value to the next in an index, and so reads one entry for each."""
+        first = f"SELECT {column} FROM {table} {self.index_hint(index)} WHERE {where}"
+        rows = self.fetch(
+            f"WITH RECURSIVE found(value) AS (SELECT ({first} ORDER BY {column} LIMIT 1) UNION ALL "
+            f"SELECT ({first} AND {column} > value ORDER BY {column} LIMIT 1) FROM found "
+            "WHERE value IS NOT NULL) SELECT value FROM found WHERE value IS NOT NULL"
+        )
+        return [value for (value,) in rows]
+
     def insert(self, table: Table[R], records: Sequence[R], **constants: Any) -> None:
         """Give the records their ids. `constants` fill the columns that the records lack."""
         if not records:
@@ -254,7 +264,8 @@ class Database(ABC):
 
     def is_migrated(self) -> bool:
         self.connection.ensure_connection()
-        tables = [model._meta for model in apps.get_app_config("queuety").get_models()]
+        models = apps.get_app_config("queuety").get_models()
+        tables = [model._meta for model in models if not model._meta.proxy]
         columns = ", ".join(f"{t.db_table}.{field.column}" for t in tables for field in t.fields)
         try:
             self.fetch(f"SELECT {columns} FROM {', '.join(t.db_table for t in tables)} LIMIT 0")
@@ -319,9 +330,13 @@ class Database(ABC):
         return
 
     @contextmanager
-    def inserting_keys(self, digests: Sequence[str]) -> Iterator[None]:
-        """Surrounds the insertion of unique keys that others may be inserting too."""
+    def inserting_key(self, digest: str) -> Iterator[None]:
+        """Surrounds the insertion of a unique key that others may be inserting too."""
         yield
+
+    def lock_keys(self, table: str, digests: Collection[str]) -> None:
+        """Lock the rows of these digests, inserting those that are missing."""
+        self.upsert(table, ["digest"], [(digest,) for digest in digests])
 
     def notify(self) -> None:
         """Wake idle workers when this transaction commits, where the database can."""

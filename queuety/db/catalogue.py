@@ -25,7 +25,7 @@ def key_holder(db: Database, digest: str, lock: Lock = Lock.NONE) -> int | None:
 
 def take_key(db: Database, digest: str, text: str, workflow_id: int) -> None:
     """Raises IntegrityError if another workflow has the key."""
-    with db.inserting_keys([digest]):
+    with db.inserting_key(digest):
         db.execute(
             f"INSERT INTO {table_name('IdempotencyKey')} (digest, text, workflow_id) "
             "VALUES (%s, %s, %s)",

@@ -4,11 +4,11 @@ A probe for any one row has an ORDER BY, without which PostgreSQL may scan the t
 of an early match. No ORDER BY names a column that is fixed already: MariaDB would sort.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from queuety.db.base import Database, Lock, placeholders
+from queuety.db.base import PRIMARY, Database, Lock, placeholders
 from queuety.db.queues import paused, paused_sql
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS, RUNS, SLOTS, WAITS
@@ -195,6 +195,15 @@ def read_arguments(db: Database, job: JobRecord) -> str:
     [(job.arguments,)] = db.fetch(f"SELECT arguments FROM {JOBS.name} WHERE id = {job.id:d}")
     JOBS.note_stored(job, "arguments")
     return job.arguments or ""
+
+
+def save_progress(db: Database, reports: Mapping[int, str]) -> None:
+    """Skips rows that are locked: the next report will do."""
+    source = f"{JOBS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(reports)}"
+    with db.transaction():
+        for job_id in db.fetch_by_id("id", f"{source} {db.locking(Lock.SKIP)}"):
+            sql = f"UPDATE {JOBS.name} SET progress = %s WHERE id = %s"
+            db.execute(sql, [reports[job_id], job_id])
 
 
 def _timers() -> list[tuple[str, str]]:

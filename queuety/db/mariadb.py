@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -17,6 +17,7 @@ from queuety.exceptions import InvalidState
 _DEADLOCKS = (1020, 1213)
 # Disk or table full, too many connections, shutdown, lock wait, read-only, killed, timed out.
 _OUTAGES = (1021, 1114, 1040, 1053, 1205, 1290, 1836, 1317, 1927, 1969, 4031)
+_LOCK_WAIT = 1205
 _CONNECTION_ERRORS = (*range(1152, 1162), *range(2000, 3000))
 _SMALLEST_PACKET = 2**20  # What any server in real use allows.
 _ROW_MARGIN = 2**17  # For all of a row but its one large value.
@@ -35,6 +36,10 @@ class MariaDB(Database):
     def index_hint(self, index: str) -> str:
         # On a small table it would rather scan, and so wait for rows that are not its business.
         return f"FORCE INDEX ({index})"
+
+    def distinct(self, table: str, index: str, column: str, where: str = "TRUE") -> list[str]:
+        source = f"{table} {self.index_hint(index)} WHERE {where}"
+        return [value for (value,) in self.fetch(f"SELECT DISTINCT {column} FROM {source}")]
 
     def deleting_from(self, table: str) -> str:
         return f"{table} FROM {table} {self.index_hint(PRIMARY)}"  # Only this form takes a hint.
@@ -103,17 +108,32 @@ class MariaDB(Database):
         return "ON DUPLICATE KEY UPDATE " + re.sub(r"excluded\.(\w+)", r"VALUES(\1)", changes)
 
     @contextmanager
-    def inserting_keys(self, digests: Sequence[str]) -> Iterator[None]:
+    def inserting_key(self, digest: str) -> Iterator[None]:
         # Two transactions that wait for the same uncommitted key deadlock if it is rolled back,
         # so they queue here instead. If the wait runs out, the key's uniqueness still holds.
-        def call_for_each(function: str) -> None:
-            self.execute(f"DO {', '.join([function] * len(digests))}", sorted(digests))
-
+        self.fetch("SELECT GET_LOCK(%s, @@innodb_lock_wait_timeout)", [digest])
         try:
-            call_for_each("GET_LOCK(%s, @@innodb_lock_wait_timeout)")
             yield
         finally:
-            call_for_each("RELEASE_LOCK(%s)")
+            self.fetch("SELECT RELEASE_LOCK(%s)", [digest])
+
+    def lock_keys(self, table: str, digests: Collection[str]) -> None:
+        if len(digests) > 1:
+            try:
+                values = ",".join(["(%s)"] * len(digests))
+                return self.execute(
+                    f"SET STATEMENT innodb_lock_wait_timeout = 0 FOR INSERT INTO {table} (digest) "
+                    f"VALUES {values} ON DUPLICATE KEY UPDATE digest = digest",
+                    sorted(digests),
+                )
+            except Error as error:
+                if error.args[0] != _LOCK_WAIT or not self.has_raw_transaction():
+                    raise
+        # One at a time: the server sees no deadlock that involves a named lock.
+        for digest in sorted(digests):
+            with self.inserting_key(digest):
+                super().lock_keys(table, [digest])
+        return None
 
     def has_raw_transaction(self) -> bool:
         return bool(self.fetch("SELECT @@in_transaction")[0][0])

@@ -8,7 +8,7 @@ from typing import Any
 from queuety.db.base import PRIMARY, Database, Lock, placeholders
 from queuety.db.jobs import OF_WORKFLOW
 from queuety.db.tables import EVENTS, JOBS, RUNS, WAITS, Table, table_name
-from queuety.statuses import FINAL, Role, WorkflowStatus
+from queuety.statuses import FINAL, JobStatus, Role, WorkflowStatus
 
 JOBS_AT_ONCE = 1000
 WORKFLOWS_AT_ONCE = 200
@@ -69,7 +69,8 @@ def unneeded(db: Database, ids: list[int]) -> list[int]:
         return []
     needed = db.fetch(
         f"SELECT workflow_id FROM {JOBS.name} {db.index_hint(OF_WORKFLOW)} "
-        f"WHERE workflow_id {db.among(ids)} AND (finished_at IS NULL OR worker_id IS NOT NULL) "
+        f"WHERE workflow_id {db.among(ids)} AND (finished_at IS NULL OR worker_id IS NOT NULL "
+        f"OR (role = '{Role.COMPENSATION}' AND status = '{JobStatus.BURIED}')) "
         f"UNION SELECT target_id FROM {WAITS.name} WHERE target_id {db.among(ids)} "
         f"UNION SELECT workflow_id FROM {WAITS.name} WHERE workflow_id {db.among(ids)} AND owns "
         f"UNION SELECT child.id FROM {RUNS.name} child JOIN {RUNS.name} parent "

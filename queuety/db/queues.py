@@ -1,7 +1,14 @@
-"""Which queues are paused."""
+"""Which queues are paused, and how much is waiting on each."""
+
+from collections.abc import Sequence
+from datetime import datetime
 
 from queuety.db.base import Database
-from queuety.db.tables import table_name
+from queuety.db.tables import JOBS, table_name
+from queuety.statuses import Lane
+
+_READY = "queuety_job_ready"
+_IS_READY = f"ready = TRUE AND lane = '{Lane.SHARED}'"
 
 
 def paused_sql() -> str:
@@ -15,3 +22,30 @@ def paused(db: Database) -> frozenset[str]:
 def set_paused(db: Database, name: str, is_paused: bool) -> None:
     changes = "paused = excluded.paused"
     db.upsert(table_name("Queue"), ["name", "paused"], [(name, is_paused)], changes)
+
+
+def names_with_jobs_ready(db: Database) -> list[str]:
+    return db.distinct(JOBS.name, _READY, "queue", _IS_READY)
+
+
+def backlogs(
+    db: Database, names: Sequence[str], most: int | None
+) -> list[tuple[int, datetime | None]]:
+    """For each queue, how many jobs are ready, and when the oldest of them fell due."""
+    source = f"{JOBS.name} {db.index_hint(_READY)} WHERE {_IS_READY} AND queue = %s"
+    limit = "" if most is None else f"ORDER BY priority DESC, run_at LIMIT {most:d}"
+    # If the count stops early, the job that waits longest is likely to have the lowest priority.
+    lowest = f"SELECT priority FROM {source} ORDER BY priority LIMIT 1"
+    last = f"(SELECT run_at FROM {source} AND priority = ({lowest}) ORDER BY run_at LIMIT 1)"
+    times = ", ".join(map(db.INSTANT_AS_TEXT.format, ["MIN(run_at)", last]))
+    parts = [
+        f"SELECT {n}, COUNT(*), {times} FROM (SELECT run_at FROM {source} {limit}) AS found"
+        for n in range(len(names))
+    ]
+    params = [name for name in names for _ in range(3)]
+    return [
+        (count, min(map(datetime.fromisoformat, filter(None, oldest)), default=None))
+        for _, count, *oldest in sorted(
+            db.fetch(" UNION ALL ".join(parts), params) if names else []
+        )
+    ]

@@ -143,6 +143,8 @@ class EventRecord:
     message: str = ""
     traceback: str = ""
     error_type: str | None = None
+    visit: int | None = None
+    started_at: datetime | None = None
     encoded_state: str | None = None
     stored: Row = ()
 

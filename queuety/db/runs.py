@@ -7,7 +7,7 @@ from datetime import datetime
 from queuety.db.base import PRIMARY, Database, Lock
 from queuety.db.jobs import HOOKS_OWED
 from queuety.db.records import RunOutcome, SignalRecord, StepRecord, WaitRecord
-from queuety.db.tables import JOBS, JOINS, RUNS, SIGNALS, SMALL_STATE, STEPS, WAITS
+from queuety.db.tables import EVENTS, JOBS, JOINS, RUNS, SIGNALS, SMALL_STATE, STEPS, WAITS
 from queuety.statuses import ACTIVE, WorkflowStatus
 
 BATCH_ROWS = 500
@@ -79,6 +79,15 @@ def next_deadline(db: Database) -> datetime | None:
     ]
     [found] = db.fetch(f"SELECT {', '.join(probes)}")
     return min(map(datetime.fromisoformat, filter(None, found)), default=None)
+
+
+def nearest_deadlines(db: Database, by: datetime, count: int) -> list[int]:
+    """The workflows that a check at that time would expire, or some of them, soonest included."""
+    parts = [
+        f"SELECT * FROM (SELECT id FROM {source} AND {at} <= %s ORDER BY {at} LIMIT {count:d}) p{n}"
+        for n, (source, at) in enumerate(_deadline_ranges(db)[:-1])
+    ]
+    return [i for (i,) in db.fetch(" UNION ALL ".join(parts), [db.instant(by)] * len(parts))]
 
 
 def _deadline_ranges(db: Database) -> list[tuple[str, str]]:
@@ -156,6 +165,17 @@ def visit_record(db: Database, workflow_id: int, visit: int) -> StepRecord | Non
     where = "workflow_id = %s AND visit = %s"
     found = db.select(STEPS, "queuety_step_workflow", where, [workflow_id, visit], Lock.LATEST)
     return found[0] if found else None
+
+
+def visits(db: Database, workflow_id: int) -> list[StepRecord]:
+    where = "workflow_id = %s ORDER BY visit, id"
+    return db.select(STEPS, "queuety_step_workflow", where, [workflow_id], Lock.LATEST)
+
+
+def first_state(db: Database, workflow_id: int) -> str:
+    where = "workflow_id = %s AND encoded_state IS NOT NULL ORDER BY id LIMIT 1"
+    found = db.select(EVENTS, "queuety_event_workflow", where, [workflow_id], Lock.LATEST)
+    return next((event.encoded_state or "{}" for event in found), "{}")
 
 
 def last_undoable(db: Database, workflow_id: int, before: int) -> StepRecord | None:

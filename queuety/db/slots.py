@@ -5,7 +5,7 @@ from datetime import datetime
 
 from queuety.db.base import Database, Lock
 from queuety.db.records import JobRecord, LimitRecord, SlotRecord
-from queuety.db.tables import JOBS, LIMITS, SLOTS
+from queuety.db.tables import JOBS, LIMITS, SLOTS, table_name
 
 FREE = "queuety_slot_free"
 GATE = "queuety_job_gate"
@@ -22,16 +22,18 @@ def of_jobs(db: Database, job_ids: Collection[int]) -> list[SlotRecord]:
     return db.select(SLOTS, "queuety_slot_job", where, (), Lock.WAIT) if job_ids else []
 
 
-def free_abandoned(db: Database, worker_ids: Collection[int], now: datetime) -> None:
-    """Free the slots of these dead workers that no job's row is left to account for."""
+def free_abandoned(db: Database, now: datetime) -> None:
+    """Free the slots of deleted jobs, unless a live worker may still be running the handler."""
     abandoned = db.fetch_by_id(
         "id",
-        f"{SLOTS.name} WHERE worker_id {db.among(worker_ids)} AND free_at IS NULL "
-        f"AND NOT EXISTS (SELECT 1 FROM {JOBS.name} job WHERE job.id = job_id)",
+        f"{SLOTS.name} slot WHERE free_at IS NULL "
+        f"AND NOT EXISTS (SELECT 1 FROM {JOBS.name} job WHERE job.id = slot.job_id) "
+        f"AND NOT EXISTS (SELECT 1 FROM {table_name('Worker')} w WHERE w.id = slot.worker_id)",
     )
     if abandoned:
         sql = f"UPDATE {SLOTS.name} SET free_at = %s WHERE id {db.among(abandoned)}"
         db.execute(sql, [db.instant(now)])
+        db.notify()
 
 
 def lock_limits(db: Database, gates: Collection[int]) -> list[LimitRecord]:

@@ -20,8 +20,7 @@ def holders(db: Database, digests: Collection[str], lock: Lock = Lock.NONE) -> d
 
 def lock(db: Database, digests: Collection[str]) -> dict[str, int]:
     """Returns their holders, which nobody else can replace until this transaction ends."""
-    with db.inserting_keys([*digests]):
-        db.upsert(table_name("UniqueKey"), ["digest"], [(digest,) for digest in digests])
+    db.lock_keys(table_name("UniqueKey"), digests)
     return holders(db, digests, Lock.LATEST)
 
 

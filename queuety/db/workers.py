@@ -1,16 +1,15 @@
 """Who is alive, by the database's clock."""
 
+import json
 import secrets
 import socket
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import timedelta
 
-from queuety import clock
 from queuety.conf import settings
-from queuety.db import slots
 from queuety.db.base import Database, Lock
-from queuety.db.jobs import CLAIMED
+from queuety.db.jobs import CLAIMED, Queues
 from queuety.db.tables import JOBS, table_name
 
 
@@ -18,6 +17,8 @@ from queuety.db.tables import JOBS, table_name
 class WorkerRecord:
     id: int
     pid: int
+    lane: str | None = None
+    queues: Queues = None
 
 
 def new_id() -> int:
@@ -29,23 +30,27 @@ def _table() -> str:
     return table_name("Worker")
 
 
-def beat(db: Database, workers: Collection[WorkerRecord]) -> None:
-    """Record that the workers are alive, registering those that are new or were given up."""
+def beat(db: Database, workers: Collection[WorkerRecord]) -> frozenset[int]:
+    """Record that the workers are alive, registering those that are new or were given up.
+
+    Returns the ids of those that must restart.
+    """
     if not workers:
-        return
+        return frozenset()
+    columns = ["id", "host", "pid", "lane", "queues", "must_restart", "started_at", "heartbeat_at"]
     with db.transaction():
-        now = db.instant(db.now())
-        ids = db.among(worker.id for worker in workers)
-        db.execute(f"UPDATE {_table()} SET heartbeat_at = %s WHERE id {ids}", [now])
-        known = {
-            worker_id for (worker_id,) in db.fetch(f"SELECT id FROM {_table()} WHERE id {ids}")
-        }
-        for worker in workers:
-            if worker.id not in known:
-                db.execute(
-                    f"INSERT INTO {_table()} (id, host, pid, heartbeat_at) VALUES (%s, %s, %s, %s)",
-                    [worker.id, socket.gethostname(), worker.pid, now],
-                )
+        host, now = socket.gethostname(), db.instant(db.now())
+        rows = [
+            (w.id, host, w.pid, w.lane and str(w.lane), json.dumps(w.queues), False, now, now)
+            for w in workers
+        ]
+        db.upsert(_table(), columns, rows, "heartbeat_at = excluded.heartbeat_at")
+        mine = f"{_table()} WHERE id {db.among(w.id for w in workers)} AND must_restart = TRUE"
+        return frozenset(db.fetch_by_id("id", mine))
+
+
+def ask_to_restart(db: Database, worker_id: int) -> None:
+    db.execute(f"UPDATE {_table()} SET must_restart = TRUE WHERE id = %s", [worker_id])
 
 
 def silent(db: Database, lock: Lock = Lock.NONE) -> list[int]:
@@ -55,9 +60,7 @@ def silent(db: Database, lock: Lock = Lock.NONE) -> list[int]:
 
 
 def remove(db: Database, worker_ids: Collection[int]) -> None:
-    if worker_ids:
-        slots.free_abandoned(db, worker_ids, clock.now())
-        db.delete_ids(_table(), worker_ids)
+    db.delete_ids(_table(), worker_ids)
 
 
 def gone_with_jobs(db: Database) -> list[int]:

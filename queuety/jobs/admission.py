@@ -81,21 +81,22 @@ def _admit(db: Database, now: datetime) -> list[JobRecord] | None:
     with_room = []
     for limit in limits:
         limit.used -= freed[limit.id]
-        room = capacities[limit.id] - limit.used
-        wanted = min(room, BATCH - len(admitted))
-        waiting = slots.first_waiting(db, limit.id, wanted) if wanted > 0 else []
+        # One more than fits is read, since it may have been dispatched under a wider limit.
+        wanted = min(max(0, capacities[limit.id] - limit.used) + 1, BATCH - len(admitted))
+        waiting = slots.first_waiting(db, limit.id, wanted) if wanted else []
         for job in waiting:
-            # Jobs that were dispatched under different limits each keep their own.
             if limit.used >= (gate := _gate(job, limit.id)).capacity:
                 break
             limit.used += 1
+            capacities[limit.id] = gate.capacity
             added.append(SlotRecord(UNSAVED, gate.id, gate.capacity, job.id))
             _pass(job, gate)
             admitted.append(job)
-        if len(waiting) < wanted:
-            with_room.append(limit.id)
-        elif room > wanted and not (waiting and waiting[-1].gate == limit.id):
-            added.append(_reminder(limit.id, capacities[limit.id], now))
+        else:
+            if len(waiting) == wanted:
+                added.append(_reminder(limit.id, capacities[limit.id], now))
+            elif limit.used < capacities[limit.id]:
+                with_room.append(limit.id)
     db.delete(SLOTS, due)
     db.save(LIMITS, [limit for limit in limits if limit.used])
     db.delete(LIMITS, [limit for limit in limits if not limit.used])

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from queuety import codec
-from queuety.exceptions import InvalidValue
+from queuety.exceptions import InvalidDefinition, InvalidValue
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -55,8 +55,20 @@ def key_from(
     """The key is the same however a caller has spelled the arguments, or left out defaults."""
     bound = _signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
-    wanted = _signature(key_function).parameters.values()
-    named = [p.name for p in wanted if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    if named and all(name in bound.arguments for name in named):
-        return key_function(**{name: bound.arguments[name] for name in named})
-    return key_function(*bound.args, **bound.kwargs)
+    known = {**bound.arguments, **kwargs}
+    try:
+        wanted = list(_signature(key_function).parameters.values())
+    except ValueError:  # Such as `str`.
+        return key_function(*bound.args)
+    named = [p for p in wanted if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    required = [p.name for p in named if p.default is p.empty]
+    if any(p.name in known for p in named) and all(name in known for name in required):
+        return key_function(**{p.name: known[p.name] for p in named if p.name in known})
+    if any(p.kind is p.VAR_POSITIONAL for p in wanted):
+        return key_function(*bound.args, **bound.kwargs)
+    if len(required) <= len(bound.args) and not any(name in known for name in required):
+        return key_function(*bound.args[: len(required)])
+    raise InvalidDefinition(
+        f"The key function takes {', '.join(required)}, which are not the arguments of "
+        f"{function.__name__}{_signature(function)}."
+    )

@@ -1,6 +1,7 @@
 """What a running handler can learn about its job."""
 
 import math
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -10,8 +11,11 @@ from uuid import NAMESPACE_OID, uuid5
 
 from queuety import clock, codec
 from queuety.db.records import JobRecord
-from queuety.exceptions import InvalidContext
+from queuety.exceptions import InvalidContext, InvalidValue
 from queuety.jobs.options import Options
+from queuety.text import brief
+
+PROGRESS_INTERVAL = 0.5
 
 #: A job's id and the token of its claim.
 ClaimKey = tuple[int, int | None]
@@ -33,6 +37,9 @@ class Claim:
     refresh: Callable[["Claim"], None] | None = None
     #: Takes an atomic step's transaction from it, while its handler runs.
     revoke: Callable[[], None] | None = None
+    #: What the handler has reported and nobody has saved yet: done, total and message.
+    progress: tuple[float, float | None, str] | None = None
+    progress_saved_at: float = -math.inf
 
     @property
     def key(self) -> ClaimKey:
@@ -102,12 +109,29 @@ class Current:
 
     def should_stop(self) -> bool:
         """Whether the result is no longer wanted, or the worker is shutting down."""
-        return self._claim.stopping or self._refreshed().unwanted
+        return self._claim.stopping or self.is_unwanted
+
+    @property
+    def is_unwanted(self) -> bool:
+        return self._refreshed().unwanted
+
+    def progress(self, done: float, total: float | None = None, message: str = "") -> None:
+        """Shown in the admin and on the command line. It is saved a few times a second at most."""
+        if not (_is_amount(done) and (total is None or _is_amount(total))):
+            raise InvalidValue(f"progress takes numbers from 0, not {brief((done, total))}.")
+        claim = self._claim
+        claim.progress = done, total, message
+        if claim.refresh and time.monotonic() > claim.progress_saved_at + PROGRESS_INTERVAL:
+            claim.refresh(claim)
 
     def _refreshed(self) -> Claim:
         if self._claim.refresh:
             self._claim.refresh(self._claim)
         return self._claim
+
+
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < 1e30
 
 
 def current() -> Current:

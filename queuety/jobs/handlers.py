@@ -146,3 +146,9 @@ def _is_being_imported(module: str) -> bool:
 
 def call(handler: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     return (handler().handle if isinstance(handler, type) else handler)(*args, **kwargs)
+
+
+def already_imported(path: str) -> object:
+    """None unless this process has the handler without importing anything."""
+    module, _, name = path.rpartition(".")
+    return vars(sys.modules[module]).get(name) if module in sys.modules else None

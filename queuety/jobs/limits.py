@@ -10,7 +10,7 @@ from uuid import UUID
 from queuety import codec
 from queuety.durations import Seconds, positive
 from queuety.exceptions import InvalidDefinition
-from queuety.text import brief, digest_of
+from queuety.text import brief, number_for
 from queuety.validation import valid_count
 
 #: A name that handlers share, or a function that makes one from the handler's arguments.
@@ -80,8 +80,7 @@ def write(handler: str, rules: Mapping[str, Rule], key_for: Callable[[str], obje
     for option, rule in rules.items():
         key = rule["key"] if has_fixed_key(rule) else key_for(option)
         scope = [handler] if key is None else as_text(key)
-        gate_id = int(digest_of(rule.get("per"), scope)[:16], 16) >> 1
-        written.append((gate_id, rule["count"], rule.get("per")))
+        written.append((number_for(rule.get("per"), scope), rule["count"], rule.get("per")))
     return json.dumps(written) if written else None
 
 

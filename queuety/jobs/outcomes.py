@@ -80,7 +80,10 @@ class Outcome:
     def as_event(self, event: Event, now: datetime) -> EventRecord:
         job = self.job
         about = (job.workflow_id, event, job.step_name, job.id)
-        return EventRecord(UNSAVED, *about, now, self.error, self.traceback, self.error_type)
+        error = (self.error, self.traceback, self.error_type)
+        return EventRecord(
+            UNSAVED, *about, now, *error, job.visit, self.started_at or job.started_at
+        )
 
     @property
     def event(self) -> Event:

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError
+from django.core.management.base import BaseCommand, CommandError, SystemCheckError
 from django.db import Error
 
 from queuety.db import database
 from queuety.exceptions import QueuetyError
 from queuety.jobs.outcomes import describe
+from queuety.text import one_line
 
 
 class QueuetyCommand(BaseCommand):
@@ -15,10 +16,12 @@ class QueuetyCommand(BaseCommand):
         # Not in `handle`, because on MariaDB the system checks that come before it connect.
         try:
             super().execute(*args, **options)
-        except QueuetyError as error:
-            raise CommandError(error) from error
+        except SystemCheckError:
+            raise
+        except (QueuetyError, CommandError) as error:
+            raise CommandError(one_line(error, 2000)) from error
         except Error as error:
-            cause = " ".join(describe(error).split())
+            cause = one_line(describe(error), 2000)
             raise CommandError(f"Cannot use the database {database().alias!r}. {cause}") from error
 
     def require_tables(self) -> None:

@@ -119,12 +119,17 @@ class Migration(migrations.Migration):
                 ),
                 ("unique_digest", queuety.models.fields.NameField(max_length=64, null=True)),
                 (
+                    "progress",
+                    models.TextField(help_text="What its handler last reported.", null=True),
+                ),
+                (
                     "attempt_log",
                     models.TextField(help_text="Who began each attempt, and when.", null=True),
                 ),
             ],
             options={
-                "default_permissions": (),
+                "permissions": (("retry_job", "Can retry job"), ("cancel_job", "Can cancel job")),
+                "default_permissions": ("view",),
             },
         ),
         migrations.CreateModel(
@@ -154,7 +159,11 @@ class Migration(migrations.Migration):
                 ("paused", models.BooleanField()),
             ],
             options={
-                "default_permissions": (),
+                "permissions": (
+                    ("pause_queue", "Can pause queue"),
+                    ("resume_queue", "Can resume queue"),
+                ),
+                "default_permissions": ("view",),
             },
         ),
         migrations.CreateModel(
@@ -182,7 +191,12 @@ class Migration(migrations.Migration):
                 ("last_workflow_id", models.BigIntegerField(null=True)),
             ],
             options={
-                "default_permissions": (),
+                "permissions": (
+                    ("run_schedule", "Can run schedule"),
+                    ("pause_schedule", "Can pause schedule"),
+                    ("resume_schedule", "Can resume schedule"),
+                ),
+                "default_permissions": ("view",),
             },
         ),
         migrations.CreateModel(
@@ -195,9 +209,19 @@ class Migration(migrations.Migration):
                     "heartbeat_at",
                     queuety.models.fields.InstantField(help_text="By the database's clock."),
                 ),
+                (
+                    "lane",
+                    queuety.models.fields.NameField(
+                        help_text="Null for `--once`.", max_length=8, null=True
+                    ),
+                ),
+                ("queues", models.TextField(help_text="A JSON list, or null for all of them.")),
+                ("started_at", queuety.models.fields.InstantField()),
+                ("must_restart", models.BooleanField()),
             ],
             options={
-                "default_permissions": (),
+                "permissions": (("restart_worker", "Can restart worker"),),
+                "default_permissions": ("view",),
             },
         ),
         migrations.CreateModel(
@@ -215,6 +239,34 @@ class Migration(migrations.Migration):
             options={
                 "default_permissions": (),
                 "indexes": [models.Index(fields=["digest"], name="queuety_definition_digest")],
+            },
+        ),
+        migrations.CreateModel(
+            name="Tally",
+            fields=[
+                (
+                    "id",
+                    models.BigIntegerField(
+                        help_text="The digest of what it counts.", primary_key=True, serialize=False
+                    ),
+                ),
+                ("series", queuety.models.fields.NameField(max_length=16)),
+                ("period", queuety.models.fields.InstantField(help_text="Its start.")),
+                ("handler", queuety.models.fields.MessageField()),
+                ("failed", models.BooleanField()),
+                (
+                    "bucket",
+                    models.SmallIntegerField(
+                        help_text="How long the attempts took, on a log scale."
+                    ),
+                ),
+                ("count", models.BigIntegerField()),
+                ("seconds", models.FloatField()),
+                ("updated_at", queuety.models.fields.InstantField()),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["series", "period"], name="queuety_tally_series")],
             },
         ),
         migrations.CreateModel(
@@ -320,7 +372,16 @@ class Migration(migrations.Migration):
                 ),
             ],
             options={
-                "permissions": (("retry_workflow", "Can retry workflow"),),
+                "permissions": (
+                    ("retry_workflow", "Can retry workflow"),
+                    ("extend_workflow", "Can extend workflow"),
+                    ("pause_workflow", "Can pause workflow"),
+                    ("resume_workflow", "Can resume workflow"),
+                    ("cancel_workflow", "Can cancel workflow"),
+                    ("signal_workflow", "Can signal workflow"),
+                    ("approve_workflow", "Can approve workflow"),
+                    ("reject_workflow", "Can reject workflow"),
+                ),
                 "default_permissions": ("view",),
             },
         ),
@@ -474,11 +535,19 @@ class Migration(migrations.Migration):
                             ("job_buried", "Job buried"),
                             ("job_retried", "Job retried"),
                             ("job_cancelled", "Job cancelled"),
+                            ("operator_acted", "Operator acted"),
                         ],
                         max_length=32,
                     ),
                 ),
                 ("step_name", queuety.models.fields.NameField(max_length=150)),
+                ("visit", models.BigIntegerField(null=True)),
+                (
+                    "started_at",
+                    queuety.models.fields.InstantField(
+                        help_text="When the attempt that it ends began.", null=True
+                    ),
+                ),
                 ("created_at", queuety.models.fields.InstantField()),
                 ("message", queuety.models.fields.MessageField()),
                 ("traceback", queuety.models.fields.MessageField()),
@@ -625,6 +694,18 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Overview",
+            fields=[],
+            options={
+                "verbose_name_plural": "overview",
+                "proxy": True,
+                "default_permissions": (),
+                "indexes": [],
+                "constraints": [],
+            },
+            bases=("queuety.workflow",),
+        ),
+        migrations.CreateModel(
             name="Slot",
             fields=[
                 (
@@ -668,6 +749,14 @@ class Migration(migrations.Migration):
                 fields=["status", "expires_while_waiting", "deadline_at"],
                 name="queuety_workflow_deadline",
             ),
+        ),
+        migrations.AddIndex(
+            model_name="workflow",
+            index=models.Index(fields=["status", "id"], name="queuety_workflow_status"),
+        ),
+        migrations.AddIndex(
+            model_name="workflow",
+            index=models.Index(fields=["name", "id"], name="queuety_workflow_name"),
         ),
         migrations.AddIndex(
             model_name="workflow",
@@ -722,7 +811,7 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="logevent",
             index=queuety.models.fields.SparseIndex(
-                fields=["workflow"], name="queuety_event_workflow"
+                fields=["workflow", "id"], name="queuety_event_workflow"
             ),
         ),
         migrations.AddIndex(

@@ -5,8 +5,9 @@ from queuety.models.job import Job, Queue, UniqueKey, Worker
 from queuety.models.joins import ItemPage, Join
 from queuety.models.limits import Limit, Slot
 from queuety.models.schedule import Schedule
+from queuety.models.statistics import Tally
 from queuety.models.waiting import Signal, Wait
-from queuety.models.workflow import Definition, IdempotencyKey, Workflow
+from queuety.models.workflow import Definition, IdempotencyKey, Overview, Workflow
 
 __all__ = [
     "Definition",
@@ -16,11 +17,13 @@ __all__ = [
     "Join",
     "Limit",
     "LogEvent",
+    "Overview",
     "Queue",
     "Schedule",
     "Signal",
     "Slot",
     "Step",
+    "Tally",
     "UniqueKey",
     "Wait",
     "Worker",

@@ -88,3 +88,8 @@ class FinishedIndex(SparseIndex):
 
 def choices(vocabulary: type[StrEnum]) -> list[tuple[str, str]]:
     return [(word.value, word.value.replace("_", " ").capitalize()) for word in vocabulary]
+
+
+def actions(model_name: str, *verbs: str) -> tuple[tuple[str, str], ...]:
+    """A permission for each thing that the admin can do."""
+    return tuple((f"{verb}_{model_name}", f"Can {verb} {model_name}") for verb in verbs)

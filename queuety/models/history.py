@@ -48,6 +48,8 @@ class LogEvent(models.Model):
     job = models.ForeignKey(
         Job, models.CASCADE, "events", null=True, db_constraint=False, db_index=False
     )
+    visit = models.BigIntegerField(null=True)
+    started_at = InstantField(null=True, help_text="When the attempt that it ends began.")
     created_at = InstantField()
     message = MessageField()
     traceback = MessageField()
@@ -57,7 +59,7 @@ class LogEvent(models.Model):
     class Meta:
         ordering = ("id",)
         indexes = (
-            SparseIndex(fields=("workflow",), name="queuety_event_workflow"),
+            SparseIndex(fields=("workflow", "id"), name="queuety_event_workflow"),
             SparseIndex(fields=("job",), name="queuety_event_job"),
         )
         default_permissions = ()

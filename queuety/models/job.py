@@ -8,6 +8,7 @@ from queuety.models.fields import (
     MessageField,
     NameField,
     SparseIndex,
+    actions,
     choices,
 )
 from queuety.models.workflow import Workflow
@@ -53,6 +54,7 @@ class Job(models.Model):
     limits = models.TextField(null=True, help_text="The gates that each attempt has to pass.")
     context = models.TextField(null=True, help_text="What middleware carries from the dispatch.")
     unique_digest = NameField(max_length=64, null=True)
+    progress = models.TextField(null=True, help_text="What its handler last reported.")
     attempt_log = models.TextField(null=True, help_text="Who began each attempt, and when.")
 
     class Meta:
@@ -67,7 +69,8 @@ class Job(models.Model):
             SparseIndex(fields=("wake_at",), name="queuety_job_wake"),
             SparseIndex(fields=("worker_id",), name="queuety_job_worker"),
         )
-        default_permissions = ()
+        default_permissions = ("view",)
+        permissions = actions("job", "retry", "cancel")
 
     def __str__(self) -> str:
         return f"{self.handler} #{self.pk}"
@@ -96,7 +99,8 @@ class Queue(models.Model):
     paused = models.BooleanField()
 
     class Meta:
-        default_permissions = ()
+        default_permissions = ("view",)
+        permissions = actions("queue", "pause", "resume")
 
     def __str__(self) -> str:
         return str(self.name)
@@ -109,9 +113,14 @@ class Worker(models.Model):
     host = MessageField()
     pid = models.IntegerField()
     heartbeat_at = InstantField(help_text="By the database's clock.")
+    lane = NameField(max_length=8, null=True, help_text="Null for `--once`.")
+    queues = models.TextField(help_text="A JSON list, or null for all of them.")
+    started_at = InstantField()
+    must_restart = models.BooleanField()
 
     class Meta:
-        default_permissions = ()
+        default_permissions = ("view",)
+        permissions = actions("worker", "restart")
 
     def __str__(self) -> str:
         return f"{self.host}:{self.pid}"

@@ -2,7 +2,7 @@
 
 from django.db import models
 
-from queuety.models.fields import InstantField, NameField
+from queuety.models.fields import InstantField, NameField, actions
 from queuety.text import NAME_LENGTH
 
 
@@ -16,7 +16,8 @@ class Schedule(models.Model):
     last_workflow_id = models.BigIntegerField(null=True)
 
     class Meta:
-        default_permissions = ()
+        default_permissions = ("view",)
+        permissions = actions("schedule", "run", "pause", "resume")
 
     def __str__(self) -> str:
         return str(self.name)

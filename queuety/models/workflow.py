@@ -15,6 +15,7 @@ from queuety.models.fields import (
     MessageField,
     NameField,
     SparseIndex,
+    actions,
     choices,
 )
 from queuety.statuses import WorkflowStatus
@@ -64,6 +65,8 @@ class Workflow(models.Model):
                 fields=("status", "expires_while_waiting", "deadline_at"),
                 name="queuety_workflow_deadline",
             ),
+            models.Index(fields=("status", "id"), name="queuety_workflow_status"),
+            models.Index(fields=("name", "id"), name="queuety_workflow_name"),
             FinishedIndex(fields=("status", "finished_at"), name="queuety_workflow_finished"),
             SparseIndex(fields=("overdue_at",), name="queuety_workflow_overdue"),
             SparseIndex(fields=("parent",), name="queuety_workflow_parent"),
@@ -71,7 +74,17 @@ class Workflow(models.Model):
             SparseIndex(fields=("subject_id", "subject_type"), name="queuety_workflow_subject"),
         )
         default_permissions = ("view",)
-        permissions = (("retry_workflow", "Can retry workflow"),)
+        permissions = actions(
+            "workflow",
+            "retry",
+            "extend",
+            "pause",
+            "resume",
+            "cancel",
+            "signal",
+            "approve",
+            "reject",
+        )
 
     def __str__(self) -> str:
         return f"{self.name} #{self.pk}"
@@ -80,6 +93,15 @@ class Workflow(models.Model):
     def state(self) -> codec.State:
         """The public state."""
         return codec.public(codec.decode(self.encoded_state))
+
+
+class Overview(Workflow):
+    """Only gives the admin's overview its place on the front page."""
+
+    class Meta:
+        proxy = True
+        verbose_name_plural = "overview"
+        default_permissions = ()
 
 
 class Definition(models.Model):

@@ -1,1 +1,1 @@
-"""Read-only queries for the people who operate workflows."""
+"""The read-only queries behind the admin, the command line and the metrics."""

@@ -1,43 +1,97 @@
 """Whether the installation as a whole is doing its job."""
 
-from collections.abc import Iterator
-from datetime import timedelta
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 
-from django.db.models import Count, Exists, OuterRef, Q
+from django.db.models import Count as CountRows
+from django.db.models import Exists, OuterRef
 
 from queuety import clock
 from queuety.conf import settings
-from queuety.db import database
-from queuety.models import LogEvent, Worker, Workflow
-from queuety.statuses import WAITING, WorkflowStatus
+from queuety.db import database, runs
+from queuety.db.tallies import Series
+from queuety.models import Job, LogEvent, Tally, Worker, Workflow
+from queuety.reports.counting import rows
+from queuety.statuses import Lane
+
+NO_WORKER = "No worker is alive. Start one with manage.py queuety_work."
+UNCHECKED = (
+    "Deadlines have passed, and nothing has checked them lately. Run manage.py queuety_work "
+    "without --once, or add manage.py queuety deadlines check to cron."
+)
+
+_DUTIES = {Lane.SHARED: "jobs", Lane.HOOKS: "hooks", Lane.ALONE: "a suspect job", None: "one batch"}
 
 
-def workflows_by_status() -> dict[str, int]:
-    rows = Workflow.objects.using(database().alias).values_list("status").annotate(count=Count("*"))
-    return dict.fromkeys(map(str, WorkflowStatus), 0) | dict(rows)
+@dataclass(frozen=True, slots=True)
+class WorkerLine:
+    id: int
+    host: str
+    pid: int
+    runs: str
+    #: None for all of them.
+    queues: list[str] | None
+    jobs: int
+    started_at: datetime
+    silent_for: timedelta
+    is_alive: bool
+    is_restarting: bool
+
+    @property
+    def can_restart(self) -> bool:
+        return not self.is_restarting and self.runs != _DUTIES[None]
+
+    def serves(self, queue: str) -> bool:
+        takes_jobs = self.runs in (_DUTIES[Lane.SHARED], _DUTIES[None])
+        return self.is_alive and takes_jobs and (self.queues is None or queue in self.queues)
 
 
-def live_processes() -> int:
-    db = database()
-    cutoff = db.now() - timedelta(seconds=settings().worker_timeout)
-    return Worker.objects.using(db.alias).filter(heartbeat_at__gte=cutoff).count()
+@dataclass(frozen=True, slots=True)
+class Checks:
+    last_at: datetime | None
+    expired: int
 
 
-def health_warnings() -> Iterator[str]:
-    if deadlines_go_unchecked():
-        yield (
-            "Deadlines have passed, and nothing has checked them lately. Run manage.py "
-            "queuety_work without --once, or add manage.py queuety deadlines check to cron."
+def workers() -> list[WorkerLine]:
+    """One for each process that runs handlers."""
+    now, timeout = database().now(), timedelta(seconds=settings().worker_timeout)
+    claimed = rows(Job).filter(worker_id__isnull=False).values_list("worker_id")
+    held = dict(claimed.annotate(count=CountRows("*")).order_by("worker_id"))
+    return [
+        WorkerLine(
+            id=worker.pk,
+            host=worker.host,
+            pid=worker.pid,
+            runs=_DUTIES[Lane(worker.lane) if worker.lane else None],
+            queues=[] if worker.lane == Lane.HOOKS else json.loads(worker.queues),
+            jobs=held.get(worker.pk, 0),
+            started_at=worker.started_at,
+            silent_for=max(timedelta(0), now - worker.heartbeat_at),
+            is_alive=now - worker.heartbeat_at <= timeout,
+            is_restarting=worker.must_restart,
         )
+        for worker in rows(Worker).order_by("host", "pid")
+    ]
+
+
+def deadline_checks() -> Checks:
+    found = rows(Tally).filter(series=Series.EXPIRIES).values_list("updated_at", "count").first()
+    return Checks(*found) if found else Checks(None, 0)
+
+
+def warnings(processes: Sequence[WorkerLine]) -> Iterator[str]:
+    if not any(each.is_alive for each in processes):
+        yield NO_WORKER
+    if deadlines_go_unchecked():
+        yield UNCHECKED
 
 
 def deadlines_go_unchecked() -> bool:
     """Whether a workflow is left that two checks in a row should have expired."""
     cutoff = clock.now() - timedelta(seconds=2 * settings().deadline_check_interval)
-    expirable = Q(status=WorkflowStatus.RUNNING, expires_while_waiting__in=(False, True)) | Q(
-        status__in=WAITING, expires_while_waiting=True
-    )
+    overdue = rows(Workflow).filter(pk__in=runs.nearest_deadlines(database(), cutoff, 100))
     # One that was just retried, resumed or signalled has not met a check yet.
     stirred = LogEvent.objects.filter(workflow=OuterRef("pk"), created_at__gt=cutoff)
-    overdue = Workflow.objects.using(database().alias).filter(expirable, deadline_at__lte=cutoff)
     return overdue.filter(~Exists(stirred)).exists()

@@ -1,25 +1,53 @@
 """State and outputs as an operator may see them: public, masked, and of a readable size."""
 
+import inspect
 import json
+from contextlib import suppress
+from inspect import Parameter
 from itertools import islice
 
 from django.views.debug import SafeExceptionReporterFilter
 
 from queuety import codec
+from queuety.jobs import arguments, handlers
 from queuety.text import printable
 
 MOST_ITEMS = 50
 MOST_VALUES = 1000
 LONGEST_STRING = 1000
+UNREADABLE = "This value cannot be decoded."
 
 
-def show_state(encoded: str) -> str:
+def show(value: object) -> str:
+    return json.dumps(_Abridger().abridge(value), indent=2, ensure_ascii=False)
+
+
+def show_encoded(encoded: str) -> str:
     """Empty if there is nothing public to show."""
     try:
-        state = codec.public(codec.decode(encoded))
+        value = codec.decode(encoded)
     except Exception:
-        return "This value cannot be decoded."
-    return json.dumps(_Abridger().abridge(state), indent=2, ensure_ascii=False) if state else ""
+        return UNREADABLE
+    value = codec.public(value) if isinstance(value, dict) else value
+    return "" if value in ({}, None) else show(value)
+
+
+def show_arguments(handler: str, encoded: str) -> str:
+    """Positional ones are masked unless their names are known without importing the handler."""
+    try:
+        args, kwargs = arguments.read(encoded)
+    except Exception:
+        return UNREADABLE
+    function = handlers.already_imported(handler)
+    names = []
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(getattr(function, "func", function)).parameters.values()  # type: ignore[arg-type]
+        positional = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+        names = [each.name for each in parameters if each.kind in positional]
+    names = names[getattr(function, "takes_context", False) :]
+    hidden = SafeExceptionReporterFilter.cleansed_substitute
+    unnamed = {f"argument {n + 1}": hidden for n in range(len(names), len(args))}
+    return show(codec.public({**dict(zip(names, args, strict=False)), **unnamed, **kwargs}))
 
 
 class _Abridger:

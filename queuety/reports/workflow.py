@@ -1,57 +1,84 @@
 """All that there is to say about one workflow. No handler is imported for it."""
 
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
 
+from django.db.models import F, Q
+from django.db.models.functions import Left
+
 from queuety import clock
-from queuety.db import database
-from queuety.models import Job, Join, LogEvent, Step, Workflow
-from queuety.reports.values import show_state
+from queuety.models import IdempotencyKey, Job, Join, LogEvent, Step, Wait, Workflow
+from queuety.reports import listing, moments, timeline
+from queuety.reports.counting import Count, rows
+from queuety.reports.job import Progress, why_it_waits
+from queuety.reports.timeline import TimelineEntry
+from queuety.reports.values import show_encoded
 from queuety.statuses import ENDED, Event, Role, StepStatus, WorkflowStatus
 from queuety.workflows.definition import Definition
 from queuety.workflows.memo import Memo
-from queuety.workflows.store import definition_of
+from queuety.workflows.steps import base, waits
 
-MOST_EVENTS = 200
-MOST_VISITS = 200
+MOST_EVENTS = 100
+MOST_VISITS = 60
+MOST_LINKS = 20
+LARGEST_OUTPUT = 2**15
 
 
 @dataclass(frozen=True, slots=True)
-class StepLine:
-    name: str
+class Node:
+    """A step of the definition, and how its latest visit went."""
+
+    step: base.Step
     status: str
-    started_at: datetime | None = None
-    seconds: float | None = None
-    attempts: int | None = None
-    output: str = ""
 
 
-def readable_definition(workflow: Workflow) -> Definition | None:
+def is_retryable(workflow: Workflow) -> bool:
     try:
-        return definition_of(database(), workflow.definition_digest)
-    except Exception:
-        return None
+        was_undone = Memo.read(workflow.memo).undone_from_visit is not None
+    except (TypeError, ValueError):
+        return False
+    return workflow.status == WorkflowStatus.FAILED and not was_undone
+
+
+def current_step(workflow: Workflow) -> base.Step | None:
+    definition = listing.definition(workflow)
+    return next(iter(definition.steps[workflow.step_index :]), None) if definition else None
 
 
 class WorkflowReport:
+    """Each part is bounded, however long the workflow's history."""
+
     def __init__(self, workflow: Workflow) -> None:
         self.workflow = workflow
-        self._alias = database().alias
-        self._events = LogEvent.objects.using(self._alias).filter(workflow_id=workflow.pk)
+        self.definition: Definition | None = listing.definition(workflow)
+        self.step = current_step(workflow)
+        self.is_retryable = is_retryable(workflow)
+        self._events = rows(LogEvent).filter(workflow=workflow).defer("encoded_state")
+        self._jobs = listing.jobs().filter(workflow=workflow)
 
     @cached_property
     def state(self) -> str:
-        return show_state(self.workflow.encoded_state)
+        return show_encoded(self.workflow.encoded_state)
+
+    @cached_property
+    def idempotency_key(self) -> str | None:
+        keys = rows(IdempotencyKey).filter(workflow=self.workflow)
+        return keys.values_list("text", flat=True).first()
+
+    @property
+    def is_past_deadline(self) -> bool:
+        return self.workflow.deadline_at is not None and self.workflow.deadline_at <= clock.now()
+
+    # What went wrong
 
     @cached_property
     def events(self) -> list[LogEvent]:
         """The latest ones, oldest first."""
         return list(self._events.order_by("-id")[:MOST_EVENTS])[::-1]
 
-    @cached_property
-    def earlier_events(self) -> int:
-        return self._events.count() - MOST_EVENTS if len(self.events) == MOST_EVENTS else 0
+    @property
+    def has_earlier_events(self) -> bool:
+        return len(self.events) == MOST_EVENTS
 
     @cached_property
     def traceback(self) -> str:
@@ -61,75 +88,119 @@ class WorkflowReport:
         return next((e.traceback for e in causes if e.event == Event.ATTEMPT_FAILED), "")
 
     @cached_property
-    def failed_hooks(self) -> list[LogEvent]:
-        return [event for event in self.events if event.event == Event.HOOK_FAILED]
+    def failed_followers(self) -> list[tuple[Job, str]]:
+        """Hooks and compensations that are buried, each with its traceback."""
+        tracebacks = {event.job_id: event.traceback for event in self.events if event.traceback}
+        buried = (job for job in self._sample if job.role != Role.STEP and job.status == "buried")
+        return [(job, tracebacks.get(job.pk, "")) for job in buried]
+
+    # Where it is
 
     @cached_property
-    def buried_compensation(self) -> LogEvent | None:
-        job_id = self._memo.undo_is_stuck_at_job
-        failures = self._events.filter(event=Event.COMPENSATION_FAILED, job_id=job_id or 0)
-        return failures.last() if job_id else None
-
-    @property
-    def is_retryable(self) -> bool:
-        failed = self.workflow.status == WorkflowStatus.FAILED
-        return failed and self._memo.undone_from_visit is None
-
-    @cached_property
-    def _memo(self) -> Memo:
-        try:
-            return Memo.read(self.workflow.memo)
-        except (TypeError, ValueError):
-            return Memo()
-
-    @cached_property
-    def version(self) -> str | None:
-        definition = readable_definition(self.workflow)
-        return definition.version if definition else None
-
-    @cached_property
-    def join(self) -> Join | None:
-        joins = Join.objects.using(self._alias).filter(workflow_id=self.workflow.pk)
-        return joins.defer("encoded_state").first()
-
-    @cached_property
-    def current_step(self) -> str | None:
-        definition, index = readable_definition(self.workflow), self.workflow.step_index
-        return definition.steps[index].name if definition and definition.steps[index:] else None
-
-    @property
-    def is_past_deadline(self) -> bool:
-        return self.workflow.deadline_at is not None and self.workflow.deadline_at <= clock.now()
-
-    @cached_property
-    def steps(self) -> list[StepLine]:
-        """The latest visits that have ended, the one under way, and the steps still ahead."""
-        workflow = self.workflow
-        latest = {"workflow_id": workflow.pk, "visit__gte": workflow.visit - MOST_VISITS}
-        jobs = Job.objects.using(self._alias).filter(role=Role.STEP, item=None, **latest)
-        attempts = dict(jobs.values_list("visit", "attempts"))
-        visits = Step.objects.using(self._alias).filter(**latest).defer("undo_state")
-        lines = [
-            StepLine(
-                visit.name,
-                "finished late" if visit.status == StepStatus.LATE else visit.status,
-                visit.started_at,
-                (visit.finished_at - visit.started_at).total_seconds(),
-                attempts.get(visit.visit),
-                show_state(visit.encoded_output),
+    def why(self) -> str | None:
+        """One sentence on why it is not moving."""
+        workflow, step = self.workflow, self.step
+        if workflow.status in ENDED or not step:
+            return None
+        if workflow.status == WorkflowStatus.PAUSED:
+            return "It is paused. No step starts until it is resumed."
+        since = moments.short(workflow.step_started_at or workflow.created_at)
+        until = f", until {moments.short(workflow.wake_at)}" if workflow.wake_at else ""
+        if workflow.wake_at and (clock.now() - workflow.wake_at).total_seconds() > 5:
+            return (
+                f"No worker has woken it, though it was due at {moments.short(workflow.wake_at)}."
             )
-            for visit in visits
-        ]
-        definition = readable_definition(workflow)
-        ahead = (
-            [step.name for step in definition.steps[workflow.step_index :]] if definition else []
+        if isinstance(step, waits.WaitForSignals):
+            names = " or ".join(map(repr, step.waiting_for({})))
+            return f"It has been waiting for signal {names} since {since}{until}."
+        if isinstance(step, waits.Delay):
+            return f"It has been in a delay since {since}{until}."
+        if self.awaited:
+            ids = ", ".join(
+                [*map("#{}".format, self.awaited[:5]), *["..."] * (len(self.awaited) > 5)]
+            )
+            return f"It has been waiting for workflow {ids} since {since}{until}."
+        return why_it_waits(self._busy_job) if self._busy_job else None
+
+    @cached_property
+    def awaited(self) -> list[int]:
+        found = rows(Wait).filter(workflow=self.workflow, visit=self.workflow.visit)
+        return list(found.values_list("target_id", flat=True)[:MOST_LINKS])
+
+    @cached_property
+    def _busy_job(self) -> Job | None:
+        """One that is running, if any is."""
+        unfinished = self._jobs.filter(visit=self.workflow.visit, role=Role.STEP, finished_at=None)
+        return unfinished.order_by(F("worker_id").asc(nulls_last=True), "id").first()
+
+    @cached_property
+    def progress(self) -> Progress | None:
+        if self.workflow.status == WorkflowStatus.COMPLETED:
+            return None
+        if join := rows(Join).filter(workflow=self.workflow).defer("encoded_state").first():
+            return Progress(
+                join.succeeded, join.total, f"{join.failed:,} failed" * bool(join.failed)
+            )
+        current = (job for job in self._sample if job.visit == self.workflow.visit)
+        return next(filter(None, map(Progress.of, current)), None)
+
+    @cached_property
+    def children(self) -> list[Workflow]:
+        found = listing.workflows().filter(parent=self.workflow)
+        return list(found[:MOST_LINKS])
+
+    @cached_property
+    def child_count(self) -> Count:
+        return Count.of(rows(Workflow).filter(parent=self.workflow), 10_000, "parent")
+
+    # What it has done
+
+    @cached_property
+    def _visits(self) -> list[Step]:
+        found = rows(Step).filter(workflow=self.workflow, visit__gt=self._first_visit)
+        found = found.defer("undo_state", "encoded_output")
+        return list(found.annotate(start_of_output=Left("encoded_output", LARGEST_OUTPUT)))
+
+    @property
+    def _first_visit(self) -> int:
+        return int(self.workflow.visit) - MOST_VISITS
+
+    @property
+    def has_earlier_visits(self) -> bool:
+        return self._first_visit >= 0
+
+    @cached_property
+    def _sample(self) -> list[Job]:
+        """The jobs of the latest visits, with only the first of each join."""
+        visits = range(max(0, self._first_visit + 1), self.workflow.visit + 1)
+        parts = (Q(visit__in=visits, item=None), Q(visit__in=visits, item__lte=0))
+        return [job for part in parts for job in self._jobs.filter(part)[:500]]
+
+    @cached_property
+    def timeline(self) -> list[TimelineEntry]:
+        return timeline.entries(
+            self.workflow, self.definition, self._visits, self._sample, self.events
         )
-        if ahead and (started_at := workflow.step_started_at):
-            name = ahead.pop(0)
-            if workflow.status not in ENDED:
-                seconds = (clock.now() - started_at).total_seconds()
-                status = WorkflowStatus(workflow.status).replace("_", " ")
-                lines.append(
-                    StepLine(name, status, started_at, seconds, attempts.get(workflow.visit))
-                )
-        return lines + [StepLine(name, "not started") for name in ahead]
+
+    @cached_property
+    def outputs(self) -> dict[int, str]:
+        """What each visit added to the state, as an operator may see it."""
+        starts = {visit.visit: vars(visit)["start_of_output"] for visit in self._visits}
+        return {
+            visit: show_encoded(text) if len(text) < LARGEST_OUTPUT else "Too large to show here."
+            for visit, text in starts.items()
+        }
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        workflow, steps = self.workflow, self.definition.steps if self.definition else ()
+        statuses = {visit.step_index: visit.status for visit in self._visits}
+        if workflow.status not in ENDED or workflow.step_index not in statuses:
+            statuses[workflow.step_index] = workflow.status
+        elif statuses[workflow.step_index] == StepStatus.LATE:
+            statuses[workflow.step_index] = "finished late"
+        behind = "passed" if self.has_earlier_visits else "skipped"
+        return [
+            Node(step, statuses.get(n, behind if n < workflow.step_index else "not started"))
+            for n, step in enumerate(steps)
+        ]

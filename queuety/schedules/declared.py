@@ -1,7 +1,7 @@
 """Schedules as the code declares them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import tzinfo
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -18,6 +18,7 @@ from queuety.schedules.timing import Cron, Interval
 from queuety.text import brief
 from queuety.validation import valid_flag, valid_name
 from queuety.workflows.builder import WorkflowBuilder
+from queuety.workflows.drafting import check_whole
 from queuety.workflows.groups import JobGroup
 
 Overlap = Literal["allow", "skip", "buffer"]
@@ -49,15 +50,16 @@ class DeclaredSchedule:
         """The path of its job, or the name of its workflow."""
         return self.target.function.path if isinstance(self.target, JobCall) else self.target.name
 
+    @property
+    def payload(self) -> object:
+        target = self.target
+        return [target.args, target.kwargs] if isinstance(target, JobCall) else target.state
+
     @cached_property
     def problem(self) -> str | None:
         """Why it could never run."""
-        target = self.target
         try:
-            codec.encode(
-                [target.args, target.kwargs] if isinstance(target, JobCall) else target.state,
-                "its payload",
-            )
+            codec.encode(self.payload, "its payload")
             if self.timing.next_after(clock.now(), clock.now()) is None:
                 return f"No date matches the cron expression {self.cron!r}."
         except CronSimError as error:
@@ -103,7 +105,8 @@ def schedule(
     )
     # The same one may come twice, as it does when a module is imported under two names.
     known = schedules.setdefault(name, declared)
-    if (known.runs, known.cron, known.every) != (declared.runs, declared.cron, declared.every):
+    alike = replace(declared, target=known.target) == known
+    if not alike or (known.runs, known.payload) != (declared.runs, declared.payload):
         raise InvalidDefinition(f"Another schedule is named {name!r} already.")
 
 
@@ -119,6 +122,7 @@ def _with_payload(target: object, payload: object) -> JobCall | JobGroup:
     if isinstance(target, JobFunction):
         return target.call(**(payload or {}))
     if isinstance(target, WorkflowBuilder):
+        check_whole(target.draft)
         return JobGroup(target, payload or {})
     if isinstance(target, JobCall | JobGroup) and not payload:
         return target

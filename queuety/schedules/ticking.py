@@ -6,7 +6,7 @@ Workers write only how far a schedule has got, never what it is, so old and new 
 import json
 import logging
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 TICKS_AT_ONCE = 100
 RULES_KEPT = 10
+ABANDONED_AFTER = timedelta(minutes=1)
 
 logger = logging.getLogger("queuety.schedules")
 
@@ -63,9 +64,7 @@ def _tick(db: Database, declared: DeclaredSchedule, is_new: bool) -> datetime | 
         .first()
     ):
         return now
-    if not _first_seen(declared, row):
-        rules = [*json.loads(row.rules).items(), (str(declared.timing), now.isoformat())]
-        row.rules = json.dumps(dict(rules[-RULES_KEPT:]))
+    _note_timing(declared, row, now)
     for _ in range(TICKS_AT_ONCE):
         if not (tick := next_tick(declared, row)) or tick > now:
             break
@@ -77,6 +76,16 @@ def _tick(db: Database, declared: DeclaredSchedule, is_new: bool) -> datetime | 
         row.done_until = tick if declared.catch_up else now
     row.save(using=db.alias)
     return next_tick(declared, row)
+
+
+def _note_timing(declared: DeclaredSchedule, row: "Schedule", now: datetime) -> None:
+    """A timing that another has replaced, and that has then gone unused, starts afresh."""
+    rules, own = json.loads(row.rules), str(declared.timing)
+    tick = next_tick(declared, row)
+    has_returned = own in rules and own != [*rules][-1] and tick and now - tick > ABANDONED_AFTER
+    if own not in rules or has_returned:
+        rules.pop(own, None)
+        row.rules = json.dumps(dict([*rules.items(), (own, now.isoformat())][-RULES_KEPT:]))
 
 
 def _dispatch_or_log(db: Database, declared: DeclaredSchedule, row: "Schedule") -> None:

@@ -47,7 +47,7 @@ class Interval:
     length: timedelta
 
     def __str__(self) -> str:
-        return f"every {self.length}"
+        return f"every {self.length.total_seconds():g} s"
 
     def next_after(self, moment: datetime, first_seen: datetime) -> datetime | None:
         return first_seen + ((moment - first_seen) // self.length + 1) * self.length

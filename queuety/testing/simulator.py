@@ -4,11 +4,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import datetime, timedelta
 from typing import Any, Self, overload
-from unittest import mock
 
 from queuety import clock
 from queuety.conf import settings
-from queuety.db import database, jobs, runs
+from queuety.db import database, jobs, runs, tallies
 from queuety.db.base import PRIMARY
 from queuety.db.tables import WHOLE_JOBS
 from queuety.durations import Seconds, duration, valid_moment
@@ -30,8 +29,6 @@ from queuety.workflows.check import DeadlineCheck
 from queuety.workflows.groups import JobGroup
 from queuety.workflows.status import WorkflowSnapshot, workflow_status
 
-_LANES = dict.fromkeys(Lane)
-
 
 class Simulator:
     """Use it as a context manager, inside a test that may use the database.
@@ -48,6 +45,8 @@ class Simulator:
         self._schedules: list[str] | None = None
 
     def __enter__(self) -> Self:
+        from unittest import mock
+
         with extra("testing"):
             import freezegun.api
 
@@ -79,7 +78,8 @@ class Simulator:
     ) -> int:
         """Move the clock through each due time in order, draining as it goes.
 
-        Called from a handler, it plays a step that takes this long.
+        Called from a handler, it plays a step that takes this long on a worker with one thread:
+        timers, schedules, deadline checks and hooks go on meanwhile, and other jobs wait.
         """
         return self.advance_to(self.now + duration(seconds, minutes, hours, days))
 
@@ -93,20 +93,22 @@ class Simulator:
             if end > stopped_at:
                 self.advance_to(max(stopped_at, self.now))
                 raise options.timeout_error(timeout)
-        count, next_at = self._drain()
+        count, next_at = self._drain(end)
         while True:
+            if self.now > end:
+                return count
             check_at = self._next_check()
             stop = min(filter(None, (next_at, check_at, end)))
             if stop > self.now:
                 self._frozen.move_to(stop)
             elif stop != check_at:
                 return count
-            ran, next_at = self._drain()
+            ran, next_at = self._drain(end)
             count += ran
             if check_at and check_at <= self.now:
                 self._checked_at = self.now
                 self._check_deadlines()
-                ran, next_at = self._drain()
+                ran, next_at = self._drain(end)
                 count += ran
 
     adrain = async_twin(drain)
@@ -114,6 +116,7 @@ class Simulator:
 
     def replace(self, handler: Handler | Any, fake: Callable[..., Any]) -> None:
         """Run `fake` wherever a step, hook, job or task would call `handler`."""
+        self._require_entered()
         if not callable(fake):
             raise InvalidValue(f"A fake must be a function or a class, not {brief(fake)}.")
         handlers.stand_ins[_path_of(handler)] = fake
@@ -135,10 +138,9 @@ class Simulator:
         found = db.select(WHOLE_JOBS, PRIMARY, where, [_path_of(flow_or_job)])
         return [JobSnapshot.of(job) for job in found]
 
-    def _drain(self) -> tuple[int, datetime | None]:
-        """Also returns the next time at which anything falls due."""
-        if self._frozen is None:
-            raise InvalidContext("Enter the simulator first: with Simulator() as sim: ...")
+    def _drain(self, end: datetime | None = None) -> tuple[int, datetime | None]:
+        """Also returns the next due time. It stops early if handlers move the clock past `end`."""
+        self._require_entered()
         db = (
             database()
             if running_claim.get(None)
@@ -146,12 +148,14 @@ class Simulator:
         )
         count, stalled_since = 0, (self.now, 0)
         while True:
+            if end and self.now > end:
+                return count, None
             next_tick = ticking.tick_all(db, self._schedules)
             survey = jobs.survey(db, Lane.SHARED, None)
             timers = [survey.next_retry, survey.next_timer, survey.next_admission]
             if survey.waits_due or any(at <= self.now for at in filter(None, timers)):
                 wake_what_is_due(db)
-            elif ready := ready_jobs(db, _LANES, 100):
+            elif ready := ready_jobs(db, _lanes(), 100):
                 count += InlineWorker(db).claim_and_run(ready)
                 if self.now > stalled_since[0]:
                     stalled_since = (self.now, count)
@@ -165,6 +169,10 @@ class Simulator:
                 upcoming = (at for at in (*timers, next_tick) if at and at > self.now)
                 return count, min(upcoming, default=None)
 
+    def _require_entered(self) -> None:
+        if self._frozen is None:
+            raise InvalidContext("Enter the simulator first: with Simulator() as sim: ...")
+
     def _next_check(self) -> datetime | None:
         """The first of a worker's regular checks that would find something."""
         if not (due_at := runs.next_deadline(database())):
@@ -177,6 +185,13 @@ class Simulator:
         check = DeadlineCheck(database())
         while check.next_batch():
             pass
+        tallies.note_deadline_check(database(), check.expired, self.now)
+
+
+def _lanes() -> dict[Lane, None]:
+    if not (claim := running_claim.get(None)):
+        return dict.fromkeys(Lane)
+    return {} if claim.job.is_hook else {Lane.HOOKS: None}
 
 
 def _path_of(handler: Any) -> str:

@@ -175,6 +175,8 @@ class Child:
 
     def _leave(self) -> None:
         """The supervisor frees what is left, once the handlers that hold it are really gone."""
+        with suppress(Exception):
+            self._engine.save_statistics()
         self._tell(messages.Leaving())
         if self._orphaned:
             with suppress(Exception):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from queuety import clock
 from queuety.conf import settings
-from queuety.db import Database, jobs, workers
+from queuety.db import Database, jobs, tallies, workers
 from queuety.db.workers import WorkerRecord
 from queuety.statuses import Lane
 from queuety.worker import recovery
@@ -37,6 +37,8 @@ class Heartbeat:
     at: float
     worker_ids: frozenset[int]
     unbroken_since: float
+    #: Those that an operator wants replaced.
+    restarting: frozenset[int] = frozenset()
 
     @property
     def is_recent(self) -> bool:
@@ -50,6 +52,7 @@ class Chores(Routine):
         self, plan: Plan, ring: Callable[[], None], may_drain: Callable[[], bool] = lambda: True
     ) -> None:
         chores = [self._beat, self._free_departed, self._check_deadlines, self._recover]
+        chores.append(self._note_check)
         super().__init__(chores + [self._see_if_drained] * plan.drain, urgent=True)
         self._plan = plan
         self._ring = ring
@@ -58,6 +61,7 @@ class Chores(Routine):
         self._departures: deque[Departure] = deque()
         self._check: DeadlineCheck | None = None
         self._check_at = -math.inf
+        self._unnoted = 0
         self._judge_after = math.inf
         self.heartbeat = Heartbeat(-math.inf, frozenset(), math.inf)
         self.lanes_with_news: deque[Lane] = deque()
@@ -85,7 +89,7 @@ class Chores(Routine):
     def _beat(self, db: Database) -> float:
         timeout, began, last = settings().worker_timeout, time.monotonic(), self.heartbeat
         alive = list(self._workers.copy().values())
-        workers.beat(db, alive)
+        restarting = workers.beat(db, alive)
         unbroken_since = last.unbroken_since
         if not last.is_recent:
             # Whatever kept this worker from the database may have kept the others from it too.
@@ -95,7 +99,9 @@ class Chores(Routine):
                 min(RECONNECTION_SECONDS, timeout) if first else timeout
             )
             self._compare_clocks(db)
-        self.heartbeat = Heartbeat(began, frozenset(w.id for w in alive), unbroken_since)
+        self.heartbeat = Heartbeat(
+            began, frozenset(w.id for w in alive), unbroken_since, restarting
+        )
         self._ring()
         return timeout / BEATS_PER_TIMEOUT
 
@@ -156,14 +162,24 @@ class Chores(Routine):
             # A new check finds again whatever the last one had to skip.
             check = self._check = DeadlineCheck(db)
             self._check_at = now + settings().deadline_check_interval
+            self._due[self._note_check] = -math.inf
         elif not check.has_batches:
             check.return_to_skipped()
+        expired_before = check.expired
         if check.next_batch():
+            self._unnoted += check.expired - expired_before
+            self._due[self._note_check] = -math.inf
             self._tell(Lane.HOOKS)
         if check.has_batches:
             return 0
         until_next = self._check_at - time.monotonic()
         return min(RETRY_INTERVAL, until_next) if check.skipped else until_next
+
+    def _note_check(self, db: Database) -> float:
+        if self._check:
+            tallies.note_deadline_check(db, self._unnoted, clock.now())
+            self._unnoted = 0
+        return math.inf
 
     def _see_if_drained(self, db: Database) -> float:
         checked = self._check and not self._check.has_batches and not self._check.skipped

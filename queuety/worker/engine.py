@@ -9,6 +9,7 @@ from queuety.db import Database, jobs
 from queuety.jobs import admission
 from queuety.jobs.context import Claim
 from queuety.jobs.outcomes import NEVER_CALLED, Ending, Outcome
+from queuety.jobs.statistics import Statistics
 from queuety.statuses import Lane
 from queuety.worker.logs import Progress
 from queuety.worker.pool import Pool
@@ -22,6 +23,7 @@ from queuety.workflows.settling import record
 RETRY_INTERVAL = 0.05
 #: While claims are prefetched, results do not wait for the last of them longer than this.
 COLLECT_INTERVAL = 0.02
+STATISTICS_INTERVAL = 2.0
 
 
 class Engine:
@@ -35,6 +37,8 @@ class Engine:
         self._queues = queues
         self._rota = Rota()
         self._progress = Progress()
+        self._statistics = Statistics()
+        self._save_statistics_at = 0.0
         self._unrecorded: list[Outcome] = []
         self._survey_at = 0.0
         self._watch_at = 0.0
@@ -63,6 +67,7 @@ class Engine:
         self.jobs_run += sum(outcome.ending not in NEVER_CALLED for outcome in finished)
         self._unrecorded += [outcome for outcome in finished if not outcome.recorded]
         self._progress.note(finished, now)
+        self._statistics.note(finished)
         room = int(min(pool.room(), most_claims))
         if finished or now >= self._survey_at or (room and self._wants_room):
             self._survey_at = 0  # If this fails, it is still due.
@@ -71,9 +76,16 @@ class Engine:
             self._watch_at = now + WATCH_INTERVAL
             if long_running := pool.running_since(now - WATCH_INTERVAL / 4):
                 refresh_claims(self._db, long_running)
+        if now >= self._save_statistics_at:
+            self.save_statistics()
         if pool.has_waiting:
             return time.monotonic() + COLLECT_INTERVAL
         return min(self._survey_at, math.inf if pool.is_empty else now + WATCH_INTERVAL)
+
+    def save_statistics(self) -> None:
+        self._save_statistics_at = time.monotonic() + STATISTICS_INTERVAL
+        if self._statistics:
+            self._statistics.save(self._db)
 
     def _survey_and_act(self, room: int, now: float) -> float:
         """Returns the seconds until the next survey, if nothing happens meanwhile."""

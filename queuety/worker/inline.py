@@ -26,6 +26,7 @@ from queuety.db.workers import WorkerRecord
 from queuety.exceptions import InvalidContext
 from queuety.jobs.context import Claim
 from queuety.jobs.outcomes import Ending, Outcome
+from queuety.jobs.statistics import Statistics
 from queuety.statuses import Lane
 from queuety.worker import recovery
 from queuety.worker.attempt import Interrupted, Unfinished, attempt
@@ -62,18 +63,20 @@ def recover_dead_workers(db: Database) -> None:
 class InlineWorker:
     """After a stop signal it starts nothing more. A second one interrupts the handler."""
 
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, queues: jobs.Queues = ()) -> None:
+        self._queues = queues
         self.id = workers.new_id()
         self.stop_signal: int | None = None
         self._db = db
         self._connections = HandlerConnections()
         self._progress = Progress()
+        self._statistics = Statistics()
         self._running: Claim | None = None
 
     @contextmanager
     def alive(self) -> Iterator[None]:
         """Be registered, with a heartbeat, so that others leave this worker's claims alone."""
-        db, me = self._db, WorkerRecord(self.id, os.getpid())
+        db, me = self._db, WorkerRecord(self.id, os.getpid(), None, self._queues)
         with on_stop_signals(self._stop):
             workers.beat(db, [me])
             try:
@@ -81,6 +84,7 @@ class InlineWorker:
                     yield
             finally:
                 with suppress(Error):
+                    self._save_statistics()
                     if recovery.free(db, Departure(self.id, Ending.UNSTARTED, "")):
                         workers.remove(db, [self.id])
 
@@ -109,11 +113,15 @@ class InlineWorker:
         for job in candidates:
             for claim in [] if self.stop_signal else db.transact(partial(take, job.id)):
                 claim.start_by = time.monotonic() + CLAIM_LIFE
-                self.run(claim)
-                count += 1
+                count += self.run(claim).ending is not Ending.KEYED
+        self._save_statistics()
         return count
 
-    def run(self, claim: Claim) -> None:
+    def _save_statistics(self) -> None:
+        if self._statistics:
+            self._statistics.save(self._db)
+
+    def run(self, claim: Claim) -> Outcome:
         claim.refresh = self._refresh
         with self._connections.sparing_test_transactions():
             self._running = claim
@@ -125,8 +133,12 @@ class InlineWorker:
                 self._running = None
             outcome = self._connections.tidy(outcome)
         self._progress.note([outcome], time.monotonic())
+        self._statistics.note([outcome])
+        if claim.progress:
+            self._refresh(claim)
         if not outcome.recorded:
             self._record(outcome)
+        return outcome
 
     def _attempt(self, claim: Claim) -> Outcome:
         result = attempt(claim)

@@ -2,8 +2,8 @@
 
 import time
 
-from queuety import retention
-from queuety.db import Database, jobs
+from queuety import clock, retention
+from queuety.db import Database, jobs, tallies
 from queuety.db.queues import paused
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
@@ -39,7 +39,7 @@ def work_once(queues: jobs.Queues = None, batch_size: int = BATCH_SIZE) -> int:
     lanes = {lane: queues_of(lane, queues) for lane in Lane}
     newest, count = db.newest_id(JOBS), 0
     if batch := ready_jobs(db, lanes, batch_size):
-        worker, tried = InlineWorker(db), set()
+        worker, tried = InlineWorker(db, queues), set()
         with worker.alive():
             while batch and not worker.stop_signal:
                 count += worker.claim_and_run(batch)
@@ -95,6 +95,7 @@ def check_deadlines() -> int:
     with worker.alive():
         _expire_all(check)  # First, so that a slow handler delays no expiry.
         _run_claimed_hooks(db, worker)
+        tallies.note_deadline_check(db, check.expired, clock.now())
         if check.hooks_owed:
             recover_dead_workers(db)
         # Those of a dead process, and those that were to follow the ones that have just run.

@@ -6,6 +6,7 @@ import time
 
 from queuety.db import Database
 from queuety.jobs.outcomes import describe
+from queuety.text import one_line
 
 LONGEST_WAIT = 1.0
 #: Contention is routine, and worth a line only when it goes on this long.
@@ -35,7 +36,7 @@ class Outage:
         if not self._logged and (not routine or now - self._since > PATIENCE):
             self._logged = True
             if self._db.is_transient(error):
-                cause = " ".join(describe(error).split())
+                cause = one_line(describe(error), 2000)
                 logger.warning("Waiting for the database: %s", cause)
             else:
                 logger.error("The worker cannot do its work, and keeps trying.", exc_info=error)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from queuety.db import Database, jobs, workers
+from queuety import clock
+from queuety.db import Database, jobs, slots, workers
 from queuety.db.base import Lock
 from queuety.db.records import JobRecord
 from queuety.jobs.context import ClaimKey
@@ -65,6 +66,7 @@ def give_up_on_silent_workers(db: Database, is_fair: Callable[[], bool] = lambda
 
 def free_orphaned_jobs(db: Database) -> bool:
     """Returns whether there were any."""
+    slots.free_abandoned(db, clock.now())
     gone = workers.gone_with_jobs(db)
     for worker_id in gone:
         free(db, Departure.crashed(worker_id, "died, or lost touch with the database"))

@@ -51,8 +51,8 @@ class Routine:
     def do_what_is_due(self, db: Database) -> float:
         """Returns the seconds until more is due. One chore's fault does not keep back the rest."""
         fault = None
-        for chore, due_at in self._due.items():
-            if time.monotonic() >= due_at:
+        for chore in self._due:
+            if time.monotonic() >= self._due[chore]:
                 try:
                     wait = chore(db)
                     self._due[chore] = time.monotonic() + wait

@@ -87,6 +87,8 @@ class Supervisor:
         for ward in self._wards:
             ward.listen()
             ward.renew_lease(self._chores.heartbeat)
+            if ward.worker.id in self._chores.heartbeat.restarting and not ward.is_retiring:
+                ward.stop(now + self._plan.grace)
         timers = [ward.enforce_timers(now) for ward in self._wards]
         self._kill_stalled(now)
         self._reap(now)

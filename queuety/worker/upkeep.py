@@ -5,7 +5,7 @@ import time
 
 from queuety import clock
 from queuety.conf import settings
-from queuety.db import Database
+from queuety.db import Database, tallies
 from queuety.retention import Pruning
 from queuety.schedules import declared, ticking
 from queuety.worker.routine import Routine
@@ -21,9 +21,14 @@ REST = 4
 
 class Upkeep(Routine):
     def __init__(self) -> None:
-        super().__init__([self._tick, self._prune], urgent=False)
+        super().__init__([self._tick, self._prune, self._forget_old_tallies], urgent=False)
         self._pruning: Pruning | None = None
         self.has_ticked = False
+
+    def do_what_is_due(self, db: Database) -> float:
+        if (wait := super().do_what_is_due(db)) > 2 * LONGEST_SLEEP:
+            db.disconnect()
+        return wait
 
     def _tick(self, db: Database) -> float:
         next_at = ticking.tick_all(db)
@@ -42,3 +47,7 @@ class Upkeep(Routine):
             return REST * (time.monotonic() - began)
         self._pruning = None
         return max(1.0, min(PRUNE_INTERVAL, min(ages.values()).total_seconds()))
+
+    def _forget_old_tallies(self, db: Database) -> float:
+        tallies.forget_old(db, clock.now())
+        return 3600

@@ -35,7 +35,7 @@ class Ward:
         self._process.start()
         theirs.close()
         self.lane = lane
-        self.worker = WorkerRecord(worker_id, self._process.pid or 0)
+        self.worker = WorkerRecord(worker_id, self._process.pid or 0, lane, plan.queues)
         self.sentinel = self._process.sentinel
         self.born_at = time.monotonic()
         self.is_ready = False

@@ -1,5 +1,6 @@
 """Finding out what has become of a workflow since its job was claimed."""
 
+import json
 import time
 from collections.abc import Collection
 
@@ -8,6 +9,7 @@ from django.db import Error
 from queuety.db import Database, database, jobs
 from queuety.jobs.context import Claim
 from queuety.statuses import ENDED, Role, WorkflowStatus
+from queuety.text import printable
 
 #: A claim must start within this long, so that none starts 100 ms after a pause, cancel or expiry.
 CLAIM_LIFE = 0.09
@@ -31,6 +33,7 @@ def may_start(claim: Claim) -> bool:
 
 
 def refresh_claims(db: Database, claims: Collection[Claim]) -> None:
+    _save_progress(db, claims)
     standings = jobs.standings(db, [claim.job.id for claim in claims])
     for claim in claims:
         job = claim.job
@@ -41,3 +44,15 @@ def refresh_claims(db: Database, claims: Collection[Claim]) -> None:
             passed_by = standing.workflow_status in ENDED or standing.visit != job.visit
             claim.unwanted = passed_by and job.role is Role.STEP
             claim.deadline_at = standing.deadline_at
+
+
+def _save_progress(db: Database, claims: Collection[Claim]) -> None:
+    reports = {}
+    for claim in claims:
+        report, claim.progress = claim.progress, None
+        if report and not claim.unwanted:
+            done, total, message = report
+            reports[claim.job.id] = json.dumps([done, total, printable(str(message), 200)])
+            claim.progress_saved_at = time.monotonic()
+    if reports:
+        jobs.save_progress(db, reports)

@@ -100,6 +100,7 @@ class Change:
     def log(self, event: Event, message: str = "", job: JobRecord | None = None) -> EventRecord:
         step_name, job_id = (job.step_name, job.id) if job else (self.step_name, None)
         record = EventRecord(UNSAVED, self.run.id, event, step_name, job_id, self.now, message)
+        record.visit = self.run.visit
         self.added.append(record)
         return record
 

@@ -22,6 +22,15 @@ def register(builder: "WorkflowBuilder") -> None:
         raise InvalidDefinition(f"Another workflow is registered as {builder.name!r} already.")
 
 
+def find(name: object) -> "WorkflowBuilder":
+    if isinstance(name, str) and name in _registered:
+        return _registered[name]
+    raise InvalidValue(
+        f"No workflow is registered as {brief(name)}. Call .register() on it, in the "
+        f"workflows module of an app. Registered: {', '.join(sorted(_registered)) or 'none'}."
+    )
+
+
 def dispatch(
     name: str,
     state: dict[str, Any] | None = None,
@@ -31,12 +40,7 @@ def dispatch(
     subject: Model | None = None,
 ) -> int:
     """Dispatch the workflow that `.register()` has made known under this name."""
-    if not isinstance(name, str) or name not in _registered:
-        raise InvalidValue(
-            f"No workflow is registered as {brief(name)}. Call .register() on it, in the "
-            f"workflows module of an app. Registered: {', '.join(sorted(_registered)) or 'none'}."
-        )
-    return _registered[name].dispatch(
+    return find(name).dispatch(
         state, deadline=deadline, idempotency_key=idempotency_key, subject=subject
     )
 

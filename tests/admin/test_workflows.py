@@ -1,70 +1,141 @@
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from django.contrib.auth.models import Permission
-from django.db import connection
-from django.test.utils import CaptureQueriesContext
+from django.contrib.admin.models import LogEntry
 
 import queuety
-from queuety.models import Definition, Job, Workflow
-from queuety.workflows import store
-from tests.support import trail
-from tests.support.driving import all_rows, drain, flow, status
+from queuety.admin import lists
+from queuety.models import Job
+from tests.admin.pages import (
+    ROOT,
+    WORKFLOWS,
+    do,
+    failed_workflow,
+    listed,
+    offered,
+    page,
+    register_worker,
+    words,
+)
+from tests.support import handlers, trail
+from tests.support.driving import claim, drain, flow, state, status
 from tests.support.handlers import alert_and_explode, count, explode, explode_until_mended, scripted
 
 pytestmark = pytest.mark.django_db
 
-LIST = "/admin/queuety/workflow/"
 PAST = datetime(2020, 1, 1, tzinfo=UTC)
-HOSTILE = "<script>alert(1)</script>"
 
 
-def failed_workflow(state=None):
-    run = flow(count, explode, count, max_attempts=1).dispatch(state)
-    drain()
-    return run
+def test_the_list_has_filters(admin_client):
+    failed, missed = failed_workflow(), flow(count).dispatch(deadline=PAST)
+    queuety.check_deadlines()
+    soon = queuety.workflow("other").wait_for_input().dispatch(deadline=timedelta(minutes=59))
+    later = flow(count).dispatch(deadline=timedelta(minutes=61))
+    assert listed(admin_client) == [later, soon, missed, failed]
+    assert listed(admin_client, status="failed") == [missed, failed]
+    assert listed(admin_client, deadline="missed") == [missed]
+    assert listed(admin_client, deadline="hour") == listed(admin_client, name="other") == [soon]
+    assert listed(admin_client, name="\0") == listed(admin_client, status="nonsense") == []
+    text = words(admin_client.get(WORKFLOWS))
+    assert ("2 of 3: explode" in text, "58 min" in text or "59 min" in text) == (True, True)
 
 
-def page(client, run):
-    response = client.get(f"{LIST}{run}/change/")
-    assert response.status_code == 200
-    return response.text
+def test_the_list_is_searched_by_id_key_and_subject(admin_client, admin_user):
+    flow(count).dispatch_many([{}] * (admin_user.pk % 50 + 1))
+    keyed = flow(count).dispatch(idempotency_key="Order 7")
+    about = flow(count).dispatch(subject=admin_user)
+    assert listed(admin_client, q=f" #{keyed} ") == listed(admin_client, q="Order 7") == [keyed]
+    assert listed(admin_client, q=f"auth.User {admin_user.pk}") == [about]
+    assert about in listed(admin_client, q=str(admin_user.pk))
+    assert listed(admin_client, q="order 7") == listed(admin_client, q="9" * 40) == []
 
 
-def test_the_list_is_filtered_by_status(admin_client):
-    failed, running = failed_workflow(), flow(count).dispatch()
-    listed = admin_client.get(LIST, {"status__exact": "failed"}).text
-    assert f"flow #{failed}" in listed
-    assert f"flow #{running}" not in listed
-    assert "2 of 3: explode" in listed
-
-
-def test_the_list_takes_no_more_queries_for_more_rows(admin_client):
-    def queries():
-        with CaptureQueriesContext(connection) as captured:
-            admin_client.get(LIST)
-        return len(captured)
-
-    failed_workflow()
-    few = queries()
-    flow(count, explode, count, max_attempts=1).dispatch_many([{}] * 50)
-    assert queries() == few
-
-
-def test_one_page_has_the_error_traceback_steps_and_log(admin_client):
+def test_one_page_has_the_error_first_and_then_the_steps_and_log(admin_client):
     text = page(admin_client, failed_workflow())
-    for expected in (
-        "Failed at explode",
-        "ValueError: boom",
-        "handlers.py",
-        "count_2",
-        "not started",
-    ):
-        assert expected in text
+    parts = ["Failed at explode", "ValueError: boom", "handlers.py", "count_2 ○ not started"]
+    parts += ["Where the time went", '"n": 1', "workflow started", "attempt failed"]
+    assert sorted(parts, key=text.index) == parts
+
+
+def test_the_time_chart_shows_queueing_attempts_waits_and_the_deadline(sim, admin_client):
+    def slow(state):
+        sim.advance(minutes=10)
+        assert queuety.current().attempt > 1
+
+    sim.replace(count, slow)
+    built = queuety.workflow("w").then(count, backoff=600).delay(minutes=10).wait_for_input()
+    run = built.must_complete_within(minutes=50, even_while_waiting=True).dispatch()
+    sim.advance(hours=1)
+    chart = admin_client.get(f"{WORKFLOWS}{run}/change/").context["chart"]
+    bars = [[(bar.kind, round(float(bar.x[:-1]))) for bar in row.bars] for row in chart.rows]
+    assert bars == [
+        [("queued", 0), ("failed", 0), ("running", 39)],
+        [("delay", 59)],
+        [("wait", 78)],
+    ]
+    assert [(row.took, row.is_longest) for row in chart.rows][:2] == [
+        ("30 min", True),
+        ("10 min", False),
+    ]
+    assert chart.deadline == "98.04%"
+
+
+def test_one_sentence_says_why_it_is_not_moving(sim, admin_client):
+    def why(run):
+        return admin_client.get(f"{WORKFLOWS}{run}/change/").context["report"].why
+
+    waiting = queuety.workflow("w").wait_for_approval(timeout=3600).dispatch()
+    assert why(waiting) == (
+        "It has been waiting for signal 'approval' since 00:00:00, until 01:00:00."
+    )
+    waiter = queuety.workflow("w").wait_for_workflow(waiting).dispatch()
+    assert why(waiter) == f"It has been waiting for workflow #{waiting} since 00:00:00."
+    assert "in a delay" in why(queuety.workflow("w").delay(5).dispatch())
+    retrying = flow(explode, backoff=90).dispatch()
+    sim.drain()
+    assert why(retrying) == "Attempt 2 is due at 00:01:30."
+    run = flow(count, queue="mail").dispatch()
+    register_worker(queues=["other"])
+    assert why(run) == "No live worker serves queue 'mail'."
+    register_worker(8)
+    assert why(run) == "It has waited for its turn on queue 'mail' since 00:00:00."
+    queuety.pause_queue("mail")
+    assert why(run) == "Queue 'mail' is paused."
+    queuety.pause_workflow(run)
+    assert why(run).startswith("It is paused")
+    first, second = flow(count, concurrency=queuety.Concurrency(1)).dispatch_many([{}, {}])
+    claim()
+    assert why(first).startswith("Attempt 1 has been running on ")
+    assert why(second) == "It is held back by its concurrency limit."
+
+
+def test_progress_shows_as_a_bar(admin_client, script):
+    @script
+    def report(state):
+        for done in range(1, 1501):
+            queuety.current().progress(done, 2000, "rows")
+        raise ValueError
+
+    run = flow(scripted).dispatch()
+    items = queuety.workflow("w").for_each("items", handlers.double).dispatch({"items": [1, "bad"]})
+    drain()
+    assert 'value="1500" max="2000"' in admin_client.get(f"{WORKFLOWS}{run}/change/").text
     assert (
-        text.index("workflow_started")
-        < text.index("attempt_failed")
-        < text.index("workflow_failed")
+        "1,500 of 2,000: rows" in page(admin_client, run),
+        "1 of 2" in page(admin_client, items),
+    ) == (True, True)
+
+
+def test_parent_children_and_subject_are_links(admin_client, admin_user):
+    built = queuety.workflow("w").start_workflows("items", flow(count), "ids")
+    parent = built.dispatch({"items": [1] * 25}, subject=admin_user)
+    children = state(parent)["ids"]
+    text = admin_client.get(f"{WORKFLOWS}{parent}/change/").text
+    assert f'href="/admin/auth/user/{admin_user.pk}/change/"' in text
+    assert f'href="{WORKFLOWS}?parent={parent}"' in text
+    assert listed(admin_client, parent=parent) == children[::-1]
+    assert (
+        f"{WORKFLOWS}{parent}/change/" in admin_client.get(f"{WORKFLOWS}{children[0]}/change/").text
     )
 
 
@@ -76,102 +147,83 @@ def test_a_deadline_handlers_traceback_is_shown(admin_client):
     assert "in alert_and_explode" in text
 
 
-def test_private_and_secret_looking_values_are_never_shown(admin_client, script):
-    script(lambda state: {"_later": "hidden-2", "nested": [{"password": "hidden-3"}]})
-    run = flow(scripted).dispatch({"_key": "hidden-1", "api_token": "hidden-4", "plain": "shown"})
-    drain()
-    text = page(admin_client, run)
-    assert "shown" in text
-    assert "hidden-" not in text
-    assert admin_client.get(LIST, {"encoded_state__contains": "hidden"}).status_code == 400
-
-
-def test_users_text_stays_text(admin_client, script):
-    @script
-    def fail(state):
-        raise ValueError(HOSTILE)
-
-    built = queuety.workflow(HOSTILE).then(scripted, HOSTILE, max_attempts=1)
-    run = built.dispatch({HOSTILE: HOSTILE, "odd": "\0\ud800"})
-    drain()
-    for text in (page(admin_client, run), admin_client.get(LIST).text):
-        assert HOSTILE not in text
-        assert "&lt;script&gt;alert(1)" in text
-
-
-def test_a_damaged_row_still_renders(admin_client, monkeypatch):
-    run = failed_workflow()
-    Workflow.objects.update(encoded_state="{")
-    Definition.objects.all().delete()
-    monkeypatch.setattr(store, "_definitions", {})
-    assert "cannot be decoded" in page(admin_client, run)
-    assert admin_client.get(LIST).status_code == 200
-
-
-def test_a_large_state_gives_a_small_page(admin_client):
-    run = flow(count).dispatch({"rows": [{"text": "x" * 5000}] * 2000, "n": 10**5000})
-    assert len(page(admin_client, run)) < 100_000
+def test_a_large_state_or_a_long_history_gives_a_small_page(sim, admin_client, script):
+    script(lambda state: {"again": state["rows"], "_next_step": "count"})
+    built = flow(scripted, count).repeat_while("count", "n", max_iterations=3)
+    large = built.dispatch({"rows": [{"text": "x" * 5000}] * 200, "big": 10**5000})
+    long = flow(count).repeat_while("count", "n", max_iterations=100).dispatch()
+    sim.drain()
+    for run in (large, long):
+        assert len(admin_client.get(f"{WORKFLOWS}{run}/change/").text) < 150_000
 
 
 @pytest.mark.parametrize("missing", ["999999", "9" * 30, "abc"])
 def test_an_unknown_id_is_not_found(admin_client, missing):
-    assert admin_client.get(f"{LIST}{missing}/change/").status_code == 404
+    assert admin_client.get(f"{WORKFLOWS}{missing}/change/").status_code == 404
+    assert "There is no such workflow" in do(admin_client, "workflow", "retry", missing).text
 
 
-def retry_selected(client, *runs):
-    return client.post(LIST, {"action": "retry", "_selected_action": runs}, follow=True)
+def test_only_what_the_status_allows_is_offered(admin_client):
+    def offers(run):
+        return offered(admin_client, f"{WORKFLOWS}{run}/change/")
+
+    always = ["extend", "signal", "cancel"]
+    assert offers(failed_workflow()) == ["retry", *always]
+    late = failed_workflow(deadline=PAST)
+    assert offers(late) == ["retry", "retry_with_more_time", *always]
+    waiting = queuety.workflow("w").wait_for_approval().dispatch()
+    assert offers(waiting) == ["approve", "reject", "pause", *always]
+    queuety.pause_workflow(waiting)
+    assert offers(waiting) == ["resume", *always]
+    queuety.cancel_workflow(waiting)
+    assert offers(waiting) == []
 
 
-def test_the_retry_action_retries_what_has_failed(admin_client):
-    failed, running = failed_workflow(), flow(count).dispatch()
-    text = retry_selected(admin_client, failed, running).text
-    assert "Retried 1 workflow." in text
-    assert "Skipped 1 that had not failed." in text
-    assert status(failed) == "running"
+def in_bulk(client, action, *runs):
+    return client.post(WORKFLOWS, {"action": action, "_selected_action": runs}, follow=True)
+
+
+def test_a_bulk_action_skips_what_it_cannot_do_and_logs_who_did_it(admin_client):
+    first, second, running = failed_workflow(), failed_workflow(), flow(count).dispatch()
+    text = in_bulk(admin_client, "retry", first, second, running).text
+    assert "2 workflows were retried." in text
+    assert "Skipped 1 whose status does not allow it." in text
+    assert (status(first), status(second)) == ("running", "running")
+    assert "Retried by admin" in page(admin_client, first)
+    assert {entry.object_id for entry in LogEntry.objects.all()} == {str(first), str(second)}
+
+
+def test_a_bulk_action_that_needs_an_answer_asks_first(admin_client, monkeypatch):
+    monkeypatch.setattr(lists, "MOST_AT_ONCE", 2)
+    runs = flow(count).dispatch_many([{}] * 3)
+    asked = in_bulk(admin_client, "cancel", *runs)
+    assert ("cannot be retried" in asked.text, "Only the first 2" in asked.text) == (True, True)
+    assert {status(run) for run in runs} == {"running"}
+    do(admin_client, "workflow", "cancel", asked.context["offer"].target)
+    assert [status(run) for run in runs] == ["running", "cancelled", "cancelled"]
 
 
 def test_a_retry_after_a_missed_deadline_warns_or_is_given_more_time(admin_client):
     run = flow().delay(600).dispatch(deadline=PAST)
     queuety.check_deadlines()
-    assert "will fail again" in retry_selected(admin_client, run).text
+    assert "it will fail again" in page(admin_client, run)
+    assert "will fail again" in in_bulk(admin_client, "retry", run).text
     queuety.check_deadlines()
-    refused = admin_client.post(f"{LIST}{run}/retry/", {"minutes": "-1"}, follow=True)
-    assert ("More time:" in refused.text, status(run)) == (True, "failed")
-    admin_client.post(f"{LIST}{run}/retry/", {"minutes": "30"})
+    refused = do(admin_client, "workflow", "retry_with_more_time", run, more="30")
+    assert ("Give its unit" in refused.text, status(run)) == (True, "failed")
+    do(admin_client, "workflow", "retry_with_more_time", run, more="30 min")
     assert queuety.workflow_status(run).deadline_at > datetime.now(UTC) + timedelta(minutes=29)
-    assert "its status is running" in admin_client.post(f"{LIST}{run}/retry/", follow=True).text
+    assert "its status is running" in do(admin_client, "workflow", "retry", run).text
 
 
-@pytest.mark.parametrize(
-    ("rights", "sees", "retries"),
-    [
-        ([], False, False),
-        (["view"], True, False),
-        (["retry"], False, False),
-        (["view", "retry"], True, True),
-    ],
-)
-def test_each_right_is_needed(client, django_user_model, rights, sees, retries):
-    staff = django_user_model.objects.create(username="staff", is_staff=True)
-    staff.user_permissions.set(
-        Permission.objects.filter(codename__in=[f"{r}_workflow" for r in rights])
+def test_a_signal_carries_its_data_unless_that_is_not_json(admin_client):
+    run = queuety.workflow("w").wait_for_signal("go").dispatch()
+    assert (
+        "not valid JSON" in do(admin_client, "workflow", "signal", run, name="go", given="{").text
     )
-    client.force_login(staff)
-    first, second = failed_workflow(), failed_workflow()
-    for url in (LIST, f"{LIST}{first}/change/", f"{LIST}{first}/history/"):
-        assert client.get(url).status_code == (200 if sees else 403)
-    client.post(f"{LIST}{first}/retry/")
-    retry_selected(client, second)
-    assert {status(first), status(second)} == {"running" if retries else "failed"}
-
-
-def test_not_even_a_superuser_can_edit_add_or_delete(admin_client):
-    run = failed_workflow()
-    before = all_rows()
-    for url in (f"{LIST}add/", f"{LIST}{run}/change/", f"{LIST}{run}/delete/"):
-        assert admin_client.post(url, {"post": "yes", "status": "running"}).status_code == 403
-    assert admin_client.get(f"{LIST}{run}/retry/").status_code == 405
-    assert all_rows() == before
+    assert "is nan" in do(admin_client, "workflow", "signal", run, name="go", given="NaN").text
+    do(admin_client, "workflow", "signal", run, name="go", given='{"n": 1}')
+    assert state(run) == {"n": 1}
 
 
 def test_a_buried_compensation_is_shown_and_can_be_retried(admin_client):
@@ -179,11 +231,10 @@ def test_a_buried_compensation_is_shown_and_can_be_retried(admin_client):
     run = built.compensate_on_failure().version("spring-2030").dispatch()
     drain()
     text = page(admin_client, run)
-    assert "Undoing count failed" in text
-    assert "spring-2030" in text
-    assert 'value="Retry"' not in text
+    assert ("Undoing count failed" in text, "spring-2030" in text) == (True, True)
+    html = admin_client.get(f"{WORKFLOWS}{run}/change/").text
+    assert (f"{WORKFLOWS}do/retry/" in html, f"{ROOT}job/do/retry/" in html) == (False, True)
     trail.open_gate("mended")
-    admin_client.post(f"{LIST}{run}/retry/", {"compensation": "1"})
+    do(admin_client, "job", "retry", Job.objects.get(role="compensation").pk)
     drain()
     assert "Undoing count failed" not in page(admin_client, run)
-    assert Job.objects.get(role="compensation").status == "completed"

@@ -15,6 +15,7 @@ from queuety.db import workers as registry
 from queuety.jobs import admission
 from queuety.jobs.outcomes import Ending
 from queuety.models import Job, Limit, Slot, Workflow
+from queuety.worker import recovery
 from tests.conftest import START
 from tests.support import handlers, jobs, trail
 from tests.support.driving import (
@@ -134,11 +135,33 @@ def test_a_job_that_sleeps_between_attempts_holds_no_slot(sim):
     assert (values(), starts()) == ([1, 2, 1, 2], [0, 0, 10, 10])
 
 
+def lose_the_worker(running):
+    registry.remove(database(), [1])
+    recovery.free_orphaned_jobs(database())
+
+
+def test_a_job_that_is_deleted_behind_djangos_back_leaks_no_slot():
+    first, second = echo.using(concurrency=ONE).dispatch_many([{}] * 2)
+    admission.admit(database())
+    database().delete_ids(Job._meta.db_table, [first])
+    once()
+    assert job_state(second) == "completed"
+
+
+def test_a_wider_limit_takes_over_without_polling(sim, django_assert_max_num_queries):
+    echo.using(rate_limit=Rate(1, per=3600)).dispatch_many([{}] * 2)
+    sim.drain()
+    echo.using(rate_limit=Rate(100, per=3600)).dispatch_many([{}] * 10)
+    with django_assert_max_num_queries(40):
+        sim.advance(minutes=59)
+    assert sim.advance(minutes=1) == 11
+
+
 def test_a_deleted_job_keeps_its_slot_until_its_handler_or_its_worker_is_gone():
     dispatched = echo.using(concurrency=ONE).dispatch_many([{}] * 4)
     admission.admit(database())
     Job.objects.filter(pk=dispatched[0]).delete()
-    for stop in (finish, lambda running: registry.remove(database(), [1])):
+    for stop in (finish, lose_the_worker):
         [running] = claim()
         Job.objects.filter(pk=running.job.id).delete()
         assert claim() == []

@@ -8,6 +8,7 @@ from django.db import transaction
 
 import queuety
 from queuety.models import Job
+from queuety.text import digest_of
 from tests.support import trail
 from tests.support.driving import (
     all_at_once,
@@ -122,3 +123,35 @@ def test_one_key_never_runs_twice_at_once_among_workers_that_are_killed(workers)
         marks = [e.what for e in trail.read() if e.key == key and e.pid != victim]
         assert marks == ["in", "out"] * (len(marks) // 2)
     assert all(worker.is_running for worker in started)
+
+
+@with_row_locks
+def test_transactions_that_take_keys_in_one_order_do_not_stall(transactional_db):
+    by_value = echo.using(unique_key=lambda value: value)
+    first, second = sorted("ab", key=lambda key: digest_of(echo.path, key))
+    with transaction.atomic():
+        ids = [by_value.dispatch(first)]
+        both = in_thread(by_value.dispatch_many, [{"value": first}, {"value": second}])
+        time.sleep(0.2)
+        ids.append(by_value.dispatch(second))
+    assert both.result(10) == ids
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda value, prefix="v": f"{prefix}{value}",
+        lambda renamed: renamed,
+        lambda *args, **kwargs: args[0],
+        lambda twice, value: value,
+    ],
+)
+def test_a_key_function_gets_the_arguments_that_it_names(key):
+    dispatch = echo.using(unique_key=key).dispatch
+    assert dispatch(1) == dispatch(value=1, twice=True) != dispatch(2)
+
+
+def test_a_key_function_that_does_not_fit_is_refused():
+    with pytest.raises(queuety.InvalidDefinition, match="key function"):
+        echo.using(unique_key=lambda value, valeu: 1).dispatch(1)

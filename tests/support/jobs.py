@@ -65,6 +65,18 @@ def occupy(key="", seconds=0.0, hold=False):
     trail.leave("out", key=key)
 
 
+@queuety.job
+def report_progress():
+    trail.leave("in")
+    queuety.current().progress(3, 4, "rows")
+    trail.wait_at_gate()
+
+
+@queuety.job
+def log_in(user, password, *rest, api_key=None, _private=None):
+    return {"token": password, "user": user}
+
+
 @queuety.job(concurrency=queuety.Concurrency(1, key=lambda tenant: tenant))
 def for_tenant(number, tenant="a"):
     trail.leave("job", value=number)

@@ -47,6 +47,8 @@ class Step(Part, ABC):
     #: Whether its output counts as one of the latest, when the state is pruned.
     produces: ClassVar[bool] = True
     starts_workflows: ClassVar[bool] = False
+    #: Whether its time goes on waiting, rather than on jobs.
+    waits: ClassVar[bool] = False
 
     name: str
     compensation: Task | None = field(default=None, kw_only=True)

@@ -21,6 +21,7 @@ ANSWERS = (APPROVAL, REJECTION)
 class Delay(Step):
     kind = "delay"
     produces = False
+    waits = True
     seconds: float
 
     def begin(self, change: Change) -> str | None:
@@ -29,6 +30,7 @@ class Delay(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class Wait(Step):
+    waits = True
     quorum: Quorum = field(default=Quorum())
     result_key: str | None = None
     timeout: float | None = None

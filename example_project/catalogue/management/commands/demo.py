@@ -11,6 +11,7 @@ from django.core.management import call_command
 from django.core.management.base import BaseCommand, CommandError
 
 import queuety
+from example_project.catalogue import history
 from example_project.catalogue.models import Product, StagedProduct
 from example_project.catalogue.workflows import data_import
 from queuety.models import Job
@@ -23,6 +24,9 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         call_command("migrate", verbosity=0)
+        if not Job.objects.exists():
+            self.say("Simulating a day of orders and imports, for the admin to show")
+            history.play()
         self.say("Starting a worker. It checks deadlines every second, not every minute.")
         self.worker = subprocess.Popen(
             [sys.executable, settings.BASE_DIR / "manage.py", "queuety_work"],
@@ -41,9 +45,7 @@ class Command(BaseCommand):
         finally:
             self.worker.terminate()
             self.worker.wait()
-        python = os.path.relpath(sys.executable)
-        self.say("To see both in the admin, at http://127.0.0.1:8000/")
-        self.stdout.write(f"  {python} manage.py createsuperuser\n  {python} manage.py runserver")
+        self.say("To see all this in the admin, run: make admin")
 
     def say(self, heading: str) -> None:
         self.stdout.write(self.style.MIGRATE_HEADING(f"\n{heading}"))

@@ -1,0 +1,101 @@
+"""A day in the life of the shop, played on the simulator so that the admin has something to show.
+
+All of it is made up. The workflows and the engine are the real ones.
+"""
+
+import logging
+import random
+from collections.abc import Callable
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any
+
+from django.core import mail
+from django.test import override_settings
+from django.utils import timezone
+
+import queuety
+from example_project.catalogue import workflows as imports
+from example_project.catalogue.models import Product
+from example_project.shop import jobs, workflows
+from example_project.shop.models import Order, Stock
+from queuety.testing import Simulator
+
+HOURS = 24
+
+
+def play() -> None:
+    logging.disable(logging.ERROR)
+    memory = "django.core.mail.backends.locmem.EmailBackend"
+    quiet = (
+        {"MAILERS": {"default": {"BACKEND": memory}}}
+        if hasattr(mail, "mailers")
+        else {"EMAIL_BACKEND": memory}
+    )
+    try:
+        with override_settings(**quiet), Simulator(timezone.now() - timedelta(hours=HOURS)) as sim:
+            Day(sim).play()
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+class Day:
+    def __init__(self, sim: Simulator) -> None:
+        self.sim, self.chance = sim, random.Random(7)
+        self.end = sim.now + timedelta(hours=HOURS)
+
+    def play(self) -> None:
+        sim = self.sim
+        self.take(imports.ReadFile, 20)
+        self.take(imports.stage, 150)
+        self.take(workflows.charge, 3, ConnectionError("The bank did not answer"), 0.15)
+        self.take(workflows.ship, 8, TimeoutError("The carrier's API timed out"), 0.1)
+        self.take(jobs.send_receipt, 1, OSError("The mail server refused the connection"), 0.55)
+        imports.data_import.dispatch()
+        sim.drain()
+        for product in Product.objects.all():
+            Stock.objects.update_or_create(product=product, defaults={"available": 40})
+        while self.end - sim.now > timedelta(hours=1):
+            is_day = 7 <= timezone.localtime().hour < 21
+            self.order(price=self.chance.choice([12, 30, 45, 80] * 3 + [900]))
+            sim.advance(minutes=self.chance.uniform(5, 25 if is_day else 70))
+            if self.chance.random() < 0.08:
+                imports.data_import.dispatch({"source": "prices-from-the-supplier.csv"})
+        self.miss_a_deadline()
+        queuety.cancel_workflow(self.order(price=900))
+        self.order(price=1200)
+        queuety.pause_workflow(imports.data_import.dispatch())
+        sim.advance_to(max(sim.now, self.end))
+
+    def take(
+        self, handler: Any, seconds: float, error: Exception | None = None, odds: float = 0
+    ) -> None:
+        """Make a handler take about this long, and sometimes fail."""
+        real: Callable[..., Any] = handler().handle if isinstance(handler, type) else handler
+
+        def slowly(*args: Any, **kwargs: Any) -> Any:
+            self.sim.advance(seconds * self.chance.uniform(0.5, 1.5))
+            if error and self.chance.random() < odds:
+                raise error.with_traceback(None)
+            return real(*args, **kwargs)
+
+        self.sim.replace(handler, slowly)
+
+    def order(self, price: int) -> int:
+        order = Order.objects.create(email="customer@example.com")
+        for product in self.chance.sample(list(Product.objects.order_by("sku")), 2):
+            quantity = self.chance.choice([1] * 12 + [2] * 6 + [60])
+            order.lines.create(product=product, quantity=quantity, price=Decimal(price))
+        workflow_id = workflows.place(order)
+        self.sim.drain()
+        return workflow_id
+
+    def miss_a_deadline(self) -> None:
+        def stage_on_a_busy_database(*args: Any) -> None:
+            self.sim.advance(minutes=4)
+            raise TimeoutError("Lock wait timeout exceeded")
+
+        self.sim.replace(imports.stage, stage_on_a_busy_database)
+        imports.data_import.dispatch(deadline=timedelta(minutes=10))
+        self.sim.drain()
+        self.sim.advance(minutes=5)

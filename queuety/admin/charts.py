@@ -1,0 +1,151 @@
+"""The geometry of the charts. Positions are percentages, so the SVG fits any width unscaled."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django.utils import timezone
+
+from queuety import clock
+from queuety.reports import moments, statistics
+from queuety.reports.timeline import TimelineEntry
+from queuety.reports.workflow import WorkflowReport
+from queuety.text import spell_span
+from queuety.workflows.steps.fan_out import FanOut
+from queuety.workflows.steps.waits import Delay
+
+#: The length and the number of periods in each range.
+RANGES = {
+    "4 hours": (timedelta(minutes=5), 48),
+    "24 hours": (timedelta(minutes=30), 48),
+    "7 days": (timedelta(hours=4), 42),
+}
+#: A deadline further off than this many times the time so far would squash the bars.
+FURTHEST_DEADLINE = 4
+NARROWEST = 0.5
+
+LEGEND = {
+    "queued": "Queued",
+    "running": "Running",
+    "failed": "Failed attempt",
+    "delay": "Delay",
+    "wait": "Waiting",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Bar:
+    kind: str
+    title: str
+    x: str
+    width: str
+    y: str = ""
+    height: str = ""
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.2f}%"
+
+
+@dataclass(frozen=True, slots=True)
+class Lane:
+    kind: str
+    total: int
+    peak: int
+    bars: list[Bar]
+
+
+class ThroughputChart:
+    """Failures have a lane and a scale of their own, where a few would not be lost."""
+
+    def __init__(self, chosen: str) -> None:
+        self.ranges = list(RANGES)
+        self.range = chosen if chosen in RANGES else "24 hours"
+        length, count = RANGES[self.range]
+        periods = statistics.throughput(length, count)
+        self.period = spell_span(length)
+        self.lanes = [self._lane(kind, periods) for kind in ("succeeded", "failed")]
+        pattern = "%a %H:%M" if length > timedelta(hours=1) else "%H:%M"
+        starts = [periods[n * count // 3].start for n in range(3)]
+        self.ticks = [*(timezone.localtime(start).strftime(pattern) for start in starts), "now"]
+
+    def _lane(self, kind: str, periods: Sequence[statistics.Period]) -> Lane:
+        counts = [getattr(period, kind) for period in periods]
+        peak, step, bars = max(counts), 1 / len(periods), []
+        for n, (period, count) in enumerate(zip(periods, counts, strict=True)):
+            if count:
+                height = max(count / peak, 0.04)
+                shape = map(_percent, (n * step, 0.8 * step, 1 - height, height))
+                bars.append(Bar(kind, f"{count:,} from {moments.short(period.start)}", *shape))
+        return Lane(kind, sum(counts), peak, bars)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    name: str
+    took: str
+    bars: list[Bar]
+    output: str
+    is_longest: bool
+
+
+class TimeChart:
+    """A row for each visit to a step, with the deadline drawn across them."""
+
+    def __init__(self, report: WorkflowReport) -> None:
+        workflow, self._now = report.workflow, clock.now()
+        self._steps = {s.name: s for s in report.definition.steps} if report.definition else {}
+        visits = sorted(
+            (entry for entry in report.timeline if entry.kind in ("step", "wait")),
+            key=lambda entry: entry.visit,
+        )
+        attempts = defaultdict[int, list[TimelineEntry]](list)
+        for entry in report.timeline:
+            if entry.kind == "attempt" and entry.name == entry.step_name:
+                attempts[entry.visit].append(entry)
+        self.start = min((visit.started_at for visit in visits), default=workflow.created_at)
+        end = max(map(self._end, visits), default=self.start)
+        deadline_at, so_far = workflow.deadline_at, end - self.start
+        is_near = (
+            deadline_at and self.start <= deadline_at <= self.start + FURTHEST_DEADLINE * so_far
+        )
+        self.end = max(end, deadline_at) if is_near else end
+        self._span = 1.02 * max(self.end - self.start, timedelta(milliseconds=1))
+        self.length = spell_span(self.end - self.start)
+        self.deadline = _percent((deadline_at - self.start) / self._span) if is_near else None
+        longest = max(visits, key=lambda visit: self._end(visit) - visit.started_at, default=None)
+        self.rows = [
+            Row(
+                visit.name,
+                spell_span(self._end(visit) - visit.started_at),
+                list(self._bars(visit, attempts[visit.visit])),
+                report.outputs.get(visit.visit, ""),
+                visit is longest and len(visits) > 1 and bool(so_far),
+            )
+            for visit in visits
+        ]
+        self.with_output = [row for row in self.rows if row.output]
+        used = {bar.kind for row in self.rows for bar in row.bars}
+        self.legend = {kind: label for kind, label in LEGEND.items() if kind in used}
+
+    def _end(self, entry: TimelineEntry) -> datetime:
+        return entry.finished_at or self._now
+
+    def _bars(self, visit: TimelineEntry, attempts: list[TimelineEntry]) -> Iterator[Bar]:
+        step, start, end = self._steps.get(visit.name), visit.started_at, self._end(visit)
+        if visit.kind == "wait" or (step and step.starts_workflows):
+            yield self._bar("delay" if isinstance(step, Delay) else "wait", start, end)
+            return
+        first = min((attempt.started_at for attempt in attempts), default=end)
+        yield self._bar("queued", start, end)
+        if isinstance(step, FanOut) and attempts:
+            yield self._bar("running", first, end)
+        for attempt in attempts:
+            kind = "failed" if attempt.error else "running"
+            yield self._bar(kind, attempt.started_at, min(self._end(attempt), self.end))
+
+    def _bar(self, kind: str, start: datetime, end: datetime) -> Bar:
+        title = f"{LEGEND[kind]}: {spell_span(end - start)} from {moments.short(start)}"
+        width = max((end - start) / self._span, NARROWEST / 100)
+        return Bar(kind, title, _percent((start - self.start) / self._span), _percent(width))

@@ -1,0 +1,140 @@
+"""The verbs about the whole installation: `status`, `metrics`, `log` and `prune`."""
+
+from datetime import timedelta
+
+from django.core.management import CommandError
+
+from queuety import clock, conf, durations
+from queuety.cli.terminal import Terminal
+from queuety.cli.verbs import LIMIT, argument, flag, valid_limit, verb
+from queuety.db import database
+from queuety.models import LogEvent
+from queuety.reports import listing, moments, statistics
+from queuety.reports.counting import rows
+from queuety.reports.overview import Overview
+from queuety.retention import Pruning
+from queuety.statuses import Event
+
+
+@verb(
+    "status",
+    flag("--check", "Exit with 1 if there is a warning."),
+    argument(
+        "--max-wait", "The oldest that a queue may be (10m).", default="10m", metavar="DURATION"
+    ),
+)
+def status(terminal: Terminal, check: bool, max_wait: str) -> None:
+    """Show the overview, and warn of trouble."""
+    overview = Overview(durations.parse(max_wait))
+    near = [
+        {
+            "id": w.pk,
+            "name": w.name,
+            "step_name": listing.step_name(w),
+            "deadline_at": w.deadline_at,
+        }
+        for w in overview.near_deadline
+    ]
+    failed, buried = (
+        [
+            {
+                "count": len(c.ids),
+                "name": c.name,
+                "step": c.step,
+                "error": c.error,
+                "latest_id": c.ids[0],
+            }
+            for c in causes
+        ]
+        for causes in (overview.failed_workflows, overview.buried_jobs)
+    )
+    tables = {
+        "queues": overview.queues,
+        "near_their_deadline": near,
+        "failed_workflows": failed,
+        "buried_jobs": buried,
+        "workers": overview.workers,
+    }
+    checked_at = overview.checks.last_at
+    totals = {"workflows": overview.statuses, "jobs": overview.held_back}
+    terminal.json(tables | totals | {"checked_at": checked_at, "warnings": overview.warnings})
+    terminal.facts(
+        {
+            noun: [f"{n} {name}" for name, n in counts.items() if n]
+            for noun, counts in totals.items()
+        }
+        | {"last_deadline_check": moments.relative(checked_at) if checked_at else "never"}
+    )
+    for name, lines in tables.items():
+        if lines:
+            terminal.heading(name.replace("_", " ").capitalize())
+            terminal.table(lines, _WORKER_COLUMNS * (name == "workers"))  # type: ignore[arg-type]
+    for warning in overview.warnings:
+        terminal.say(f"\n{warning}", "yellow")
+    if check and overview.warnings:
+        raise CommandError(" ".join(overview.warnings))
+
+
+_WORKER_COLUMNS = ("host", "pid", "runs", "queues", "jobs", "started_at", "is_alive")
+
+
+@verb("metrics", argument("--since", "How far back (24h).", default="24h", metavar="DURATION"))
+def metrics(terminal: Terminal, since: str) -> None:
+    """Show each handler's attempts, error rate, mean duration and 95th percentile."""
+    lines = [
+        {
+            "handler": handler,
+            "count": totals.count,
+            "error_rate": totals.failed / totals.count,
+            "mean": timedelta(seconds=totals.seconds / totals.count),
+            "p95": timedelta(seconds=totals.percentile(0.95)),
+        }
+        for handler, totals in statistics.handlers(durations.parse(since)).items()
+    ]
+    terminal.json(lines)
+    terminal.table([line | {"error_rate": f"{line['error_rate']:.1%}"} for line in lines])
+
+
+@verb(
+    "log",
+    argument("--workflow", "Only this workflow's.", type=int, metavar="ID"),
+    argument("--job", "Only this job's.", type=int, metavar="ID"),
+    argument("--event", "Only this event.", choices=list(map(str, Event)), metavar="NAME"),
+    argument("--since", "Only this recent, such as 15m.", metavar="DURATION"),
+    LIMIT,
+)
+def log(terminal: Terminal, workflow: int, job: int, event: str, since: str, limit: int) -> None:
+    """Show the latest events, oldest first."""
+    given = {"workflow": workflow, "job": job, "event": event}
+    found = rows(LogEvent).filter(**{key: value for key, value in given.items() if value})
+    if since:
+        found = found.filter(created_at__gte=clock.now() - durations.parse(since))
+    columns = ("created_at", "event", "workflow_id", "job_id", "step_name", "message")
+    latest = found.order_by("-id").values(*columns, "traceback")[: valid_limit(limit)]
+    terminal.listing(list(latest)[::-1], columns)
+
+
+@verb(
+    "prune",
+    *(
+        argument(f"--{status}", f"The age at which what is {status} goes.", metavar="DURATION")
+        for status in conf.PRUNABLE
+    ),
+    flag("--dry-run", "Count, and delete nothing."),
+)
+def prune(
+    terminal: Terminal, completed: str, failed: str, cancelled: str, buried: str, dry_run: bool
+) -> None:
+    """Delete old workflows and jobs, by these ages or else by QUEUETY["RETENTION"]."""
+    given = zip(conf.PRUNABLE, (completed, failed, cancelled, buried), strict=True)
+    ages = {status: durations.parse(age) for status, age in given if age}
+    if not (ages or conf.settings().retention):
+        raise CommandError("Give an age, such as --completed 30d, or set QUEUETY['RETENTION'].")
+    pruning = Pruning(database(), ages or conf.settings().retention, dry_run)
+    with terminal.progress() as bars:
+        bar = bars.add_task("Pruning", total=None)
+        while pruning.next_batch():
+            bars.update(bar, description=f"Pruning: {pruning.deleted.total():,}")
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in (+pruning.deleted).items())
+    sentence = f"{'Would delete' if dry_run else 'Deleted'}: {counts or 'nothing'}."
+    terminal.done(sentence, {"dry_run": dry_run, "deleted": +pruning.deleted})

@@ -1,0 +1,132 @@
+"""`queuety job`, `queuety queue` and `queuety schedule`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from django.core.management import CommandError
+
+import queuety
+from queuety.cli.terminal import Terminal
+from queuety.cli.verbs import LIMIT, argument, valid_limit, verb
+from queuety.models import Job
+from queuety.reports import health, listing, queues, schedules
+from queuety.reports.counting import rows
+from queuety.reports.job import JobReport
+from queuety.text import one_line
+
+ID = argument("id", "The job's id.")
+QUEUE = argument("name", "The queue's name.")
+SCHEDULE = argument("name", "The schedule's name.")
+
+
+def _line(job: Job) -> dict[str, object]:
+    return {
+        "id": job.pk,
+        "handler": job.handler,
+        "status": job.status,
+        "queue": job.queue,
+        "attempts": job.attempts,
+        "workflow_id": job.workflow_id,
+        "run_at": job.run_at,
+        "error_message": job.error_message,
+    }
+
+
+@verb(
+    "job list",
+    argument("--status", "Only jobs in this place.", choices=["pending", *listing.JOB_PLACES]),
+    argument("--queue", "Only this queue."),
+    argument("--handler", "Only this dotted path."),
+    argument("--workflow", "Only this workflow's.", type=int, metavar="ID"),
+    LIMIT,
+)
+def list_jobs(
+    terminal: Terminal, status: str, queue: str, handler: str, workflow: int, limit: int
+) -> None:
+    """List jobs, newest first."""
+    given = {"queue": queue, "handler": handler, "workflow": workflow}
+    found = listing.jobs().filter(**{k: one_line(v, 2000) for k, v in given.items() if v})
+    found = found.order_by("-id")
+    if status:
+        found = listing.JOB_PLACES.get(status, lambda jobs: jobs.filter(status=status))(found)
+    terminal.listing([_line(job) for job in found[: valid_limit(limit)]])
+
+
+@verb("job status", ID)
+def status(terminal: Terminal, id: Any) -> None:
+    """Show how a job stands, and why."""
+    snapshot = queuety.job_status(id)
+    report = JobReport(rows(Job).get(pk=snapshot.id))
+    more = {"why": report.why, "progress": report.progress}
+    terminal.json(asdict(snapshot) | more | {"traceback": report.traceback})
+    terminal.facts(_line(report.job) | {"finished_at": snapshot.finished_at} | more)
+    for part in ("traceback", "arguments", "result"):
+        if text := getattr(report, part):
+            terminal.heading(part.capitalize())
+            terminal.say(text)
+
+
+@verb("job retry", argument("ids", "The ids of buried jobs.", nargs="+", metavar="id"))
+def retry(terminal: Terminal, ids: list[Any]) -> None:
+    """Queue buried jobs again. One that is refused does not stop the rest."""
+    with terminal.progress() as bars:
+        refusals = queuety.retry_jobs(bars.track(list(dict.fromkeys(ids)), description="Retrying"))
+    if retried := sorted({int(each) for each in ids if each not in refusals}):
+        terminal.done(f"Retried: {', '.join(map(str, retried))}.", {"retried": retried})
+    if refusals:
+        raise CommandError(" ".join(map(str, refusals.values())))
+
+
+@verb("job cancel", ID)
+def cancel(terminal: Terminal, id: Any) -> None:
+    """Bury a job that has not finished."""
+    queuety.cancel_job(id)
+    terminal.done(f"Job {int(id)} is buried.", _line(listing.jobs().get(pk=int(id))))
+
+
+@verb("queue list")
+def list_queues(terminal: Terminal) -> None:
+    """List the queues, with their depth and their oldest wait."""
+    terminal.listing(queues.queues(health.workers(), exact=True))
+
+
+@verb("queue pause", QUEUE)
+def pause_queue(terminal: Terminal, name: str) -> None:
+    """Start no more of a queue's jobs."""
+    queuety.pause_queue(name)
+    terminal.done(f"Queue {name!r} is paused.", {"name": name, "is_paused": True})
+
+
+@verb("queue resume", QUEUE)
+def resume_queue(terminal: Terminal, name: str) -> None:
+    """Start a queue's jobs again."""
+    queuety.resume_queue(name)
+    terminal.done(f"Queue {name!r} is running.", {"name": name, "is_paused": False})
+
+
+@verb("schedule list")
+def list_schedules(terminal: Terminal) -> None:
+    """List the schedules that the code declares."""
+    columns = ["name", "runs", "timing", "is_paused", "next_at", "last_run_at"]
+    terminal.listing(schedules.schedules(), columns)
+
+
+@verb("schedule run", SCHEDULE)
+def run_schedule(terminal: Terminal, name: str) -> None:
+    """Dispatch a schedule now, and print the id of its job or workflow."""
+    terminal.json({"id": (run_id := queuety.run_schedule(name))})
+    terminal.say(run_id)
+
+
+@verb("schedule pause", SCHEDULE)
+def pause_schedule(terminal: Terminal, name: str) -> None:
+    """Stop a schedule's ticks, across deploys."""
+    queuety.pause_schedule(name)
+    terminal.done(f"Schedule {name!r} is paused.", {"name": name, "is_paused": True})
+
+
+@verb("schedule resume", SCHEDULE)
+def resume_schedule(terminal: Terminal, name: str) -> None:
+    """Let a schedule run again, from its next tick."""
+    queuety.resume_schedule(name)
+    terminal.done(f"Schedule {name!r} is running.", {"name": name, "is_paused": False})

@@ -1,0 +1,126 @@
+"""Tables for people and JSON for scripts. Users' text is never markup or a control code."""
+
+import json
+from base64 import b64encode
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from datetime import date, datetime, time, timedelta
+from typing import IO, Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from queuety.reports import moments
+from queuety.text import one_line, printable, spell_span
+
+LONGEST_TEXT = 100_000
+#: In a pipe, lines are left whole.
+PIPE_WIDTH = 10_000
+
+_STYLES = {"failed": "red", "buried": "red", "completed": "green", "paused": "yellow"}
+
+
+class Terminal:
+    def __init__(self, out: IO[str], err: IO[str], options: Mapping[str, Any]) -> None:
+        self.wants_json: bool = options["json"]
+        self.verbosity: int = options["verbosity"]
+        self._out = out
+        self._console, self._errors = (
+            Console(
+                file=stream,
+                width=None if stream.isatty() else PIPE_WIDTH,
+                force_terminal=options["force_color"] or stream.isatty(),
+                color_system=None if options["no_color"] else "auto",
+            )
+            for stream in (out, err)
+        )
+
+    def json(self, data: object) -> None:
+        if self.wants_json:
+            self._out.write(json.dumps(data, default=_plain) + "\n")
+
+    def say(self, text: object, style: str = "") -> None:
+        if not self.wants_json:
+            self._console.print(Text(printable(str(text), LONGEST_TEXT), style), soft_wrap=True)
+
+    def heading(self, text: str) -> None:
+        self.say(f"\n{text}", "bold")
+
+    def done(self, sentence: str, data: object) -> None:
+        self.json(data)
+        if self.verbosity:
+            self.say(sentence)
+
+    def facts(self, facts: Mapping[str, object]) -> None:
+        known = {
+            _title(name): value for name, value in facts.items() if value not in (None, [], "")
+        }
+        for label, value in known.items():
+            self.say(f"{label:{max(map(len, known))}}  {_cell(value)}")
+
+    def table(
+        self, lines: Sequence[Any], columns: Iterable[str] = (), empty: str = "None."
+    ) -> None:
+        """Each line is a dict or a dataclass."""
+        if self.wants_json or not lines:
+            return self.say(empty)
+        found = [line if isinstance(line, dict) else _plain(line) for line in lines]
+        table, shown = Table(box=box.SIMPLE_HEAD, show_edge=False), list(columns or found[0])
+        for name in shown:
+            is_number = any(isinstance(line[name], int | float) for line in found)
+            table.add_column(
+                _title(name), justify="right" if is_number else "left", overflow="fold"
+            )
+        for line in found:
+            texts = (_cell(line[name]) for name in shown)
+            table.add_row(*(Text(text, _STYLES.get(text, "")) for text in texts))
+        return self._console.print(table)
+
+    def listing(self, lines: Sequence[Any], columns: Iterable[str] = ()) -> None:
+        self.json(lines)
+        self.table(lines, columns)
+
+    def progress(self) -> Progress:
+        """On standard error, and only in a terminal."""
+        return Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeElapsedColumn(),
+            console=self._errors,
+            transient=True,
+            disable=not self._errors.is_terminal,
+            redirect_stdout=False,
+        )
+
+
+def _title(name: str) -> str:
+    return name.removeprefix("is_").removesuffix("_at").replace("_", " ").capitalize()
+
+
+def _cell(value: object) -> str:
+    match value:
+        case None:
+            return ""
+        case bool():
+            return "yes" if value else "no"
+        case datetime():
+            return moments.local(value)
+        case timedelta():
+            return spell_span(value)
+        case list():
+            return ", ".join(map(_cell, value))
+    return one_line(value)
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    return b64encode(value).decode() if isinstance(value, bytes) else str(value)

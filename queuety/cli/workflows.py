@@ -1,0 +1,242 @@
+"""`queuety workflow` and `queuety deadlines`."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from django.core.management import CommandError
+from django.template.defaultfilters import pluralize
+
+import queuety
+from queuety import clock, durations
+from queuety.cli.terminal import Terminal
+from queuety.cli.verbs import LIMIT, argument, flag, read_json, valid_limit, verb
+from queuety.db import database, tallies
+from queuety.ids import as_id, no_workflow
+from queuety.models import Workflow
+from queuety.reports import graph, listing, moments, values
+from queuety.reports.workflow import Node, WorkflowReport
+from queuety.statuses import ENDED, WorkflowStatus
+from queuety.text import one_line
+from queuety.worker.logs import speak_up
+from queuety.workflows import registry
+
+WATCH_INTERVAL = 0.25
+
+ID = argument("id", "The workflow's id.")
+DATA = argument("data", "JSON, @file, or - for standard input.", nargs="?")
+DURATION = "Such as 90s, 15m, 1h30m or 2d."
+MORE_TIME = argument("--extend", f"Move the deadline too. {DURATION}", metavar="DURATION")
+
+
+def _line(workflow: Workflow) -> dict[str, object]:
+    return {
+        "id": workflow.pk,
+        "name": workflow.name,
+        "status": workflow.status,
+        "step_name": listing.step_name(workflow),
+        "created_at": workflow.created_at,
+        "deadline_at": workflow.deadline_at,
+        "error_message": workflow.error_message,
+    }
+
+
+def _report(id: str) -> WorkflowReport:
+    if workflow := listing.workflows().filter(pk=as_id(id) or 0).first():
+        return WorkflowReport(workflow)
+    raise no_workflow(id)
+
+
+def tell_status(terminal: Terminal, id: object) -> None:
+    workflow = _report(str(id)).workflow
+    terminal.done(f"Workflow {workflow.pk} is {workflow.status}.", _line(workflow))
+
+
+@verb(
+    "workflow list",
+    argument("--status", "Only this status.", choices=list(map(str, WorkflowStatus))),
+    argument("--name", "Only workflows of this name."),
+    argument("--search", "An id, an idempotency key or a subject.", metavar="TEXT"),
+    flag("--missed-deadline", "Only those that missed their deadline."),
+    LIMIT,
+)
+def list_workflows(
+    terminal: Terminal, status: str, name: str, search: str, missed_deadline: bool, limit: int
+) -> None:
+    """List workflows, newest first."""
+    given = {"status": status, "name": name and one_line(name)}
+    found = listing.workflows().filter(**{key: value for key, value in given.items() if value})
+    found = listing.search(found, search) if search else found
+    found = listing.missed_deadline(found) if missed_deadline else found
+    terminal.listing([_line(each) for each in found.order_by("-id")[: valid_limit(limit)]])
+
+
+@verb("workflow status", ID)
+def status(terminal: Terminal, id: str) -> None:
+    """Show how a workflow stands, and why."""
+    report, snapshot = _report(id), queuety.workflow_status(as_id(id) or 0)
+    more = {"why": report.why, "progress": report.progress}
+    terminal.json(asdict(snapshot) | more | {"traceback": report.traceback})
+    terminal.facts(_line(report.workflow) | {"finished_at": snapshot.finished_at} | more)
+    for heading, text in [("Traceback", report.traceback), ("State", values.show(snapshot.state))]:
+        if text:
+            terminal.heading(heading)
+            terminal.say(text)
+
+
+@verb(
+    "workflow dispatch",
+    argument("name", "The name of a workflow that has been registered."),
+    argument("state", "A JSON object, @file, or - for standard input.", nargs="?"),
+    argument("--deadline", f"Replaces its own. {DURATION}", metavar="DURATION"),
+    argument("--idempotency-key", "Start nothing if this key has been used.", metavar="KEY"),
+)
+def dispatch(
+    terminal: Terminal, name: str, state: str, deadline: str, idempotency_key: str
+) -> None:
+    """Start a workflow, and print its id."""
+    workflow_id = queuety.dispatch(
+        name,
+        read_json(state, "The state"),
+        deadline=durations.parse(deadline) if deadline else None,
+        idempotency_key=idempotency_key,
+    )
+    terminal.json({"id": workflow_id})
+    terminal.say(workflow_id)
+
+
+@verb("workflow watch", ID)
+def watch(terminal: Terminal, id: str) -> None:
+    """Follow a workflow until it ends. The exit code is 0 only if it completes."""
+    seen = None
+    with terminal.progress() as bars:
+        bar = bars.add_task("")
+        while True:
+            report = _report(id)
+            line, progress = _line(workflow := report.workflow), report.progress
+            news = (workflow.status, workflow.visit, progress if terminal.wants_json else None)
+            if news != seen:
+                seen, at = news, moments.short(clock.now())
+                terminal.json(line | {"progress": progress})
+                terminal.say(f"{at}  {workflow.status}  {line['step_name'] or ''}")
+            if workflow.status in ENDED:
+                break
+            steps = len(report.nodes) or None
+            bars.update(
+                bar,
+                description=one_line(progress or report.why or "", 80),
+                completed=progress.done if progress and progress.total else workflow.step_index,
+                total=progress.total if progress and progress.total else steps,
+            )
+            time.sleep(WATCH_INTERVAL)
+    if workflow.status != WorkflowStatus.COMPLETED:
+        cause = f": {workflow.error_message}" if workflow.error_message else "."
+        raise CommandError(f"Workflow {workflow.pk} is {workflow.status}{cause}")
+
+
+@verb("workflow timeline", ID)
+def timeline(terminal: Terminal, id: Any) -> None:
+    """List a workflow's events, attempts and waits."""
+    entries = queuety.workflow_timeline(id)
+    terminal.json(entries)
+    terminal.table(
+        [
+            {
+                "started_at": each.started_at,
+                "took": None
+                if each.kind == "event"
+                else (each.finished_at or clock.now()) - each.started_at,
+                "kind": f"attempt {each.attempt}" if each.attempt else each.kind,
+                "name": each.name,
+                "status": each.status,
+                "detail": values.show(each.output) if each.output else each.message,
+            }
+            for each in entries
+        ]
+    )
+
+
+@verb("workflow state-at", ID, argument("step", "Its name, or its index from 0."))
+def state_at(terminal: Terminal, id: Any, step: str) -> None:
+    """Show the public state as it was after a step."""
+    state = queuety.workflow_state_at(id, step)
+    terminal.json(state)
+    terminal.say(values.show(state))
+
+
+@verb("workflow graph", argument("workflow", "An id, or the name of a registered workflow."))
+def draw(terminal: Terminal, workflow: str) -> None:
+    """Print a workflow's steps as a Mermaid flowchart."""
+    if as_id(workflow):
+        nodes = _report(workflow).nodes
+    else:
+        nodes = [Node(step, "") for step in registry.find(workflow).draft.steps]
+    terminal.json({"mermaid": graph.mermaid(nodes)})
+    terminal.say(graph.mermaid(nodes))
+
+
+@verb("workflow retry", ID, MORE_TIME)
+def retry(terminal: Terminal, id: Any, extend: str) -> None:
+    """Run a failed workflow on from its failed step."""
+    queuety.retry_workflow(id, durations.parse(extend) if extend else None)
+    tell_status(terminal, id)
+    if _report(id).is_past_deadline:
+        terminal.say("Its deadline has passed, so the next check fails it again. See --extend.")
+
+
+@verb("workflow extend", ID, argument("duration", DURATION))
+def extend(terminal: Terminal, id: Any, duration: str) -> None:
+    """Move a workflow's deadline."""
+    queuety.extend_deadline(id, durations.parse(duration))
+    workflow = _report(id).workflow
+    terminal.done(f"Its deadline is {moments.local(workflow.deadline_at)}.", _line(workflow))
+
+
+@verb("workflow signal", ID, argument("name", "The signal's name."), DATA)
+def signal(terminal: Terminal, id: Any, name: str, data: str) -> None:
+    """Send a signal to a workflow."""
+    queuety.signal(id, name, read_json(data, "The data"))
+    tell_status(terminal, id)
+
+
+def _declare_plain(name: str, function: Callable[[Any], None]) -> None:
+    def act(terminal: Terminal, id: str) -> None:
+        function(id)
+        tell_status(terminal, id)
+
+    act.__doc__ = function.__doc__
+    verb(f"workflow {name}", ID)(act)
+
+
+def _declare_answer(function: Callable[[Any, Any], None]) -> None:
+    def answer(terminal: Terminal, id: str, data: str) -> None:
+        function(id, read_json(data, "The data"))
+        tell_status(terminal, id)
+
+    answer.__doc__ = function.__doc__
+    verb(f"workflow {function.__name__}", ID, DATA)(answer)
+
+
+_declare_plain("pause", queuety.pause_workflow)
+_declare_plain("resume", queuety.resume_workflow)
+_declare_plain("cancel", queuety.cancel_workflow)
+_declare_answer(queuety.approve)
+_declare_answer(queuety.reject)
+
+
+@verb("deadlines check")
+def check(terminal: Terminal) -> None:
+    """Expire the workflows that are past their deadline, and run their handlers."""
+    speak_up(terminal.verbosity)
+    expired = queuety.check_deadlines()
+    tallies.note_deadline_check(database(), 0, clock.now())
+    terminal.done(f"{expired} workflow{pluralize(expired)} expired.", {"expired": expired})
+
+
+@verb("deadlines list", argument("--within", DURATION, default="36500d", metavar="DURATION"), LIMIT)
+def list_deadlines(terminal: Terminal, within: str, limit: int) -> None:
+    """List the workflows that a check would expire first."""
+    found = listing.nearest_deadlines(durations.parse(within), valid_limit(limit))
+    lines = [_line(each) | {"due": moments.relative(each.deadline_at)} for each in found]
+    terminal.listing(lines, ["id", "name", "status", "step_name", "deadline_at", "due"])

@@ -1,0 +1,54 @@
+"""Counting attempts in memory, and adding them to the stored totals now and then."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import timedelta
+
+from queuety import clock
+from queuety.db import Database, tallies
+from queuety.db.tallies import Cell, Series
+from queuety.jobs.outcomes import FAILURES, Ending, Outcome
+
+PACE_PERIOD = timedelta(minutes=5)
+SHORTEST = 0.001
+
+_HOUR = timedelta(hours=1)
+
+
+def bucket_of(seconds: float) -> int:
+    return math.ceil(2 * math.log2(seconds / SHORTEST)) if seconds > SHORTEST else 0
+
+
+def longest_in(bucket: float) -> float:
+    return float(SHORTEST * 2 ** (bucket / 2))
+
+
+class Statistics:
+    def __init__(self) -> None:
+        self._counts = defaultdict[tuple[str, bool, int], list[float]](lambda: [0, 0.0])
+
+    def __bool__(self) -> bool:
+        return bool(self._counts)
+
+    def note(self, outcomes: Iterable[Outcome]) -> None:
+        for outcome in outcomes:
+            if not (failed := outcome.ending is not Ending.SUCCEEDED) or outcome.ending in FAILURES:
+                began = outcome.started_at or outcome.job.started_at
+                took = (
+                    ((outcome.finished_at or clock.now()) - began).total_seconds() if began else 0
+                )
+                amount = self._counts[outcome.job.handler, failed, bucket_of(took)]
+                amount[0] += 1
+                amount[1] += took
+
+    def save(self, db: Database) -> None:
+        now, amounts = clock.now(), dict[Cell, tuple[float, float]]()
+        hour, period = (now - (now - tallies.ALWAYS) % length for length in (_HOUR, PACE_PERIOD))
+        for (handler, failed, bucket), (count, seconds) in self._counts.items():
+            amounts[Cell(Series.HOURLY, hour, handler, failed, bucket)] = count, seconds
+            amounts[Cell(Series.TOTAL, tallies.ALWAYS, handler, failed, bucket)] = count, seconds
+            pace = Cell(Series.PACE, period, failed=failed)
+            amounts[pace] = amounts.get(pace, (0, 0))[0] + count, 0
+        tallies.add(db, amounts, now)
+        self._counts.clear()

@@ -1,0 +1,62 @@
+"""The latest failures, grouped by what they have in common."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from django.db.models.functions import Left
+
+from queuety.models import Job, Workflow
+from queuety.reports import listing
+from queuety.reports.counting import rows
+from queuety.statuses import JobStatus, Role, WorkflowStatus
+from queuety.text import digest_of
+
+LATEST = 1000
+
+# Ids, amounts and quoted values differ between failures that have one cause.
+_PARTICULARS = re.compile(r"""\b[0-9a-f-]*\d[0-9a-f-]*\b|(?<!: )(?:'[^']*'|"[^"]*")""")
+
+
+@dataclass(slots=True)
+class Cause:
+    key: str
+    #: The name of the workflow, or the handler of the job.
+    name: str
+    step: str | None
+    error: str
+    last_at: datetime
+    #: Newest first.
+    ids: list[int] = field(default_factory=list)
+
+
+def of_workflows() -> list[Cause]:
+    failed = rows(Workflow).filter(status=WorkflowStatus.FAILED, finished_at__isnull=False)
+    latest = failed.order_by("-finished_at").values_list(
+        "pk", "name", "definition_digest", "step_index", Left("error_message", 300), "finished_at"
+    )[:LATEST]
+    places = {(digest, index) for _, _, digest, index, *_ in latest}
+    steps = {
+        (digest, index): listing.step_name(Workflow(definition_digest=digest, step_index=index))
+        for digest, index in places
+    }
+    return _grouped((i, name, steps[d, n], error, at) for i, name, d, n, error, at in latest)
+
+
+def of_jobs() -> list[Cause]:
+    buried = rows(Job).filter(status=JobStatus.BURIED, role=Role.JOB, finished_at__isnull=False)
+    latest = buried.order_by("-finished_at").values_list(
+        "pk", "handler", Left("error_message", 300), "finished_at"
+    )[:LATEST]
+    return _grouped((i, handler, None, error, at) for i, handler, error, at in latest)
+
+
+def _grouped(failures: Iterable[tuple[int, str, str | None, str, datetime]]) -> list[Cause]:
+    causes: dict[tuple[str, str | None, str], Cause] = {}
+    for row_id, name, step, error, at in failures:
+        likeness = (name, step, _PARTICULARS.sub("", error or ""))
+        if likeness not in causes:
+            causes[likeness] = Cause(digest_of(*likeness)[:12], name, step, error or "", at)
+        causes[likeness].ids.append(row_id)
+    return list(causes.values())

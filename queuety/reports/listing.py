@@ -1,0 +1,136 @@
+"""Finding workflows and jobs. Each filter reads an index, or a bounded range of the table."""
+
+from collections.abc import Callable
+from datetime import timedelta
+
+from django.db.models import QuerySet
+
+from queuety import clock
+from queuety.db import database, runs
+from queuety.db.tables import JOBS, RUNS
+from queuety.ids import as_id
+from queuety.models import IdempotencyKey, Job, Workflow
+from queuety.reports.counting import Count, rows
+from queuety.statuses import ACTIVE, JobStatus, Lane, Role, WorkflowStatus
+from queuety.text import digest_of, printable
+from queuety.workflows.definition import Definition
+from queuety.workflows.store import definition_of
+
+MOST_COUNTED = 200_000
+MOST_FOUND = 1000
+#: A filter on jobs that no index serves looks at this many of the newest.
+NEWEST_JOBS = 100_000
+
+Workflows = QuerySet[Workflow]
+Jobs = QuerySet[Job]
+
+
+def workflows() -> Workflows:
+    return rows(Workflow).defer("encoded_state", "context")
+
+
+def definition(workflow: Workflow) -> Definition | None:
+    """None if it is damaged, or was written by a later version."""
+    try:
+        return definition_of(database(), workflow.definition_digest)
+    except Exception:
+        return None
+
+
+def step_name(workflow: Workflow) -> str | None:
+    steps = found.steps[workflow.step_index :] if (found := definition(workflow)) else None
+    return steps[0].name if steps else None
+
+
+def workflow_names() -> list[str]:
+    return database().distinct(RUNS.name, "queuety_workflow_name", "name")
+
+
+def workflows_by_status(*, exact: bool = False) -> dict[str, Count]:
+    most = None if exact else MOST_COUNTED
+    return {
+        str(status): Count.of(rows(Workflow).filter(status=status), most, "id")
+        for status in WorkflowStatus
+    }
+
+
+def missed_deadline(found: Workflows) -> Workflows:
+    ended = (WorkflowStatus.FAILED, WorkflowStatus.CANCELLED)
+    return found.filter(status__in=ended, deadline_exceeded=True)
+
+
+def due_within(found: Workflows, span: timedelta) -> Workflows:
+    """Those that are past their deadline and have not been failed count too."""
+    unfinished = [*ACTIVE, WorkflowStatus.PAUSED]
+    found = found.filter(status__in=unfinished, expires_while_waiting__in=(False, True))
+    return found.filter(deadline_at__lte=clock.now() + span)
+
+
+def nearest_deadlines(within: timedelta, count: int) -> list[Workflow]:
+    """The next that a check will expire, unless they finish first."""
+    ids = runs.nearest_deadlines(database(), clock.now() + within, count)
+    return list(workflows().filter(pk__in=ids).order_by("deadline_at", "id")[:count])
+
+
+def search(found: Workflows, text: str) -> Workflows:
+    """By id, idempotency key or subject. A subject is `7`, or with its model, `shop.order 7`."""
+    term = printable(text.strip(), 1000)
+    digests = [digest_of(name, key) for name in workflow_names() for key in {text, term}]
+    ids = [*rows(IdempotencyKey).filter(digest__in=digests).values_list("workflow_id", flat=True)]
+    label, _, key = term.partition(" ")
+    about = rows(Workflow).filter(subject_id=term)
+    if "." in label and key:
+        about |= rows(Workflow).filter(subject_id=key.lstrip(" #"), subject_type=label.lower())
+    ids += about.values_list("pk", flat=True)[:MOST_FOUND]
+    return found.filter(pk__in=[as_id(term.removeprefix("#")) or 0, *ids])
+
+
+def jobs() -> Jobs:
+    return rows(Job).defer("payload", "arguments", "result", "context", "attempt_log")
+
+
+#: Where a job can be, with the order of the index that holds those jobs.
+JOB_PLACES: dict[str, Callable[[Jobs], Jobs]] = {
+    "ready": lambda found: found.filter(ready__in=[True]).order_by(
+        "ready", "lane", "queue", "-priority", "run_at", "id"
+    ),
+    "scheduled": lambda found: found.filter(wake_at__isnull=False).order_by("wake_at"),
+    "limited": lambda found: found.filter(gate__isnull=False).order_by(
+        "gate", "-priority", "run_at", "id"
+    ),
+    "processing": lambda found: found.filter(
+        worker_id__isnull=False, status=JobStatus.PROCESSING
+    ).order_by("worker_id"),
+    "buried": lambda found: found.filter(
+        status=JobStatus.BURIED, role__in=list(Role), finished_at__isnull=False
+    ).order_by("-finished_at"),
+    "completed": lambda found: found.filter(status=JobStatus.COMPLETED).order_by("-id"),
+}
+
+
+def place_of(job: Job) -> str:
+    if job.status != JobStatus.PENDING:
+        return str(job.status)
+    return (
+        "ready" if job.ready else "scheduled" if job.wake_at else "limited" if job.gate else "held"
+    )
+
+
+def ready_on(ready: Jobs, queue: str) -> Jobs:
+    return ready.filter(lane=Lane.SHARED, queue=queue).order_by("-priority", "run_at", "id")
+
+
+def newest_job_id() -> int:
+    return database().newest_id(JOBS)
+
+
+def among_the_newest(found: Jobs) -> Jobs:
+    return found.filter(pk__gt=newest_job_id() - NEWEST_JOBS)
+
+
+def jobs_held_back(*, exact: bool = False) -> dict[str, Count]:
+    most = None if exact else MOST_COUNTED // 2
+    return {
+        "scheduled": Count.of(rows(Job).filter(wake_at__isnull=False), most, "wake_at"),
+        "limited": Count.of(rows(Job).filter(gate__isnull=False), most, "gate"),
+    }

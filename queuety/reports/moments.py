@@ -1,0 +1,26 @@
+"""Times as an operator reads them."""
+
+from datetime import datetime
+
+from django.utils import timezone
+
+from queuety import clock
+from queuety.text import spell_span
+
+
+def local(moment: datetime) -> str:
+    return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S}"
+
+
+def short(moment: datetime) -> str:
+    """Without the date, if that is today's."""
+    shown, now = timezone.localtime(moment), timezone.localtime(clock.now())
+    return f"{shown:%H:%M:%S}" if shown.date() == now.date() else f"{shown:%Y-%m-%d %H:%M}"
+
+
+def relative(moment: datetime) -> str:
+    span = moment - clock.now()
+    if abs(seconds := span.total_seconds()) < 1:
+        return "now"
+    text = spell_span(span) if abs(seconds) > 60 else f"{abs(seconds):.0f} s"
+    return f"in {text}" if seconds > 0 else f"{text} ago"

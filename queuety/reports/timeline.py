@@ -1,0 +1,153 @@
+"""Every event, attempt and wait of a workflow, in order. It can be imported before set-up."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Literal
+
+from queuety import clock, codec
+from queuety.ids import as_id, no_workflow
+from queuety.statuses import ENDED, Event, JobStatus, Role
+from queuety.twins import async_twin
+from queuety.workflows.definition import Definition
+
+if TYPE_CHECKING:
+    from queuety.models import Job, LogEvent, Step, Workflow
+
+_ENDINGS = (Event.WORKFLOW_FAILED, Event.WORKFLOW_CANCELLED, Event.WORKFLOW_DEADLINE_EXCEEDED)
+_ATTEMPTS = {
+    Event.ATTEMPT_FAILED: "failed",
+    Event.HOOK_FAILED: "failed",
+    Event.COMPENSATION_FAILED: "failed",
+    Event.ATTEMPT_INTERRUPTED: "interrupted",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TimelineEntry:
+    """`name` is the event's or the step's, or the role of a hook's or a compensation's job."""
+
+    kind: Literal["event", "attempt", "step", "wait"]
+    name: str
+    step_name: str
+    visit: int
+    started_at: datetime
+    #: None while it goes on.
+    finished_at: datetime | None
+    status: str | None = None
+    attempt: int | None = None
+    job_id: int | None = None
+    #: The public keys of what a step or a wait added to the state.
+    output: codec.State | None = None
+    message: str = ""
+    error: str | None = None
+    traceback: str = ""
+
+
+def workflow_timeline(id: int) -> list[TimelineEntry]:
+    """In the order in which they ended."""
+    from queuety.reports import listing
+
+    if not (workflow := listing.workflows().filter(pk=as_id(id) or 0).first()):
+        raise no_workflow(id)
+    alias = workflow._state.db
+    return entries(
+        workflow,
+        listing.definition(workflow),
+        workflow.steps.using(alias).defer("undo_state"),
+        listing.jobs().filter(workflow=workflow),
+        workflow.events.using(alias).defer("encoded_state"),
+    )
+
+
+def entries(
+    workflow: "Workflow",
+    definition: Definition | None,
+    visits: Iterable["Step"],
+    jobs: Iterable["Job"],
+    events: Iterable["LogEvent"],
+) -> list[TimelineEntry]:
+    jobs, tried, now = list(jobs), Counter[int | None](), clock.now()
+    roles = {job.pk: job.role for job in jobs if job.role != Role.STEP}
+    found = [*_of_events(events, roles, tried), *_of_jobs(jobs, roles, tried)]
+    found += _of_visits(workflow, definition, visits)
+    # On a frozen clock the times are equal, and the rest of the key gives the order.
+    return sorted(
+        found,
+        key=lambda e: (e.finished_at or now, e.visit, e.kind == "event" and e.name in _ENDINGS),
+    )
+
+
+def _of_events(
+    events: Iterable["LogEvent"], roles: dict[int, str], tried: Counter[int | None]
+) -> Iterator[TimelineEntry]:
+    visit = 0
+    for event in events:
+        visit = visit if event.visit is None else event.visit
+        status = _ATTEMPTS.get(event.event)
+        tried[event.job_id] += bool(status)
+        yield TimelineEntry(
+            kind="attempt" if status else "event",
+            name=(roles.get(event.job_id or 0) or event.step_name) if status else event.event,
+            step_name=event.step_name,
+            visit=visit,
+            started_at=event.started_at or event.created_at,
+            finished_at=event.created_at,
+            status=status,
+            attempt=tried[event.job_id] if status else None,
+            job_id=event.job_id,
+            message=event.message,
+            error=event.message if status or event.event == Event.WORKFLOW_FAILED else None,
+            traceback=event.traceback,
+        )
+
+
+def _of_jobs(
+    jobs: Iterable["Job"], roles: dict[int, str], tried: Counter[int | None]
+) -> Iterator[TimelineEntry]:
+    for job in jobs:
+        if job.status in (JobStatus.COMPLETED, JobStatus.PROCESSING) and job.started_at:
+            yield TimelineEntry(
+                kind="attempt",
+                name=roles.get(job.pk) or job.step_name,
+                step_name=job.step_name,
+                visit=job.visit,
+                started_at=job.started_at,
+                finished_at=job.finished_at,
+                status=job.status,
+                attempt=tried[job.pk] + 1,
+                job_id=job.pk,
+            )
+
+
+def _of_visits(
+    workflow: "Workflow", definition: Definition | None, visits: Iterable["Step"]
+) -> Iterator[TimelineEntry]:
+    steps = definition.steps if definition else ()
+    waits = {step.name for step in steps if step.waits}
+    for visit in visits:
+        yield TimelineEntry(
+            kind="wait" if visit.name in waits else "step",
+            name=visit.name,
+            step_name=visit.name,
+            visit=visit.visit,
+            started_at=visit.started_at,
+            finished_at=visit.finished_at,
+            status=visit.status,
+            output=None if "encoded_output" in visit.get_deferred_fields() else visit.output,
+        )
+    if steps and workflow.step_started_at and workflow.status not in ENDED:
+        name = steps[workflow.step_index].name
+        yield TimelineEntry(
+            kind="wait" if name in waits else "step",
+            name=name,
+            step_name=name,
+            visit=workflow.visit,
+            started_at=workflow.step_started_at,
+            finished_at=None,
+            status=workflow.status,
+        )
+
+
+aworkflow_timeline = async_twin(workflow_timeline)

@@ -1,0 +1,216 @@
+import sys
+from datetime import timedelta
+
+import pytest
+from django.contrib import admin
+from django.db import connection
+from django.test import Client
+from django.test.utils import CaptureQueriesContext
+from django.urls import path
+
+import queuety
+import queuety.admin
+from queuety.models import Definition, Job, Step, Workflow
+from queuety.workflows import store
+from tests.admin import pages
+from tests.admin.pages import JOBS, LISTS, ROOT, WORKFLOWS, do, every_page, failed_workflow, offered
+from tests.support import handlers, jobs
+from tests.support.driving import all_rows, drain, flow
+
+pytestmark = pytest.mark.django_db
+
+HOSTILE = "\"'></svg><script>alert(1)</script>%s{{7}}"
+VIEW = [f"view_{name}" for name in LISTS if name != "overview"]
+
+
+def waiting():
+    return queuety.workflow("w").wait_for_approval().dispatch()
+
+
+def paused():
+    queuety.pause_workflow(run := waiting())
+    return run
+
+
+def buried():
+    queuety.cancel_job(job := jobs.echo.dispatch())
+    return job
+
+
+def paused_queue():
+    queuety.pause_queue("q")
+    return "q"
+
+
+def schedule(pause=False):
+    queuety.schedule("s", jobs.echo, every=60)
+    if pause:
+        queuety.pause_schedule("s")
+    return "s"
+
+
+OPERATIONS = {
+    ("workflow", "retry"): (failed_workflow, {}),
+    ("workflow", "retry_with_more_time"): (
+        lambda: failed_workflow(deadline=timedelta(hours=1)),
+        {"more": "1h"},
+    ),
+    ("workflow", "approve"): (waiting, {}),
+    ("workflow", "reject"): (waiting, {}),
+    ("workflow", "pause"): (waiting, {}),
+    ("workflow", "resume"): (paused, {}),
+    ("workflow", "extend"): (waiting, {"more": "1h"}),
+    ("workflow", "signal"): (waiting, {"name": "go"}),
+    ("workflow", "cancel"): (waiting, {}),
+    ("job", "retry"): (buried, {}),
+    ("job", "cancel"): (jobs.echo.dispatch, {}),
+    ("queue", "pause"): (lambda: "q", {}),
+    ("queue", "resume"): (paused_queue, {}),
+    ("schedule", "run"): (schedule, {}),
+    ("schedule", "pause"): (schedule, {}),
+    ("schedule", "resume"): (lambda: schedule(pause=True), {}),
+    ("worker", "restart"): (lambda: pages.register_worker(7) or 7, {}),
+}
+EVERY_OPERATION = {
+    (model._meta.model_name, operation.name): operation
+    for model, model_admin in admin.site._registry.items()
+    for operation in getattr(model_admin, "operations", ())
+}
+
+
+def rights_for(*key):
+    return {f"{verb}_{key[0]}" for verb in EVERY_OPERATION[key].permissions({})}
+
+
+@pytest.mark.parametrize(("model", "operation"), EVERY_OPERATION)
+def test_an_operation_needs_a_post_a_token_and_its_own_permissions(staff, model, operation):
+    make_target, fields = OPERATIONS[model, operation]
+    target, needed = make_target(), rights_for(model, operation)
+    everything = {*VIEW, *(right for key in EVERY_OPERATION for right in rights_for(*key))}
+    before, url = all_rows(), f"{ROOT}{model}/do/{operation}/"
+    lacking = [everything - {one} for one in {*needed, f"view_{model}"}]
+    for rights in ([], VIEW, *lacking):
+        client = staff(*rights)
+        assert do(client, model, operation, target, **fields).status_code == 403
+        client.post(f"{ROOT}{model}/", {"action": operation, "_selected_action": [target]})
+    client = staff(*needed, f"view_{model}")
+    assert client.get(url).status_code == 405
+    strict = Client(enforce_csrf_checks=True)
+    strict.cookies = client.cookies
+    assert strict.post(url, {"target": target, **fields}).status_code == 403
+    assert Client().post(url, {"target": target, **fields}).url.startswith("/admin/login/")
+    assert all_rows() == before
+    assert do(client, model, operation, target, **fields).status_code == 200
+    assert all_rows() != before
+
+
+@pytest.mark.parametrize("name", ["approval", " rejection "])
+def test_the_right_to_signal_is_not_the_right_to_approve(staff, name):
+    client = staff("view_workflow", "signal_workflow")
+    assert do(client, "workflow", "signal", waiting(), name=name).status_code == 403
+
+
+def test_each_page_needs_its_view_permission_and_offers_a_viewer_nothing(staff, admin_user):
+    pages.fill_with("plain", admin_user)
+    for url in every_page():
+        needed = "view_" + url.split("/")[3].replace("overview", "workflow")
+        assert staff().get(url).status_code == 403
+        assert staff(*set(VIEW) - {needed}).get(url).status_code == 403
+        assert staff(needed).get(url).status_code == 200
+        assert offered(staff(*VIEW), url) == []
+    overview = staff("view_workflow").get(f"{ROOT}overview/").text
+    assert ("Buried jobs" in overview, "queuety-workers" in overview) == (False, False)
+
+
+def test_not_even_a_superuser_can_edit_add_or_delete(admin_client):
+    run = failed_workflow()
+    before = all_rows()
+    for name in LISTS:
+        for tail in ("add/", f"{run}/change/", f"{run}/delete/"):
+            response = admin_client.post(f"{ROOT}{name}/{tail}", {"post": "yes", "name": "x"})
+            assert response.status_code in (403, 404)
+        admin_client.post(
+            f"{ROOT}{name}/",
+            {"action": "delete_selected", "_selected_action": [run], "post": "yes"},
+        )
+    assert all_rows() == before
+
+
+def test_users_text_stays_text_on_every_page(admin_client, admin_user):
+    pages.fill_with(HOSTILE, admin_user)
+    texts = [admin_client.get(url).text for url in every_page()]
+    texts += [
+        admin_client.get(url, {key: HOSTILE}).text
+        for url, key in [
+            (WORKFLOWS, "q"),
+            (WORKFLOWS, "parent"),
+            (JOBS, "queue"),
+            (JOBS, "workflow"),
+        ]
+    ]
+    texts.append(do(admin_client, "queue", "pause", HOSTILE).text)
+    assert not any("<script>alert" in text for text in texts)
+    assert all("&lt;script&gt;alert(1)" in text for text in texts)
+
+
+def test_private_and_secret_looking_values_are_never_shown(admin_client, script):
+    script(lambda state: {"_later": "hidden-2", "nested": [{"password": "hidden-3"}]})
+    built = flow(handlers.scripted).for_each("_items", handlers.double, "_doubled")
+    built.dispatch({"_items": ["hidden-1"], "api_token": "hidden-4", "plain": "shown-1"})
+    call = jobs.log_in.call(
+        "shown-2", "hidden-5", "hidden-6", api_key="hidden-7", _private="hidden-8"
+    )
+    call.dispatch(), queuety.batch([call]).dispatch()
+    drain()
+    text = "".join(admin_client.get(url).text for url in every_page())
+    assert ("shown-1" in text, "shown-2" in text, "hidden-" in text) == (True, True, False)
+    for url, lookup in [(WORKFLOWS, "encoded_state__contains"), (JOBS, "arguments__contains")]:
+        assert admin_client.get(url, {lookup: "hidden"}).status_code == 400
+
+
+def test_damaged_rows_and_a_removed_handler_render_and_import_nothing(admin_client, monkeypatch):
+    failed_workflow(), jobs.echo.dispatch("given"), flow(handlers.count).dispatch()
+    Workflow.objects.update(encoded_state="{", memo="{")
+    Step.objects.update(encoded_output="{")
+    Job.objects.update(handler="this.removed", options="{", arguments="{", result="{", progress="{")
+    Definition.objects.all().delete()
+    monkeypatch.setattr(store, "_definitions", {})
+    monkeypatch.delitem(sys.modules, "this", raising=False)
+    text = "".join(pages.words(admin_client.get(url)) for url in every_page())
+    assert ("cannot be decoded" in text, "this" in sys.modules) == (True, False)
+
+
+def test_no_page_takes_more_queries_for_more_rows(admin_client, admin_user):
+    pages.fill_with("plain", admin_user)
+    failed_workflow()
+    urls = every_page()
+
+    def queries(url):
+        with CaptureQueriesContext(connection) as captured:
+            admin_client.get(url)
+        return len(captured)
+
+    few = [queries(url) for url in urls]
+    flow(handlers.count, handlers.explode, handlers.count, max_attempts=1).dispatch_many([{}] * 20)
+    drain()
+    for n in range(10):
+        jobs.echo.using(queue=f"queue {n}").dispatch_many([{}] * 6)
+        pages.register_worker(n + 100)
+    assert [queries(url) for url in urls] == few
+    assert max(few) <= 30
+
+
+own_site = admin.AdminSite(name="own")
+queuety.admin.register(own_site)
+urlpatterns = [path("own/", own_site.urls)]
+
+
+@pytest.mark.urls(__name__)
+def test_it_works_on_another_site_and_with_other_number_formats(admin_client, admin_user, settings):
+    settings.USE_THOUSAND_SEPARATOR, settings.LANGUAGE_CODE, settings.USE_TZ = True, "de", False
+    pages.fill_with("plain", admin_user)
+    Job.objects.filter(status="pending").update(id=1_000_000_000)
+    for url in every_page():
+        response = admin_client.get(url.replace("/admin/", "/own/"))
+        assert (response.status_code, '"/admin/' in response.text) == (200, False)
+        assert "1.000.000.000" not in response.text.replace("#", "")
