@@ -25,7 +25,7 @@ admin: $(INSTALLED) $(VENV)/.group-example
 # Redraws the README's picture. It needs Chromium on the PATH.
 screenshot: $(INSTALLED) $(VENV)/.group-test
 	$(BIN)/pytest -q tests/admin/test_browser.py -k every_page --screenshots build/screenshots
-	cp build/screenshots/missed-deadline-light-wide.png docs/admin.png
+	cp build/screenshots/readme.png docs/admin.png
 
 test: $(INSTALLED) $(VENV)/.group-test
 	$(BIN)/pytest -q --numprocesses 4 $(ARGS)

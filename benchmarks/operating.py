@@ -20,6 +20,7 @@ from django.apps import apps
 from django.conf import settings
 from django.contrib.auth import get_user_model
 from django.core.management import call_command
+from django.core.management.color import no_style
 from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
@@ -80,7 +81,7 @@ def multiply(copies: int) -> None:
                     f"SELECT {', '.join(values)} FROM {meta.db_table} WHERE id < {more * SPREAD}"
                 )
                 made += more
-            for sql in connection.ops.sequence_reset_sql(None, [model(name)]):
+            for sql in connection.ops.sequence_reset_sql(no_style(), [model(name)]):
                 cursor.execute(sql)
             analyze = {"postgresql": "VACUUM ANALYZE", "mysql": "ANALYZE TABLE"}
             cursor.execute(f"{analyze.get(connection.vendor, 'ANALYZE')} {meta.db_table}")

@@ -139,7 +139,7 @@ class TimeChart:
             return
         first = min((attempt.started_at for attempt in attempts), default=end)
         yield self._bar("queued", start, end)
-        if isinstance(step, FanOut) and attempts:
+        if isinstance(step, FanOut) and any(not attempt.error for attempt in attempts):
             yield self._bar("running", first, end)
         for attempt in attempts:
             kind = "failed" if attempt.error else "running"

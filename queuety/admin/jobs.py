@@ -2,12 +2,11 @@ from typing import Any
 
 from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
-from django.template.defaultfilters import truncatechars
 from django.urls import reverse
 from django.utils.html import format_html
 
 from queuety.admin import operations
-from queuety.admin.lists import CauseFilter, Filter, ListAdmin
+from queuety.admin.lists import CauseFilter, Filter, ListAdmin, error_line
 from queuety.control.audit import note_action
 from queuety.ids import as_id
 from queuety.models import Job
@@ -59,7 +58,7 @@ class JobCauseFilter(CauseFilter):
 
 class JobAdmin(ListAdmin):
     operations = operations.FOR_JOBS
-    list_display = ("job", "state", "queue", "attempts", "part_of", "error", "due")
+    list_display = ("job", "state", "queue", "attempts", "part_of", "due")
     list_filter = (JobCauseFilter, WorkflowFilter, PlaceFilter, QueueFilter)
     search_help_text = "An id, or part of a handler's path."
 
@@ -82,11 +81,11 @@ class JobAdmin(ListAdmin):
 
     @admin.display(description="Job")
     def job(self, job: Job) -> str:
-        return f"{job.handler.rpartition('.')[2]} #{job.pk}"
+        return str(job)
 
     @admin.display(description="Status")
     def state(self, job: Job) -> str:
-        return badge(listing.place_of(job))
+        return format_html("{}{}", badge(listing.place_of(job)), error_line(job.error_message))
 
     @admin.display(description="Workflow")
     def part_of(self, job: Job) -> str | None:
@@ -98,10 +97,6 @@ class JobAdmin(ListAdmin):
             current_app=self.admin_site.name,
         )
         return format_html('<a href="{}">#{}</a>', url, job.workflow_id)
-
-    @admin.display(description="Error")
-    def error(self, job: Job) -> str | None:
-        return job.error_message and truncatechars(job.error_message, 70)
 
     @admin.display(description="Due")
     def due(self, job: Job) -> str:

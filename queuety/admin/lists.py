@@ -9,7 +9,9 @@ from django.contrib.admin.views.main import ChangeList
 from django.core.paginator import Paginator
 from django.db.models import Model, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
+from django.template.defaultfilters import truncatechars
 from django.urls import URLPattern, path
+from django.utils.html import format_html
 
 from queuety.admin.base import OperatorAdmin
 from queuety.admin.operations import Operation
@@ -25,6 +27,11 @@ else:
 
 MOST_LISTED = 10_000
 MOST_AT_ONCE = 1000
+
+
+def error_line(error: str | None) -> str:
+    html = '<span class="queuety-quiet">{}</span>'
+    return format_html(html, truncatechars(error, 90)) if error else ""
 
 
 class ShortPaginator(AnyPaginator):

@@ -7,13 +7,13 @@ from django.contrib import admin, messages
 from django.contrib.admin.utils import quote
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse
-from django.template.defaultfilters import pluralize, truncatechars
+from django.template.defaultfilters import pluralize
 from django.urls import NoReverseMatch, reverse
 from django.utils.html import format_html
 
 from queuety import clock
 from queuety.admin import charts, operations
-from queuety.admin.lists import CauseFilter, Filter, ListAdmin
+from queuety.admin.lists import CauseFilter, Filter, ListAdmin, error_line
 from queuety.admin.operations import Operation
 from queuety.control.audit import note_action
 from queuety.ids import as_id
@@ -74,7 +74,7 @@ class WorkflowCauseFilter(CauseFilter):
 
 class WorkflowAdmin(ListAdmin):
     operations = operations.FOR_WORKFLOWS
-    list_display = ("workflow", "state", "step", "time_left", "error", "dispatched")
+    list_display = ("workflow", "state", "step", "time_left", "dispatched")
     list_filter = (WorkflowCauseFilter, ParentFilter, StatusFilter, DeadlineFilter, NameFilter)
     search_help_text = "An id, an idempotency key, or a subject such as 7 or shop.order 7."
 
@@ -106,8 +106,8 @@ class WorkflowAdmin(ListAdmin):
         index, total = workflow.step_index, len(definition.steps)
         name = listing.step_name(workflow)
         text = f"{index + 1} of {total}: {name}" if name else f"{total} of {total}"
-        bar = '<progress value="{}" max="{}" aria-hidden="true"></progress> {}'
-        return format_html(bar, index, total, text)
+        bar = '<progress value="{}" max="{}" aria-hidden="true"></progress> {}{}'
+        return format_html(bar, index, total, text, error_line(workflow.error_message))
 
     @admin.display(description="Time left")
     def time_left(self, workflow: Workflow) -> str | None:
@@ -117,10 +117,6 @@ class WorkflowAdmin(ListAdmin):
             return None
         left = workflow.deadline_at - clock.now()
         return spell_span(left) + (" late" if left < timedelta(0) else "")
-
-    @admin.display(description="Error")
-    def error(self, workflow: Workflow) -> str | None:
-        return workflow.error_message and truncatechars(workflow.error_message, 70)
 
     @admin.display(description="Dispatched")
     def dispatched(self, workflow: Workflow) -> str:

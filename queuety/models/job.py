@@ -73,7 +73,7 @@ class Job(models.Model):
         permissions = actions("job", "retry", "cancel")
 
     def __str__(self) -> str:
-        return f"{self.handler} #{self.pk}"
+        return f"{self.handler.rpartition('.')[2]} #{self.pk}"
 
 
 class UniqueKey(models.Model):

@@ -34,7 +34,7 @@ class Progress:
     def __str__(self) -> str:
         done, total = (f"{round(n or 0, 2):,}" for n in (self.done, self.total))
         amount = done if self.total is None else f"{done} of {total}"
-        return f"{amount}: {self.message}" if self.message else amount
+        return f"{amount} {self.message}" if self.message else amount
 
 
 def why_it_waits(job: Job) -> str | None:

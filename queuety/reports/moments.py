@@ -1,6 +1,6 @@
 """Times as an operator reads them."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from django.utils import timezone
 
@@ -22,5 +22,6 @@ def relative(moment: datetime) -> str:
     span = moment - clock.now()
     if abs(seconds := span.total_seconds()) < 1:
         return "now"
-    text = spell_span(span) if abs(seconds) > 60 else f"{abs(seconds):.0f} s"
+    unit = 60 if abs(seconds) > 60 else 1
+    text = spell_span(timedelta(seconds=round(seconds / unit) * unit))
     return f"in {text}" if seconds > 0 else f"{text} ago"

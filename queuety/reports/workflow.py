@@ -138,9 +138,7 @@ class WorkflowReport:
         if self.workflow.status == WorkflowStatus.COMPLETED:
             return None
         if join := rows(Join).filter(workflow=self.workflow).defer("encoded_state").first():
-            return Progress(
-                join.succeeded, join.total, f"{join.failed:,} failed" * bool(join.failed)
-            )
+            return Progress(join.succeeded, join.total, f"jobs succeeded, {join.failed:,} failed")
         current = (job for job in self._sample if job.visit == self.workflow.visit)
         return next(filter(None, map(Progress.of, current)), None)
 

@@ -160,8 +160,12 @@ def test_every_page_of_the_demo_fits_its_window(browser, request):
                 assert page.evaluate("document.documentElement.scrollWidth") <= width, url
                 for scheme in ("light", "dark") if folder else ():
                     page.emulate_media(color_scheme=scheme)
-                    page.screenshot(
-                        path=Path(folder, f"{name}-{scheme}-{size}.png"), full_page=True
-                    )
+                    path = Path(folder, f"{name}-{scheme}-{size}.png")
+                    page.screenshot(path=path, full_page=True, animations="disabled")
+        if folder:
+            page.emulate_media(color_scheme="light")
+            page.set_viewport_size({"width": 1200, "height": 725})
+            page.goto(urls["missed-deadline"])
+            page.screenshot(path=Path(folder, "readme.png"), animations="disabled")
 
     browser.run(visit)

@@ -124,7 +124,7 @@ def test_a_live_worker_reports_progress_and_totals_and_restarts_when_asked(admin
     worker = workers.start_and_wait("--grace", 0.2, WORKER_TIMEOUT=3)
     job = jobs.report_progress.dispatch()
     echo.dispatch()
-    wait_until(lambda: "3 of 4: rows" in words(admin_client.get(f"{JOBS}{job}/change/")))
+    wait_until(lambda: "3 of 4 rows" in words(admin_client.get(f"{JOBS}{job}/change/")))
     wait_until(lambda: "1 succeeded" in words(admin_client.get(OVERVIEW)))
     assert "last checked: never" not in words(admin_client.get(OVERVIEW))
     old = Worker.objects.get(lane="shared")

@@ -121,7 +121,7 @@ def test_progress_shows_as_a_bar(admin_client, script):
     drain()
     assert 'value="1500" max="2000"' in admin_client.get(f"{WORKFLOWS}{run}/change/").text
     assert (
-        "1,500 of 2,000: rows" in page(admin_client, run),
+        "1,500 of 2,000 rows" in page(admin_client, run),
         "1 of 2" in page(admin_client, items),
     ) == (True, True)
 
