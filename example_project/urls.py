@@ -3,6 +3,6 @@ from django.urls import path
 from django.views.generic import RedirectView
 
 urlpatterns = [
-    path("", RedirectView.as_view(pattern_name="admin:queuety_workflow_changelist")),
+    path("", RedirectView.as_view(pattern_name="admin:queuety_overview_changelist")),
     path("admin/", admin.site.urls),
 ]

@@ -1,6 +1,13 @@
 """Durable workflows with deadlines, for Django. It can be imported before Django is set up."""
 
-from queuety import testing
+from queuety import signals, testing
+from queuety.control.copies import afork_workflow, arewind_workflow, fork_workflow, rewind_workflow
+from queuety.control.exports import (
+    aexport_workflow,
+    areplay_workflow,
+    export_workflow,
+    replay_workflow,
+)
 from queuety.control.jobs import (
     acancel_job,
     apause_queue,
@@ -12,6 +19,13 @@ from queuety.control.jobs import (
     resume_queue,
     retry_job,
     retry_jobs,
+)
+from queuety.control.machines import (
+    MachineSnapshot,
+    amachine_event,
+    amachine_status,
+    machine_event,
+    machine_status,
 )
 from queuety.control.schedules import (
     apause_schedule,
@@ -44,9 +58,11 @@ from queuety.control.workflows import (
     submit_input,
 )
 from queuety.exceptions import (
+    ArtifactNotFound,
     Fail,
     InvalidContext,
     InvalidDefinition,
+    InvalidExport,
     InvalidState,
     InvalidTransition,
     InvalidValue,
@@ -54,6 +70,7 @@ from queuety.exceptions import (
     QueuetyError,
     WorkflowNotFound,
 )
+from queuety.jobs.artifacts import aget_artifact, get_artifact
 from queuety.jobs.context import Current, current
 from queuety.jobs.function import JobCall, JobFunction, job
 from queuety.jobs.handlers import step
@@ -68,17 +85,21 @@ from queuety.worker.once import acheck_deadlines, check_deadlines
 from queuety.workflows.builder import WorkflowBuilder, workflow
 from queuety.workflows.groups import JobGroup, batch, chain
 from queuety.workflows.history import aworkflow_state_at, workflow_state_at
+from queuety.workflows.machines import MachineBuilder, machine
 from queuety.workflows.registry import adispatch, dispatch
 from queuety.workflows.status import WorkflowSnapshot, aworkflow_status, workflow_status
 from queuety.workflows.steps.base import END
+from queuety.workflows.streams import astream, stream
 
 __all__ = [
     "END",
+    "ArtifactNotFound",
     "Concurrency",
     "Current",
     "Fail",
     "InvalidContext",
     "InvalidDefinition",
+    "InvalidExport",
     "InvalidState",
     "InvalidTransition",
     "InvalidValue",
@@ -88,6 +109,8 @@ __all__ = [
     "JobNotFound",
     "JobSnapshot",
     "JobStatus",
+    "MachineBuilder",
+    "MachineSnapshot",
     "QueuetyError",
     "Rate",
     "RetryLater",
@@ -102,13 +125,19 @@ __all__ = [
     "acancel_workflow",
     "acheck_deadlines",
     "adispatch",
+    "aexport_workflow",
     "aextend_deadline",
+    "afork_workflow",
+    "aget_artifact",
     "ajob_status",
+    "amachine_event",
+    "amachine_status",
     "apause_queue",
     "apause_schedule",
     "apause_workflow",
     "approve",
     "areject",
+    "areplay_workflow",
     "aresume_queue",
     "aresume_schedule",
     "aresume_workflow",
@@ -116,8 +145,10 @@ __all__ = [
     "aretry_job",
     "aretry_jobs",
     "aretry_workflow",
+    "arewind_workflow",
     "arun_schedule",
     "asignal",
+    "astream",
     "asubmit_input",
     "aworkflow_state_at",
     "aworkflow_status",
@@ -129,13 +160,20 @@ __all__ = [
     "check_deadlines",
     "current",
     "dispatch",
+    "export_workflow",
     "extend_deadline",
+    "fork_workflow",
+    "get_artifact",
     "job",
     "job_status",
+    "machine",
+    "machine_event",
+    "machine_status",
     "pause_queue",
     "pause_schedule",
     "pause_workflow",
     "reject",
+    "replay_workflow",
     "resume_queue",
     "resume_schedule",
     "resume_workflow",
@@ -143,10 +181,13 @@ __all__ = [
     "retry_job",
     "retry_jobs",
     "retry_workflow",
+    "rewind_workflow",
     "run_schedule",
     "schedule",
     "signal",
+    "signals",
     "step",
+    "stream",
     "submit_input",
     "testing",
     "workflow",

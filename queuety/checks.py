@@ -1,9 +1,11 @@
 """System checks. None of them connects to a database."""
 
+from collections.abc import Callable
 from typing import Any
 
 from django.core.checks import CheckMessage, Error, Warning
 from django.db import DEFAULT_DB_ALIAS
+from django.utils.module_loading import import_string
 
 from queuety import conf
 from queuety.db import database
@@ -14,16 +16,22 @@ from queuety.schedules import declared
 
 
 def check_settings(**kwargs: Any) -> list[CheckMessage]:
-    problems = list(conf.problems()) or _middleware_problems()
+    problems = list(conf.problems()) or _loading_problems()
     return [Error(problem, id="queuety.E001") for problem in problems]
 
 
-def _middleware_problems() -> list[str]:
-    try:
-        middleware.stack_of(tuple(conf.settings().middleware))
-    except Exception as error:
-        return [f"QUEUETY['MIDDLEWARE'] cannot be loaded. {describe(error)}"]
-    return []
+def _loading_problems() -> list[str]:
+    given, problems = conf.settings(), []
+    loaders: dict[str, Callable[[], object]] = {
+        "MIDDLEWARE": lambda: middleware.stack_of(tuple(given.middleware)),
+        "WEBHOOKS": lambda: given.webhooks and import_string("queuety.webhooks.check_secrets")(),
+    }
+    for key, load in loaders.items():
+        try:
+            load()
+        except Exception as error:
+            problems.append(f"QUEUETY[{key!r}] cannot be loaded. {describe(error)}")
+    return problems
 
 
 def check_schedules(**kwargs: Any) -> list[CheckMessage]:

@@ -18,6 +18,7 @@ from zoneinfo import ZoneInfo
 
 from django.db.models import Model, QuerySet
 from django.utils.datastructures import MultiValueDict
+from django.utils.duration import duration_iso_string
 from django.utils.functional import Promise
 
 from queuety.conf import settings
@@ -63,6 +64,15 @@ def parse(text: str | bytes, label: str) -> Any:
         raise InvalidState(f"{label} is nested too deeply.") from None
     except ValueError as error:
         raise InvalidState(f"{label} is not valid JSON: {error}.") from None
+
+
+def plain(value: object) -> str:
+    """For `json.dumps(default=)`, where the reader knows nothing of tags."""
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return duration_iso_string(value)
+    return b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def merge(state: str, output: str) -> str:

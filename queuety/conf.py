@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from difflib import get_close_matches
 from functools import cache
+from typing import Any
 
 from django.conf import settings as django_settings
 from django.core.signals import setting_changed
@@ -30,6 +31,7 @@ class Settings:
     max_state_bytes: int = 16 * 2**20
     renamed: Mapping[str, str] = field(default_factory=dict)
     middleware: Sequence[str] = ()
+    webhooks: Sequence[Mapping[str, Any]] = ()
     retention: Mapping[str, timedelta] = field(default_factory=dict)
 
 
@@ -52,7 +54,8 @@ def problems() -> Iterator[str]:
             likely = get_close_matches(str(key).upper(), known, n=1) or known
             yield f"QUEUETY has no key {key!r}. Did you mean {' or '.join(likely)}?"
         elif expected := _unmet_expectation(key, value):
-            yield f"QUEUETY[{key!r}] must be {expected}, not {brief(value)}."
+            shown = "" if key == "WEBHOOKS" else f", not {brief(value)}"  # It has secrets.
+            yield f"QUEUETY[{key!r}] must be {expected}{shown}."
 
 
 def _unmet_expectation(key: str, value: object) -> str | None:
@@ -82,6 +85,10 @@ _SHAPES: dict[str, tuple[Callable[[object], bool], str]] = {
         "a dict from old dotted paths to new ones",
     ),
     "MIDDLEWARE": (_are_strings, "a list of dotted paths"),
+    "WEBHOOKS": (
+        lambda value: isinstance(value, list | tuple) and all(isinstance(v, dict) for v in value),
+        "a list of dicts",
+    ),
     "RETENTION": (_is_retention, f"a dict from statuses ({', '.join(PRUNABLE)}) to timedeltas"),
 }
 

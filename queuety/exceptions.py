@@ -25,6 +25,14 @@ class JobNotFound(QueuetyError, LookupError):
     """No job has this id."""
 
 
+class ArtifactNotFound(QueuetyError, LookupError):
+    """The workflow has no artifact with this key."""
+
+
+class InvalidExport(InvalidValue):
+    """A document that `export_workflow` did not write like this. Nothing was written."""
+
+
 class InvalidTransition(QueuetyError):
     """The status of the workflow or job does not allow this call."""
 

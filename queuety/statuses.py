@@ -25,6 +25,7 @@ class StepStatus(StrEnum):
     CANCELLED = auto()
     SKIPPED = auto()
     LATE = auto()  # It succeeded after its workflow had ended, so its output was not merged.
+    REWOUND = auto()  # Not a visit, but the mark of a rewind to one.
 
 
 class JobStatus(StrEnum):
@@ -70,7 +71,11 @@ class Event(StrEnum):
     WORKFLOW_DEADLINE_EXCEEDED = auto()
     WORKFLOW_DEADLINE_EXTENDED = auto()
     WORKFLOW_OVERDUE = auto()
+    WORKFLOW_REWOUND = auto()
+    WORKFLOW_FORKED = auto()
+    WORKFLOW_REPLAYED = auto()
     SIGNAL_RECEIVED = auto()
+    EVENT_DROPPED = auto()
     ATTEMPT_FAILED = auto()
     ATTEMPT_INTERRUPTED = auto()
     HOOK_FAILED = auto()

@@ -23,6 +23,7 @@ from tests.support.driving import (
     status,
     wait_until,
 )
+from tests.workflows.test_machines import ticket
 
 built = (
     queuety.workflow("cli")
@@ -47,14 +48,17 @@ def data(*arguments):
 
 
 @pytest.fixture
-def ids(sim):
+def ids(sim, tmp_path):
+    sim.replace(handlers.nothing, lambda state: queuety.current().put_artifact("report", [1]))
+    machine, streamed = ticket.dispatch(), flow(handlers.count_out).dispatch()
     queuety.schedule("nightly", jobs.echo, cron="0 2 * * *")
     failed, waiting, paused = built.dispatch_many([{"_hidden": "hidden", "price": Decimal(1)}] * 3)
-    completed, buried = flow(handlers.count).dispatch(), jobs.explode.dispatch()
+    completed, buried = flow(handlers.nothing).dispatch(), jobs.explode.dispatch()
     queuety.approve(failed)
     sim.drain()
     queuety.pause_workflow(paused)
     pending = jobs.echo.using(delay=5).dispatch()
+    run("workflow", "export", completed, "--output", export := tmp_path / "export.json")
     return locals()
 
 
@@ -78,6 +82,14 @@ EXAMPLES = {
     "workflow signal": ("{waiting} approval 5", "is running"),
     "workflow approve": ("{waiting}", "is running"),
     "workflow reject": ("{waiting}", "is failed"),
+    "workflow rewind": ("{failed} count", "is waiting_for_signal"),
+    "workflow fork": ("{failed} --from-step count --state {{}}", ""),
+    "workflow export": ("{failed}", '"checksum"'),
+    "workflow replay": ("{export}", ""),
+    "workflow event": ("{machine} drop", "in state 'dropped'"),
+    "workflow stream": ("{streamed} --after 5", "5"),
+    "workflow artifacts": ("{completed}", "report"),
+    "workflow artifact": ("{completed} report {export}.copy", "Written to"),
     "job list": ("--status buried --queue default", "jobs.explode"),
     "job status": ("{buried}", "ValueError: boom"),
     "job retry": ("{buried}", "Retried"),
@@ -150,6 +162,11 @@ def test_each_verb_speaks_json_and_has_help(verb, ids, capsys):
         ("job list --workflow 99999999999999999999999 --limit -1", "--limit must be"),
         ("schedule run nope", "Declared: nightly"),
         ("prune", "Give an age"),
+        ("workflow export {failed} --output {export}", "File exists"),
+        ("workflow replay {export}.missing", "Cannot read"),
+        ("workflow rewind {waiting} explode", "has not got past"),
+        ("workflow event {machine} close", "cannot take 'close'"),
+        ("workflow artifact {completed} other {export}.copy", "has no artifact"),
     ],
 )
 def test_a_mistake_gives_one_line_and_changes_nothing(arguments, message, ids):

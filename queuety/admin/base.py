@@ -93,7 +93,7 @@ class OperatorAdmin(ModelAdmin):
 
     def offers(self, request: HttpRequest, row: object, target: object) -> list[Offer]:
         return [
-            Offer(each, self.url(each.name), target, each.form(auto_id=f"{each.name}_%s"))
+            Offer(each, self.url(each.name), target, each.form_for(row))
             for each in self.operations
             if each.allows(row) and self.may(request, *each.permissions({}))
         ]
@@ -137,10 +137,10 @@ class OperatorAdmin(ModelAdmin):
         given: Mapping[str, Any],
     ) -> list[Model]:
         """One that is refused does not stop the rest. Returns those that it was done to."""
-        done, refusals = [], []
+        done, refusals, made = [], [], {}
 
         def work(row: Model) -> None:
-            operation.perform(row.pk, **given)
+            made[row] = operation.perform(row.pk, **given)
             self.note(row, f"{operation.done.capitalize()} by {request.user.get_username()}")
 
         for row in chosen:
@@ -154,7 +154,8 @@ class OperatorAdmin(ModelAdmin):
         if done:
             several = f"{len(done):,} {self.opts.verbose_name_plural} were"
             subject = several if done[1:] else f"{done[0]} was"
-            self.message_user(request, f"{subject} {operation.done}.", messages.SUCCESS)
+            as_new = f" as #{made[done[0]]}" if made[done[0]] and not done[1:] else ""
+            self.message_user(request, f"{subject} {operation.done}{as_new}.", messages.SUCCESS)
         if more := refusals[MOST_REFUSALS:]:
             refusals[MOST_REFUSALS:] = [f"{len(more):,} more were refused."]
         for text in refusals if chosen else [f"There is no such {self.opts.verbose_name}."]:

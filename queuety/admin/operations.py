@@ -1,6 +1,6 @@
 """What an operator can do. Each goes through a public function, and has its own permission."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ from queuety import codec, durations
 from queuety.db import database, workers
 from queuety.exceptions import QueuetyError
 from queuety.models import Job, Workflow
-from queuety.reports.workflow import current_step, is_retryable
+from queuety.reports import listing
+from queuety.reports.workflow import current_step, is_retryable, was_compensated
 from queuety.statuses import ACTIVE, FINAL, WAITING, JobStatus, Role, WorkflowStatus
+from queuety.workflows.steps.machine import AwaitEvent
 from queuety.workflows.steps.waits import ANSWERS, APPROVAL, REJECTION, WaitForSignals
 
 
@@ -30,15 +32,25 @@ class Operation:
     needs: tuple[str, ...] = ()
     #: Said before something that cannot be undone.
     caution: str = ""
+    #: For one row, the values that some fields of the form can have.
+    choices: Callable[[Any], Mapping[str, Sequence[str]]] = lambda row: {}
 
     @property
     def asks_first(self) -> bool:
         return bool(self.caution or self.form.base_fields)
 
+    def form_for(self, row: object) -> forms.Form:
+        form = self.form(auto_id=f"{self.name}_%s")
+        for name, values in self.choices(row).items():
+            form.fields[name].widget = forms.Select(
+                choices=[(v, v or "Where it is") for v in values]
+            )
+        return form
+
     def permissions(self, given: Mapping[str, Any]) -> tuple[str, ...]:
         """An approval is a signal, so the right to send signals must not be enough for one."""
         answer = {APPROVAL: ("approve",), REJECTION: ("reject",)}.get(given.get("name", ""), ())
-        return (self.needs or (self.name,)) + answer
+        return (self.needs or (self.name,)) + answer + ("extend",) * bool(given.get("more"))
 
 
 class Parsed(forms.CharField):
@@ -58,18 +70,44 @@ class MoreTimeForm(forms.Form):
     more = Parsed(durations.parse, "30m, 2h or 1d", label="More time")
 
 
+def _as_json(text: str) -> object:
+    return codec.parse(text, "It")
+
+
 class AnswerForm(forms.Form):
-    given = Parsed(
-        lambda text: codec.parse(text, "It"),
-        '{"note": "ok"}',
-        label="Data, as JSON",
-        required=False,
-    )
+    given = Parsed(_as_json, '{"note": "ok"}', label="Data, as JSON", required=False)
 
 
 class SignalForm(AnswerForm):
     name = forms.CharField(label="Signal")
     field_order = ["name"]  # noqa: RUF012
+
+
+class EventForm(AnswerForm):
+    event = forms.CharField()
+    field_order = ["event"]  # noqa: RUF012
+
+
+class RewindForm(forms.Form):
+    step = forms.CharField(label="To just after")
+    more = Parsed(durations.parse, "30m, 2h or 1d", label="More time", required=False)
+
+
+class ForkForm(forms.Form):
+    step = forms.CharField(label="From just after", required=False, empty_value=None)
+    given = Parsed(_as_json, '{"key": "value"}', label="State to merge, as JSON", required=False)
+
+
+def _steps_behind(workflow: Workflow) -> list[str]:
+    definition = listing.definition(workflow)
+    steps = definition.steps if definition and workflow.visit else ()
+    has_looped = workflow.visit > workflow.step_index
+    return [step.name for step in steps[: None if has_looped else workflow.step_index]][::-1]
+
+
+def _events(workflow: Workflow) -> list[str]:
+    step = current_step(workflow) if workflow.status in WAITING else None
+    return list(map(str, step.waiting_for({}))) if isinstance(step, AwaitEvent) else []
 
 
 def _awaits_an_answer(workflow: Workflow) -> bool:
@@ -108,6 +146,16 @@ FOR_WORKFLOWS = (
         _awaits_an_answer,
         AnswerForm,
     ),
+    Operation(
+        "event",
+        "Send an event",
+        "sent the event",
+        lambda id, event, given: queuety.machine_event(id, event, given),
+        lambda workflow: bool(_events(workflow)),
+        EventForm,
+        needs=("signal",),
+        choices=lambda workflow: {"event": _events(workflow)},
+    ),
     Operation("pause", "Pause", "paused", queuety.pause_workflow, lambda w: w.status in ACTIVE),
     Operation(
         "resume",
@@ -131,6 +179,24 @@ FOR_WORKFLOWS = (
         lambda id, name, given: queuety.signal(id, name, given),
         _is_open,
         SignalForm,
+    ),
+    Operation(
+        "rewind",
+        "Rewind",
+        "rewound",
+        lambda id, step, more: queuety.rewind_workflow(id, step, more),
+        lambda workflow: bool(_steps_behind(workflow)) and not was_compensated(workflow),
+        RewindForm,
+        caution="The steps after this one run again, and nothing that they did is undone.",
+        choices=lambda workflow: {"step": _steps_behind(workflow)},
+    ),
+    Operation(
+        "fork",
+        "Fork",
+        "forked",
+        lambda id, step, given: queuety.fork_workflow(id, step, given),
+        form=ForkForm,
+        choices=lambda workflow: {"step": ["", *_steps_behind(workflow)]},
     ),
     Operation(
         "cancel",

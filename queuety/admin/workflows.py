@@ -5,10 +5,11 @@ from typing import Any
 from django.apps import apps
 from django.contrib import admin, messages
 from django.contrib.admin.utils import quote
+from django.core.exceptions import PermissionDenied
 from django.db.models import Model
-from django.http import HttpRequest, HttpResponse
+from django.http import FileResponse, Http404, HttpRequest, HttpResponse
 from django.template.defaultfilters import pluralize
-from django.urls import NoReverseMatch, reverse
+from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils.html import format_html
 
 from queuety import clock
@@ -16,7 +17,9 @@ from queuety.admin import charts, operations
 from queuety.admin.lists import CauseFilter, Filter, ListAdmin, error_line
 from queuety.admin.operations import Operation
 from queuety.control.audit import note_action
+from queuety.exceptions import QueuetyError
 from queuety.ids import as_id
+from queuety.jobs import artifacts
 from queuety.models import Job, Workflow
 from queuety.reports import failures, health, listing
 from queuety.reports.listing import Workflows
@@ -135,6 +138,24 @@ class WorkflowAdmin(ListAdmin):
                 for job, traceback in report.failed_followers
             ],
         }
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(self.artifact_view)
+        return [*super().get_urls(), path("<id>/artifact/", view, name="queuety_workflow_artifact")]
+
+    def artifact_view(self, request: HttpRequest, id: str) -> FileResponse:
+        """Always a download, so that the browser runs nothing that is in it."""
+        self.require_view(request)
+        key = request.GET.get("key", "")
+        if key.startswith("_") or not request.user.has_perm("queuety.view_artifact"):
+            raise PermissionDenied
+        try:
+            file = artifacts.open_file(artifacts.find(id, key))
+        except QueuetyError as error:
+            raise Http404(str(error)) from None
+        return FileResponse(
+            file, as_attachment=True, filename=key, content_type="application/octet-stream"
+        )
 
     def _subject_url(self, workflow: Workflow) -> str | None:
         try:

@@ -114,8 +114,7 @@ def list_schedules(terminal: Terminal) -> None:
 @verb("schedule run", SCHEDULE)
 def run_schedule(terminal: Terminal, name: str) -> None:
     """Dispatch a schedule now, and print the id of its job or workflow."""
-    terminal.json({"id": (run_id := queuety.run_schedule(name))})
-    terminal.say(run_id)
+    terminal.made(queuety.run_schedule(name))
 
 
 @verb("schedule pause", SCHEDULE)

@@ -1,10 +1,9 @@
 """Tables for people and JSON for scripts. Users' text is never markup or a control code."""
 
 import json
-from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from datetime import date, datetime, time, timedelta
+from datetime import datetime, timedelta
 from typing import IO, Any
 
 from rich import box
@@ -13,6 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from queuety import codec
 from queuety.reports import moments
 from queuety.text import one_line, printable, spell_span
 
@@ -40,7 +40,11 @@ class Terminal:
 
     def json(self, data: object) -> None:
         if self.wants_json:
-            self._out.write(json.dumps(data, default=_plain) + "\n")
+            self.write(json.dumps(data, default=_plain) + "\n")
+
+    def write(self, ascii_text: str) -> None:
+        self._out.write(ascii_text)
+        self._out.flush()
 
     def say(self, text: object, style: str = "") -> None:
         if not self.wants_json:
@@ -53,6 +57,14 @@ class Terminal:
         self.json(data)
         if self.verbosity:
             self.say(sentence)
+
+    def made(self, new_id: int) -> None:
+        """Just the id, so that a shell can capture it."""
+        self.json({"id": new_id})
+        self.say(new_id)
+
+    def warn(self, text: object) -> None:
+        self._errors.print(Text(one_line(text, 2000), "yellow"), soft_wrap=True)
 
     def facts(self, facts: Mapping[str, object]) -> None:
         known = {
@@ -119,8 +131,4 @@ def _cell(value: object) -> str:
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
-    if isinstance(value, date | time):
-        return value.isoformat()
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    return b64encode(value).decode() if isinstance(value, bytes) else str(value)
+    return value.total_seconds() if isinstance(value, timedelta) else codec.plain(value)

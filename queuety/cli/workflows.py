@@ -102,8 +102,7 @@ def dispatch(
         deadline=durations.parse(deadline) if deadline else None,
         idempotency_key=idempotency_key,
     )
-    terminal.json({"id": workflow_id})
-    terminal.say(workflow_id)
+    terminal.made(workflow_id)
 
 
 @verb("workflow watch", ID)

@@ -15,6 +15,7 @@ from queuety.statuses import Role
 from queuety.twins import async_twin
 from queuety.validation import valid_name
 from queuety.workflows import aftermath
+from queuety.workflows.announcements import announce
 from queuety.workflows.store import Store
 
 
@@ -56,7 +57,7 @@ def cancel_job(id: int) -> None:
     db = database()
     if (job := _find(db, id)).workflow_id:
         raise _belongs_to_its_workflow(job, "cancel")
-    db.transact(lambda: _apply(db, job.id, transitions.cancel))
+    announce(db.transact(lambda: _apply(db, job.id, transitions.cancel)))
 
 
 def pause_queue(name: str) -> None:
@@ -85,13 +86,14 @@ def _find(db: Database, given_id: object) -> JobRecord:
 
 def _apply(
     db: Database, job_id: int, transition: Callable[[JobRecord, datetime], list[EventRecord]]
-) -> None:
+) -> Store:
     store = Store(db)
     store.lock_jobs([job_id], Lock.WAIT)
     if not (job := store.jobs.get(job_id)):
         raise no_job(job_id)
     store.events += transition(job, store.now)
     store.write()
+    return store
 
 
 def _belongs_to_its_workflow(job: JobRecord, verb: str) -> InvalidTransition:

@@ -10,7 +10,8 @@ from queuety.durations import Seconds, duration, positive
 from queuety.ids import as_id, no_workflow
 from queuety.twins import async_twin
 from queuety.validation import valid_name
-from queuety.workflows import aftermath, deadlines, transitions
+from queuety.workflows import aftermath, commands, deadlines
+from queuety.workflows.announcements import announce
 from queuety.workflows.change import Change
 from queuety.workflows.steps.waits import APPROVAL, INPUT, REJECTION
 from queuety.workflows.store import Store
@@ -20,17 +21,17 @@ T = TypeVar("T")
 
 def pause_workflow(id: int) -> None:
     """Let a running step finish, and start no other until the resume."""
-    apply(id, transitions.pause)
+    apply(id, commands.pause)
 
 
 def resume_workflow(id: int) -> None:
     """Go on from a pause. A wait or delay continues where it was."""
-    apply(id, transitions.resume)
+    apply(id, commands.resume)
 
 
 def cancel_workflow(id: int) -> None:
     """End the workflow for good, and bury its pending jobs."""
-    apply(id, transitions.cancel)
+    apply(id, commands.cancel)
 
 
 def retry_workflow(id: int, extend_deadline: Seconds | None = None) -> None:
@@ -38,10 +39,10 @@ def retry_workflow(id: int, extend_deadline: Seconds | None = None) -> None:
     more = None if extend_deadline is None else positive(extend_deadline, "extend_deadline")
 
     def retry(change: Change) -> None:
-        transitions.check_retryable(change)
+        commands.check_retryable(change)
         if more:
             deadlines.extend(change, more)
-        transitions.retry(change)
+        commands.retry(change)
 
     apply(id, retry)
 
@@ -49,7 +50,7 @@ def retry_workflow(id: int, extend_deadline: Seconds | None = None) -> None:
 def signal(id: int, name: str, data: object = None) -> None:
     """Deliver a signal. One that comes early is kept until a wait consumes it."""
     name, encoded = valid_name(name, "A signal's name"), codec.encode(data, "the signal's data")
-    apply(id, lambda change: transitions.deliver(change, name, encoded))
+    apply(id, lambda change: commands.deliver(change, name, encoded))
 
 
 def approve(id: int, data: object = None) -> None:
@@ -84,16 +85,18 @@ def apply(workflow_id: object, transition: Callable[[Change], T]) -> T:
     """Lock one workflow, and make a transition in a transaction."""
     db = database()
 
-    def work() -> T:
+    def work() -> tuple[Store, T]:
         store = Store(db)
         found = [*store.lock([as_id(workflow_id) or 0], Lock.WAIT).values()]
         if not found or found[0].memo.is_half_pruned:
             raise no_workflow(workflow_id)
         result = transition(found[0])
         store.write()
-        return result
+        return store, result
 
-    return db.transact(work)
+    store, result = db.transact(work)
+    announce(store)
+    return result
 
 
 apause_workflow = async_twin(pause_workflow)

@@ -248,6 +248,12 @@ class Database(ABC):
     def in_transaction(self) -> bool:
         return self.connection.in_atomic_block or not self.connection.get_autocommit()
 
+    @property
+    def in_callers_transaction(self) -> bool:
+        """Like `atomic(durable=True)`, it does not count the transaction that a test runs in."""
+        blocks = self.connection.atomic_blocks
+        return self.in_transaction and not (blocks and getattr(blocks[-1], "_from_testcase", False))
+
     def is_transient(self, error: BaseException) -> bool:
         """Whether the trouble is the database's, so that the same work may succeed later."""
         if isinstance(error, InterfaceError):

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator
 from datetime import datetime
 from typing import Any
 
+from django.apps import apps
+
 from queuety.db.base import PRIMARY, Database, Lock, placeholders
 from queuety.db.jobs import OF_WORKFLOW
 from queuety.db.tables import EVENTS, JOBS, RUNS, WAITS, Table, table_name
@@ -15,7 +17,7 @@ WORKFLOWS_AT_ONCE = 200
 ROWS_AT_ONCE = 3000
 
 #: The models whose rows go with their workflow.
-_HISTORY = ("LogEvent", "Step", "Job", "Signal", "Wait", "Join", "ItemPage")
+_HISTORY = ("LogEvent", "Step", "Job", "Signal", "Wait", "Join", "ItemPage", "Chunk")
 _UNFINISHED = str(tuple(map(str, sorted(frozenset(WorkflowStatus) - FINAL))))
 
 
@@ -90,6 +92,8 @@ def delete_workflows(db: Database, ids: list[int]) -> bool:
         db.delete_ids(table, rows)
         if len(rows) == ROWS_AT_ONCE:
             return False
+    # Through the ORM, which has their files deleted.
+    apps.get_model("queuety", "Artifact").objects.using(db.alias).filter(workflow__in=ids).delete()
     keys = table_name("IdempotencyKey")
     _delete_keys(db, keys, [key for (key,) in db.fetch(f"SELECT digest FROM {keys} {owned}")])
     db.delete_ids(RUNS.name, ids)

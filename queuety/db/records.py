@@ -159,6 +159,16 @@ class SignalRecord:
 
 
 @dataclass(slots=True)
+class ChunkRecord:
+    id: int
+    workflow_id: int
+    position: int
+    job_id: int
+    encoded_value: str
+    stored: Row = ()
+
+
+@dataclass(slots=True)
 class WaitRecord:
     id: int
     workflow_id: int

@@ -3,11 +3,23 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from queuety.db.base import PRIMARY, Database, Lock
 from queuety.db.jobs import HOOKS_OWED
 from queuety.db.records import RunOutcome, SignalRecord, StepRecord, WaitRecord
-from queuety.db.tables import EVENTS, JOBS, JOINS, RUNS, SIGNALS, SMALL_STATE, STEPS, WAITS
+from queuety.db.tables import (
+    EVENTS,
+    JOBS,
+    JOINS,
+    RUNS,
+    SIGNALS,
+    SMALL_STATE,
+    STEPS,
+    WAITS,
+    R,
+    Table,
+)
 from queuety.statuses import ACTIVE, WorkflowStatus
 
 BATCH_ROWS = 500
@@ -102,6 +114,12 @@ def _deadline_ranges(db: Database) -> list[tuple[str, str]]:
     return [*ranges, (f"{soft} WHERE status IN {tuple(map(str, sorted(ACTIVE)))}", "overdue_at")]
 
 
+def subject_of(db: Database, workflow_id: int) -> dict[str, Any]:
+    columns = ("subject_type", "subject_id")
+    [row] = db.fetch(f"SELECT {', '.join(columns)} FROM {RUNS.name} WHERE id = %s", [workflow_id])
+    return dict(zip(columns, row, strict=True))
+
+
 def named(db: Database, name: str) -> list[int]:
     sql = f"SELECT id FROM {RUNS.name} WHERE name = %s ORDER BY id"
     return [workflow_id for (workflow_id,) in db.fetch(sql, [name])]
@@ -167,9 +185,15 @@ def visit_record(db: Database, workflow_id: int, visit: int) -> StepRecord | Non
     return found[0] if found else None
 
 
+def rows_of(db: Database, table: Table[R], workflow_id: int) -> list[R]:
+    """Its steps, events or signals."""
+    index = {STEPS.name: "step", EVENTS.name: "event", SIGNALS.name: "signal"}[table.name]
+    where = "workflow_id = %s ORDER BY id"
+    return db.select(table, f"queuety_{index}_workflow", where, [workflow_id], Lock.LATEST)
+
+
 def visits(db: Database, workflow_id: int) -> list[StepRecord]:
-    where = "workflow_id = %s ORDER BY visit, id"
-    return db.select(STEPS, "queuety_step_workflow", where, [workflow_id], Lock.LATEST)
+    return sorted(rows_of(db, STEPS, workflow_id), key=lambda record: record.visit)
 
 
 def first_state(db: Database, workflow_id: int) -> str:

@@ -12,6 +12,7 @@ from django.apps import apps
 from django.db.models import Model
 
 from queuety.db.records import (
+    ChunkRecord,
     EventRecord,
     JobRecord,
     JoinRecord,
@@ -138,3 +139,4 @@ SIGNALS = Table("Signal", SignalRecord)
 WAITS = Table("Wait", WaitRecord)
 JOINS = Table("Join", JoinRecord)
 PAGES = Table("ItemPage", PageRecord)
+CHUNKS = Table("Chunk", ChunkRecord)

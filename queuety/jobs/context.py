@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -12,8 +12,10 @@ from uuid import NAMESPACE_OID, uuid5
 from queuety import clock, codec
 from queuety.db.records import JobRecord
 from queuety.exceptions import InvalidContext, InvalidValue
+from queuety.jobs import artifacts
 from queuety.jobs.options import Options
 from queuety.text import brief
+from queuety.twins import async_twin
 
 PROGRESS_INTERVAL = 0.5
 
@@ -40,6 +42,7 @@ class Claim:
     #: What the handler has reported and nobody has saved yet: done, total and message.
     progress: tuple[float, float | None, str] | None = None
     progress_saved_at: float = -math.inf
+    chunks: Sequence[Any] = ()
 
     @property
     def key(self) -> ClaimKey:
@@ -123,6 +126,17 @@ class Current:
         claim.progress = done, total, message
         if claim.refresh and time.monotonic() > claim.progress_saved_at + PROGRESS_INTERVAL:
             claim.refresh(claim)
+
+    @property
+    def chunks(self) -> list[Any]:
+        """In a generator step, what its earlier attempts yielded."""
+        return list(self._claim.chunks)
+
+    def put_artifact(self, key: str, content: object) -> None:
+        """Keep bytes, a file or any value that the state could hold, apart from the state."""
+        artifacts.put(self._claim.job, key, content)
+
+    aput_artifact = async_twin(put_artifact)
 
     def _refreshed(self) -> Claim:
         if self._claim.refresh:

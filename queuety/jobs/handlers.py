@@ -116,7 +116,7 @@ def check_options_suit(handler: object, options: Mapping[str, Any]) -> None:
 
 
 def is_async(handler: object) -> bool:
-    return iscoroutinefunction(_body(handler))
+    return iscoroutinefunction(body := _body(handler)) or inspect.isasyncgenfunction(body)
 
 
 def _body(handler: object) -> Any:
@@ -142,10 +142,6 @@ def find(path: str) -> Callable[..., Any]:
 
 def _is_being_imported(module: str) -> bool:
     return getattr(sys.modules[module].__spec__, "_initializing", False)
-
-
-def call(handler: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
-    return (handler().handle if isinstance(handler, type) else handler)(*args, **kwargs)
 
 
 def already_imported(path: str) -> object:

@@ -10,7 +10,7 @@ from django.utils.module_loading import import_string
 
 from queuety import codec
 from queuety.conf import settings
-from queuety.jobs import handlers
+from queuety.jobs import calling, handlers
 from queuety.jobs.context import Claim, Current
 
 CONTEXT_BYTES = 2**14
@@ -32,7 +32,7 @@ class Run(Current):
         self._target, self.args, self.kwargs = target, args, kwargs
 
     def _call(self) -> Any:
-        return handlers.call(self._target, self.args, self.kwargs)
+        return calling.call(self._claim, self._target, self.args, self.kwargs)
 
     async def _await(self) -> Any:
         return await self._call()

@@ -381,6 +381,8 @@ class Migration(migrations.Migration):
                     ("signal_workflow", "Can signal workflow"),
                     ("approve_workflow", "Can approve workflow"),
                     ("reject_workflow", "Can reject workflow"),
+                    ("rewind_workflow", "Can rewind workflow"),
+                    ("fork_workflow", "Can fork workflow"),
                 ),
                 "default_permissions": ("view",),
             },
@@ -448,6 +450,7 @@ class Migration(migrations.Migration):
                             ("cancelled", "Cancelled"),
                             ("skipped", "Skipped"),
                             ("late", "Late"),
+                            ("rewound", "Rewound"),
                         ],
                         max_length=16,
                     ),
@@ -526,7 +529,11 @@ class Migration(migrations.Migration):
                             ("workflow_deadline_exceeded", "Workflow deadline exceeded"),
                             ("workflow_deadline_extended", "Workflow deadline extended"),
                             ("workflow_overdue", "Workflow overdue"),
+                            ("workflow_rewound", "Workflow rewound"),
+                            ("workflow_forked", "Workflow forked"),
+                            ("workflow_replayed", "Workflow replayed"),
                             ("signal_received", "Signal received"),
+                            ("event_dropped", "Event dropped"),
                             ("attempt_failed", "Attempt failed"),
                             ("attempt_interrupted", "Attempt interrupted"),
                             ("hook_failed", "Hook failed"),
@@ -691,6 +698,73 @@ class Migration(migrations.Migration):
             ],
             options={
                 "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Chunk",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "position",
+                    models.BigIntegerField(
+                        help_text="From 1, with no gaps, in the order of commits."
+                    ),
+                ),
+                ("job_id", models.BigIntegerField()),
+                ("encoded_value", models.TextField()),
+                (
+                    "workflow",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="chunks",
+                        to="queuety.workflow",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Artifact",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("key", queuety.models.fields.NameField(max_length=150)),
+                ("size", models.BigIntegerField()),
+                ("created_at", queuety.models.fields.InstantField()),
+                (
+                    "path",
+                    queuety.models.fields.MessageField(
+                        help_text="Its name in the storage, for bytes and files.", null=True
+                    ),
+                ),
+                ("is_file", models.BooleanField()),
+                ("encoded_value", models.TextField(null=True)),
+                (
+                    "workflow",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="artifacts",
+                        to="queuety.workflow",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": ("view",),
             },
         ),
         migrations.CreateModel(
@@ -860,5 +934,13 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="itempage",
             index=models.Index(fields=["workflow", "first_item"], name="queuety_page_workflow"),
+        ),
+        migrations.AddIndex(
+            model_name="chunk",
+            index=models.Index(fields=["workflow", "position"], name="queuety_chunk_workflow"),
+        ),
+        migrations.AddIndex(
+            model_name="artifact",
+            index=models.Index(fields=["workflow", "key"], name="queuety_artifact_workflow"),
         ),
     ]

@@ -4,12 +4,15 @@ from queuety.models.history import LogEvent, Step
 from queuety.models.job import Job, Queue, UniqueKey, Worker
 from queuety.models.joins import ItemPage, Join
 from queuety.models.limits import Limit, Slot
+from queuety.models.output import Artifact, Chunk
 from queuety.models.schedule import Schedule
 from queuety.models.statistics import Tally
 from queuety.models.waiting import Signal, Wait
 from queuety.models.workflow import Definition, IdempotencyKey, Overview, Workflow
 
 __all__ = [
+    "Artifact",
+    "Chunk",
     "Definition",
     "IdempotencyKey",
     "ItemPage",

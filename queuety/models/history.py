@@ -36,7 +36,8 @@ class Step(models.Model):
     @property
     def output(self) -> codec.State:
         """The public keys of what the step returned."""
-        return codec.public(codec.decode(self.encoded_output))
+        is_mark = self.status == StepStatus.REWOUND
+        return {} if is_mark else codec.public(codec.decode(self.encoded_output))
 
 
 class LogEvent(models.Model):

@@ -84,6 +84,8 @@ class Workflow(models.Model):
             "signal",
             "approve",
             "reject",
+            "rewind",
+            "fork",
         )
 
     def __str__(self) -> str:

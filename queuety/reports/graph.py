@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from queuety.reports.workflow import Node
 from queuety.workflows.steps.base import END
+from queuety.workflows.steps.machine import AwaitEvent
 
 
 def mermaid(nodes: Sequence[Node]) -> str:
@@ -14,9 +15,15 @@ def mermaid(nodes: Sequence[Node]) -> str:
         step, own = node.step, ids[node.step.name]
         label = _escaped(f"{step.name} ({node.status})" if node.status else step.name)
         lines.append(f'    {own}(["{label}"])' if step.waits else f'    {own}["{label}"]')
-        lines.append(f"    {own} --> {following}")
-        reason = "timeout" if step.waits else "again"
-        lines += [f"    {own} -. {reason} .-> {ids[name]}" for name in step.destinations()]
+        if not isinstance(step, AwaitEvent):
+            lines.append(f"    {own} --> {following}")
+            lines += [f"    {own} -. {step.jumps} .-> {ids[name]}" for name in step.destinations()]
+        elif step.final:
+            lines.append(f"    {own} --> done")
+        else:
+            lines += [
+                f'    {own} -- "{_escaped(t.event)}" --> {ids[t.target]}' for t in step.transitions
+            ]
     return "\n".join([*lines, '    done(("end"))'])
 
 

@@ -22,6 +22,6 @@ def relative(moment: datetime) -> str:
     span = moment - clock.now()
     if abs(seconds := span.total_seconds()) < 1:
         return "now"
-    unit = 60 if abs(seconds) > 60 else 1
+    unit = 3600 if abs(seconds) > 7200 else 60 if abs(seconds) > 60 else 1
     text = spell_span(timedelta(seconds=round(seconds / unit) * unit))
     return f"in {text}" if seconds > 0 else f"{text} ago"

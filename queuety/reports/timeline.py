@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from queuety import clock, codec
 from queuety.ids import as_id, no_workflow
-from queuety.statuses import ENDED, Event, JobStatus, Role
+from queuety.statuses import ENDED, Event, JobStatus, Role, StepStatus
 from queuety.twins import async_twin
 from queuety.workflows.definition import Definition
 
@@ -126,7 +126,7 @@ def _of_visits(
 ) -> Iterator[TimelineEntry]:
     steps = definition.steps if definition else ()
     waits = {step.name for step in steps if step.waits}
-    for visit in visits:
+    for visit in (each for each in visits if each.status != StepStatus.REWOUND):
         yield TimelineEntry(
             kind="wait" if visit.name in waits else "step",
             name=visit.name,

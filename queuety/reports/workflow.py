@@ -7,16 +7,26 @@ from django.db.models import F, Q
 from django.db.models.functions import Left
 
 from queuety import clock
-from queuety.models import IdempotencyKey, Job, Join, LogEvent, Step, Wait, Workflow
+from queuety.models import (
+    Artifact,
+    Chunk,
+    IdempotencyKey,
+    Job,
+    Join,
+    LogEvent,
+    Step,
+    Wait,
+    Workflow,
+)
 from queuety.reports import listing, moments, timeline
 from queuety.reports.counting import Count, rows
 from queuety.reports.job import Progress, why_it_waits
 from queuety.reports.timeline import TimelineEntry
 from queuety.reports.values import show_encoded
-from queuety.statuses import ENDED, Event, Role, StepStatus, WorkflowStatus
+from queuety.statuses import ENDED, WAITING, Event, Role, StepStatus, WorkflowStatus
 from queuety.workflows.definition import Definition
 from queuety.workflows.memo import Memo
-from queuety.workflows.steps import base, waits
+from queuety.workflows.steps import base, machine, waits
 
 MOST_EVENTS = 100
 MOST_VISITS = 60
@@ -32,12 +42,16 @@ class Node:
     status: str
 
 
-def is_retryable(workflow: Workflow) -> bool:
+def was_compensated(workflow: Workflow) -> bool:
+    """A damaged row counts as one, since it cannot go on either."""
     try:
-        was_undone = Memo.read(workflow.memo).undone_from_visit is not None
+        return Memo.read(workflow.memo).undone_from_visit is not None
     except (TypeError, ValueError):
-        return False
-    return workflow.status == WorkflowStatus.FAILED and not was_undone
+        return True
+
+
+def is_retryable(workflow: Workflow) -> bool:
+    return workflow.status == WorkflowStatus.FAILED and not was_compensated(workflow)
 
 
 def current_step(workflow: Workflow) -> base.Step | None:
@@ -113,6 +127,9 @@ class WorkflowReport:
         if isinstance(step, waits.WaitForSignals):
             names = " or ".join(map(repr, step.waiting_for({})))
             return f"It has been waiting for signal {names} since {since}{until}."
+        if isinstance(step, machine.AwaitEvent) and workflow.status in WAITING:
+            names = " or ".join(map(repr, step.waiting_for({})))
+            return f"It has been in state {step.state!r} since {since}, waiting for event {names}."
         if isinstance(step, waits.Delay):
             return f"It has been in a delay since {since}{until}."
         if self.awaited:
@@ -154,6 +171,17 @@ class WorkflowReport:
     # What it has done
 
     @cached_property
+    def artifacts(self) -> list[Artifact]:
+        found = rows(Artifact).filter(workflow=self.workflow).exclude(key__startswith="_")
+        return list(found.defer("encoded_value").order_by("key")[:100])
+
+    @cached_property
+    def latest_chunks(self) -> list[tuple[int, str]]:
+        found = rows(Chunk).filter(workflow=self.workflow).order_by("-position")
+        starts = found.values_list("position", Left("encoded_value", LARGEST_OUTPUT))[:10]
+        return [(position, _shown(text)) for position, text in list(starts)[::-1]]
+
+    @cached_property
     def _visits(self) -> list[Step]:
         found = rows(Step).filter(workflow=self.workflow, visit__gt=self._first_visit)
         found = found.defer("undo_state", "encoded_output")
@@ -183,16 +211,21 @@ class WorkflowReport:
     @cached_property
     def outputs(self) -> dict[int, str]:
         """What each visit added to the state, as an operator may see it."""
-        starts = {visit.visit: vars(visit)["start_of_output"] for visit in self._visits}
         return {
-            visit: show_encoded(text) if len(text) < LARGEST_OUTPUT else "Too large to show here."
-            for visit, text in starts.items()
+            visit.visit: _shown(vars(visit)["start_of_output"])
+            for visit in self._visits
+            if visit.status != StepStatus.REWOUND
         }
 
     @cached_property
     def nodes(self) -> list[Node]:
         workflow, steps = self.workflow, self.definition.steps if self.definition else ()
-        statuses = {visit.step_index: visit.status for visit in self._visits}
+        statuses: dict[int, str] = {}
+        for visit in self._visits:
+            if visit.status == StepStatus.REWOUND:
+                statuses = {n: status for n, status in statuses.items() if n <= visit.step_index}
+            else:
+                statuses[visit.step_index] = visit.status
         if workflow.status not in ENDED or workflow.step_index not in statuses:
             statuses[workflow.step_index] = workflow.status
         elif statuses[workflow.step_index] == StepStatus.LATE:
@@ -202,3 +235,7 @@ class WorkflowReport:
             Node(step, statuses.get(n, behind if n < workflow.step_index else "not started"))
             for n, step in enumerate(steps)
         ]
+
+
+def _shown(start: str) -> str:
+    return show_encoded(start) if len(start) < LARGEST_OUTPUT else "Too large to show here."

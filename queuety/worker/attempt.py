@@ -14,17 +14,18 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.db import transaction
 
-from queuety import clock, codec
+from queuety import clock, codec, signals
 from queuety.conf import settings
 from queuety.db import database
 from queuety.db.records import JobRecord
 from queuety.exceptions import Fail, InvalidState, QueuetyError
-from queuety.jobs import handlers, limits, middleware
+from queuety.jobs import calling, handlers, limits, middleware
 from queuety.jobs.arguments import Arguments, key_from, read
 from queuety.jobs.context import Claim, running_claim
 from queuety.jobs.outcomes import Ending, Outcome, RetryLater, describe
 from queuety.statuses import Role
 from queuety.worker.watching import may_start
+from queuety.workflows import notices
 from queuety.workflows.announcements import announce
 from queuety.workflows.settling import Unwanted, settle_with_its_writes
 
@@ -100,13 +101,15 @@ def _limits(claim: Claim, handler: Callable[..., Any], arguments: Arguments) -> 
 
 
 def _call(claim: Claim, handler: Callable[..., Any], arguments: Arguments) -> Any:
+    if signals.job_started.receivers:
+        notices.tell_of_start(claim.job)
     if handlers.stand_ins:
         handler = handlers.stand_ins.get(claim.job.handler, handler)
     if runner := claim.options.runner:
         handler = handlers.find(runner)(handler, claim.job)
     if settings().middleware:
         return middleware.call(middleware.Run(claim, handler, *arguments))
-    return handlers.call(handler, *arguments)
+    return calling.call(claim, handler, *arguments)
 
 
 async def _await(claim: Claim, result: Awaitable[object], started_at: datetime) -> Outcome:
@@ -207,7 +210,11 @@ def _log(job: JobRecord, what: str, why: str, error: BaseException | None = None
 
 def _start_traceback_at_the_handler(error: BaseException) -> None:
     entry = error.__traceback__
-    while entry and entry.tb_frame.f_globals.get("__name__") in (__name__, handlers.__name__):
+    while entry and entry.tb_frame.f_globals.get("__name__") in (
+        __name__,
+        calling.__name__,
+        middleware.__name__,
+    ):
         entry = entry.tb_next
     BaseException.with_traceback(error, entry)
 

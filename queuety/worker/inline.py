@@ -42,10 +42,8 @@ from queuety.workflows.settling import record
 
 
 def database_outside_transactions(caller: str) -> Database:
-    """Like `atomic(durable=True)`, it makes an exception for the transaction of a test."""
     db = database()
-    blocks = db.connection.atomic_blocks
-    if db.in_transaction and not (blocks and getattr(blocks[-1], "_from_testcase", False)):
+    if db.in_callers_transaction:
         raise InvalidContext(
             f"{caller} cannot run inside a transaction: it must commit before it calls handlers."
         )

@@ -1,4 +1,4 @@
-"""Telling `logging` about events that have been committed."""
+"""Telling `logging`, and receivers of signals, about events that have been committed."""
 
 import logging
 from contextlib import suppress
@@ -20,6 +20,7 @@ _LEVELS = {
 
 def announce(store: Store) -> None:
     """Routine events are at DEBUG, so that they cost a busy worker nothing."""
+    store.send_notices()
     everything = workflow_logger.isEnabledFor(logging.DEBUG)
     for event in store.events:
         if everything or event.event in _LEVELS:

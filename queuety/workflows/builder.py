@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any, Self, Unpack
 
 from django.db.models import Model
+from django.dispatch import Signal
 
 from queuety.durations import Seconds, duration
 from queuety.exceptions import InvalidDefinition
@@ -26,6 +27,7 @@ from queuety.workflows.steps.calls import Call, Repeat
 from queuety.workflows.steps.children import RunWorkflow, Starter, StartWorkflows
 from queuety.workflows.steps.fan_out import ForEach, Parallel
 from queuety.workflows.steps.quorum import Mode, Quorum
+from queuety.workflows.triggers import Reader, Trigger
 
 HOOK_TIMEOUT = 600
 MOST_PARALLEL = 10_000
@@ -432,6 +434,29 @@ class WorkflowBuilder:
         drafting.check_whole(self.draft)
         registry.register(self)
         return self
+
+    def trigger_on(
+        self,
+        signal: Signal,
+        sender: object = None,
+        *,
+        state: Reader | None = None,
+        when: Reader | None = None,
+        idempotency_key: Reader | None = None,
+        subject: Reader | None = None,
+    ) -> Trigger:
+        """End the chain, and dispatch it whenever a Django signal is sent."""
+        drafting.check_whole(self.draft)
+        given = {
+            "state": state,
+            "when": when,
+            "idempotency_key": idempotency_key,
+            "subject": subject,
+        }
+        readers = {name: reader for name, reader in given.items() if reader is not None}
+        trigger = Trigger(self, signal, sender, readers)
+        trigger.connect()
+        return trigger
 
     def dispatch(
         self,

@@ -7,7 +7,8 @@ from queuety.durations import valid_moment
 from queuety.statuses import ACTIVE, FINAL, Event, Role, WorkflowStatus
 from queuety.workflows import aftermath
 from queuety.workflows.change import Change
-from queuety.workflows.transitions import refuse_if, stop
+from queuety.workflows.commands import refuse_if
+from queuety.workflows.transitions import stop
 
 DEADLINE_EXCEEDED = "Deadline exceeded"
 
@@ -58,6 +59,8 @@ def extend(change: Change, more: timedelta) -> None:
     refuse_if(change, FINAL, "extend the deadline of")
     run = change.run
     before = run.deadline_at
+    if before and change.memo.allowed_seconds is None:
+        change.memo.allowed_seconds = (before - run.created_at).total_seconds()
     run.deadline_at = valid_moment(max(change.now, before or change.now) + more, "A deadline")
     change.log(
         Event.WORKFLOW_DEADLINE_EXTENDED, f"From {_show(before)} to {_show(run.deadline_at)}"

@@ -126,6 +126,7 @@ def check_whole(draft: Definition) -> None:
             f"{draft.name} has on_overdue() but can never be overdue. Add should_complete_within()."
         )
     for step in draft.steps:
+        step.check()
         for destination in step.destinations():
             if destination != END and destination not in draft.positions:
                 raise InvalidDefinition(

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from queuety import codec
-from queuety.db import database, runs
-from queuety.db.records import StepRecord
+from queuety.db import Database, database, runs
+from queuety.db.records import Run, StepRecord
 from queuety.db.tables import SLIM_RUNS
 from queuety.exceptions import InvalidValue
 from queuety.ids import as_id, no_workflow
@@ -23,30 +23,35 @@ class Moment:
 
     visit: StepRecord
     state: codec.State
+    #: Where it went from there, which a jump may have decided.
+    next_index: int
     #: What `prune_state_after` remembered then.
     recent_keys: list[list[str]]
+
+    def mark(self, left_index: int) -> str:
+        """The output of the row that marks a rewind to it, from the step at this index."""
+        return codec.encode({"visit": self.visit.visit, "left_index": left_index})
 
 
 def workflow_state_at(id: int, step: str | int) -> codec.State:
     """The public state after the latest visit to a step, which is given by name or index."""
     db = database()
     for run in db.get(SLIM_RUNS, [as_id(id) or 0]):
-        definition = definition_of(db, run.definition_digest)
-        history = runs.first_state(db, run.id), runs.visits(db, run.id)
-        return codec.public(moment_after(definition, *history, step).state)
+        return codec.public(moment_after(db, run, step).state)
     raise no_workflow(id)
 
 
-def moment_after(
-    definition: Definition, first_state: str, visits: list[StepRecord], step: object
-) -> Moment:
+def moment_after(db: Database, run: Run, step: object) -> Moment:
+    definition, visits = definition_of(db, run.definition_digest), runs.visits(db, run.id)
     index = step_index(definition, step)
-    passed = [visit for visit in visits if visit.status in _PASSED]
-    if not (last := next((v for v in reversed(passed) if v.step_index == index), None)):
-        raise InvalidValue(f"The workflow has not got past {definition.steps[index].name!r}.")
-    state, recent = codec.decode(first_state), list[list[str]]()
+    # A visit that a rewind has left behind counts only if none has taken its place.
+    candidates = [*reversed(_line_to(visits, run.visit)), *reversed(visits)]
+    passed = (v for v in candidates if v.step_index == index and v.status in _PASSED)
+    if not (last := next(passed, None)):
+        raise InvalidValue(f"Workflow {run.id} has not got past {definition.steps[index].name!r}.")
+    state, recent = codec.decode(runs.first_state(db, run.id)), list[list[str]]()
     payload_keys = set(state)
-    for visit in (each for each in passed if each.visit <= last.visit):
+    for visit in _line_to(visits, last.visit):
         state.update(output := codec.decode(visit.encoded_output))
         produced = (
             visit.status is StepStatus.COMPLETED and definition.steps[visit.step_index].produces
@@ -55,7 +60,22 @@ def moment_after(
             recent = [*recent, list(output)][-window:]
             kept = payload_keys.union(*recent)
             state = {key: value for key, value in state.items() if key in kept}
-    return Moment(last, state, recent)
+    following = next((each for each in visits if each.visit == last.visit + 1), None)
+    next_index = following.step_index if following else run.step_index
+    if following and following.status is StepStatus.REWOUND:
+        next_index = codec.decode(following.encoded_output)["left_index"]
+    return Moment(last, state, next_index, recent)
+
+
+def _line_to(visits: list[StepRecord], last: int) -> list[StepRecord]:
+    """The visits whose outputs made the state as it was after this one, oldest first."""
+    line = []
+    for visit in reversed(visits):
+        if visit.visit <= last and visit.status is StepStatus.REWOUND:
+            last = codec.decode(visit.encoded_output)["visit"]
+        elif visit.visit <= last and visit.status in _PASSED:
+            line.append(visit)
+    return line[::-1]
 
 
 def step_index(definition: Definition, step: object) -> int:

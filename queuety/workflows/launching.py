@@ -36,7 +36,7 @@ def dispatch(
 ) -> int:
     about = None if subject is None else Subject.of(subject)
     launch = Launch(definitions, _valid_override(deadline), about)
-    encoded = _encode(state, "the state")
+    encoded = encode_state(state, "the state")
     db = database()
     if key is None:
         return db.transact(lambda: _insert(db, launch, [encoded]))[0]
@@ -51,7 +51,7 @@ def dispatch_many(
     launch = Launch(definitions, _valid_override(deadline))
     if isinstance(states, dict | str | bytes) or not isinstance(states, Iterable):
         raise InvalidValue(f"dispatch_many takes a list of states, not {brief(states)}.")
-    encoded = [_encode(state, f"states[{n}]") for n, state in enumerate(states)]
+    encoded = [encode_state(state, f"states[{n}]") for n, state in enumerate(states)]
     db = database()
     return db.transact(lambda: _insert(db, launch, encoded)) if encoded else []
 
@@ -94,7 +94,7 @@ def _insert(db: Database, launch: Launch, states: list[str]) -> list[int]:
     )
 
 
-def _encode(state: object, label: str) -> str:
+def encode_state(state: object, label: str) -> str:
     if state is None:
         return codec.EMPTY
     if not isinstance(state, dict):

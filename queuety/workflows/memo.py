@@ -10,6 +10,8 @@ class Memo:
     #: The rounds made so far by each loop under way, by "first index:last index".
     rounds: dict[str, int] = field(default_factory=dict)
     workflows_started: int = 0
+    #: How long it was given at its dispatch, noted once its deadline has been moved.
+    allowed_seconds: float | None = None
 
     #: Retention has deleted part of its history, and is coming back for the rest.
     is_half_pruned: bool = False

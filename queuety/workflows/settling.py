@@ -11,7 +11,7 @@ from queuety.jobs import admission
 from queuety.jobs import transitions as job_transitions
 from queuety.jobs.outcomes import Ending, Outcome
 from queuety.statuses import JobStatus
-from queuety.workflows import transitions
+from queuety.workflows import job_outcomes
 from queuety.workflows.sifting import apply_to_each
 from queuety.workflows.store import Store
 
@@ -61,7 +61,7 @@ def _is_within(job: JobRecord, workflow_ids: Container[int]) -> bool:
 
 def _settle(store: Store, job: JobRecord, outcome: Outcome) -> None:
     if job.workflow_id:
-        transitions.settle(store.changes[job.workflow_id], job, outcome)
+        job_outcomes.settle(store.changes[job.workflow_id], job, outcome)
     else:
         store.events += job_transitions.settle(job, outcome, store.now)
 
@@ -88,7 +88,7 @@ def settle_with_its_writes(db: Database, outcome: Outcome) -> Store:
     job = store.jobs.get(outcome.job.id)
     if not (job and outcome.belongs_to(job) and job.status is JobStatus.PROCESSING):
         raise Unwanted
-    if workflow_id and not (change and transitions.wants(change.run, job)):
+    if workflow_id and not (change and job_outcomes.wants(change.run, job)):
         raise Unwanted
     _settle(store, job, outcome)
     if job.error_message:

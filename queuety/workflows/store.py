@@ -6,6 +6,8 @@ from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any
 
+from django.db import transaction
+
 from queuety import clock
 from queuety.db import Database, catalogue, runs
 from queuety.db.base import Lock
@@ -25,10 +27,11 @@ from queuety.db.tables import (
 from queuety.exceptions import QueuetyError
 from queuety.jobs import admission
 from queuety.statuses import ENDED
-from queuety.workflows import transitions
+from queuety.workflows import notices, transitions
 from queuety.workflows.change import Change
 from queuety.workflows.definition import Definition
 from queuety.workflows.facts import StoredFacts
+from queuety.workflows.notices import Notice
 
 LAUNCH_ROWS = 5000
 
@@ -57,6 +60,7 @@ class Store(StoredFacts):
         self.now = clock.now()
         #: Those of jobs that have no workflow and, once it is written, all of them.
         self.events: list[EventRecord] = []
+        self._notices: list[Notice] = []
         self._unsaved: list[Change] = []
         self._patience = Lock.SKIP
 
@@ -124,6 +128,8 @@ class Store(StoredFacts):
             if run.awaited and run.status in ENDED and _may_have_news(run):
                 run.awaited = False
                 ended.append(run.id)
+        if notices.are_wanted():
+            added[JobRecord] += self._jobs_for_notices()
         # Apart, or a state that was never read would be overwritten along with the others.
         db.save(RUNS, [change.run for change in changes if change.run.encoded_state])
         db.save(RUNS, [change.run for change in changes if not change.run.encoded_state])
@@ -138,6 +144,23 @@ class Store(StoredFacts):
         offered = offered or any(job.ready or job.wake_at for job in jobs)
         if offered or timers or ended or added[WAITS.record]:
             db.notify()
+
+    def _jobs_for_notices(self) -> list[JobRecord]:
+        changes = self.changes | {change.run.id: change for change in self._unsaved}
+        found = list(notices.collect(self.events, changes, self.jobs))
+        jobs = list(notices.webhook_jobs(found, changes, self.now))
+        if self.db.dedicated:
+            return [*jobs, *notices.signal_jobs(notices.with_receivers(found), self.now)]
+        self._notices = notices.with_receivers(found)
+        return jobs
+
+    def send_notices(self) -> None:
+        """Now if this has been committed, or else when the caller's transaction is."""
+        if listed := [(notice.event, notice.data) for notice in self._notices]:
+            if self.db.in_callers_transaction:
+                transaction.on_commit(lambda: notices.send_signals(listed), self.db.alias)
+            else:
+                notices.send_signals(listed)
 
 
 def _may_have_news(run: Run) -> bool:
@@ -158,6 +181,7 @@ def launch(
     states: Iterable[str],
     deadline: datetime | timedelta | None,
     context: str | None,
+    first_step: int = 0,
     **columns: object,
 ) -> list[int]:
     """Start a run for each state, a batch at a time. The definition must be stored already."""
@@ -172,8 +196,12 @@ def launch(
             definition.even_while_waiting,
             _after(now, definition.soft_deadline),
         )
-        started = [Run(UNSAVED, definition.digest, now, s, len(s), *times, context) for s in batch]
+        started = [
+            Run(UNSAVED, definition.digest, now, s, len(s), *times, context, step_index=first_step)
+            for s in batch
+        ]
         store.start(definition, started, name=definition.name, **columns)
+        store.send_notices()
         ids += [run.id for run in started]
     return ids
 

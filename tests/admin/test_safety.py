@@ -16,6 +16,7 @@ from tests.admin import pages
 from tests.admin.pages import JOBS, LISTS, ROOT, WORKFLOWS, do, every_page, failed_workflow, offered
 from tests.support import handlers, jobs
 from tests.support.driving import all_rows, drain, flow
+from tests.workflows.test_machines import ticket
 
 pytestmark = pytest.mark.django_db
 
@@ -62,6 +63,9 @@ OPERATIONS = {
     ("workflow", "extend"): (waiting, {"more": "1h"}),
     ("workflow", "signal"): (waiting, {"name": "go"}),
     ("workflow", "cancel"): (waiting, {}),
+    ("workflow", "rewind"): (failed_workflow, {"step": "count"}),
+    ("workflow", "fork"): (failed_workflow, {}),
+    ("workflow", "event"): (ticket.dispatch, {"event": "drop"}),
     ("job", "retry"): (buried, {}),
     ("job", "cancel"): (jobs.echo.dispatch, {}),
     ("queue", "pause"): (lambda: "q", {}),

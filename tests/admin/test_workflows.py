@@ -1,3 +1,4 @@
+import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -167,16 +168,34 @@ def test_only_what_the_status_allows_is_offered(admin_client):
     def offers(run):
         return offered(admin_client, f"{WORKFLOWS}{run}/change/")
 
-    always = ["extend", "signal", "cancel"]
-    assert offers(failed_workflow()) == ["retry", *always]
+    always, behind = (
+        ["extend", "signal", "fork", "cancel"],
+        ["extend", "signal", "rewind", "fork", "cancel"],
+    )
+    assert offers(failed_workflow()) == ["retry", *behind]
     late = failed_workflow(deadline=PAST)
-    assert offers(late) == ["retry", "retry_with_more_time", *always]
+    assert offers(late) == ["retry", "retry_with_more_time", *behind]
     waiting = queuety.workflow("w").wait_for_approval().dispatch()
     assert offers(waiting) == ["approve", "reject", "pause", *always]
     queuety.pause_workflow(waiting)
     assert offers(waiting) == ["resume", *always]
     queuety.cancel_workflow(waiting)
-    assert offers(waiting) == []
+    assert offers(waiting) == ["fork"]
+
+
+def test_a_rewound_workflow_still_shows_its_history_and_a_fork_gets_a_number(admin_client):
+    run = failed_workflow()
+    text = words(do(admin_client, "workflow", "rewind", run, step="count"))
+    for expected in ("explode ▸ running", "ValueError: boom", "To the state after count"):
+        assert expected in text
+    forked = words(do(admin_client, "workflow", "fork", run, step="", given='{"n": 7}'))
+    assert state(int(re.search(r"was forked as #(\d+)", forked)[1])) == {"n": 7}
+
+
+def test_the_latest_chunks_are_shown(admin_client):
+    run = flow(handlers.count_out).dispatch()
+    drain()
+    assert 'The latest chunks of its stream 1"0\\n"2' in page(admin_client, run)
 
 
 def in_bulk(client, action, *runs):

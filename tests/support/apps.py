@@ -1,5 +1,7 @@
 import os
+import time
 from datetime import timedelta
+from functools import partial
 
 from django.apps import AppConfig
 
@@ -23,5 +25,16 @@ class SupportConfig(AppConfig):
             from tests.support.jobs import echo
 
             queuety.schedule("ticker", echo, every=float(every), catch_up=True)
+        if path := os.environ.get("QUEUETY_TEST_SIGNALS"):
+            for event, signal in queuety.signals.OUTCOMES.items():
+                signal.connect(partial(_write_down, path, event), weak=False)
         if os.environ.get("QUEUETY_TEST_NO_OWNERSHIP_CHECK"):
             Outcome.belongs_to = lambda outcome, job: True
+
+
+def _write_down(path, event, **kwargs):
+    with open(path, "a") as file:
+        print(event, file=file)
+    if event == "workflow.overdue":
+        time.sleep(600)
+    raise RuntimeError("a broken receiver")

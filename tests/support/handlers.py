@@ -254,3 +254,19 @@ def failure_hook(state):
 
 def cancel_hook(state):
     trail.leave("on_cancel", state=state)
+
+
+def count_out(state):
+    """Goes on after what earlier attempts yielded. The first may stall, or fail, half way."""
+    run = queuety.current()
+    for n in range(len(run.chunks), 6):
+        if n == 3 and not run.chunks:
+            trail.leave("half way")
+            trail.wait_at_gate() if state.get("stall") else 1 / state.get("divisor", 1)
+        yield f"{n}\n"
+    return {"resumed_after": len(run.chunks)}
+
+
+async def async_count_out(state):
+    for chunk in count_out(state):
+        yield chunk

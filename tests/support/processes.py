@@ -25,21 +25,23 @@ def database_settings(**changes):
     return json.loads(json.dumps(connection.settings_dict, default=str)) | changes
 
 
+def environment_for(settings):
+    overrides = {"DATABASES": {"default": database_settings()}} | settings
+    return os.environ | {
+        "DJANGO_SETTINGS_MODULE": "tests.settings",
+        "QUEUETY_TEST_SETTINGS": json.dumps(overrides),
+    }
+
+
 class Process:
     """`manage.py` with some arguments, on the test's database."""
 
     def __init__(self, *arguments, settings=None, env=None):
         self._log = trail.folder() / f"process-{next(_numbers)}.log"
-        overrides = {"DATABASES": {"default": database_settings()}} | (settings or {})
         with self._log.open("w") as log:
             self.popen = subprocess.Popen(
                 [sys.executable, ROOT / "manage.py", *map(str, arguments)],
-                env=os.environ
-                | {
-                    "DJANGO_SETTINGS_MODULE": "tests.settings",
-                    "QUEUETY_TEST_SETTINGS": json.dumps(overrides),
-                }
-                | (env or {}),
+                env=environment_for(settings or {}) | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -49,6 +49,8 @@ class Step(Part, ABC):
     starts_workflows: ClassVar[bool] = False
     #: Whether its time goes on waiting, rather than on jobs.
     waits: ClassVar[bool] = False
+    #: What diagrams write on its jumps.
+    jumps: ClassVar[str] = "again"
 
     name: str
     compensation: Task | None = field(default=None, kw_only=True)
@@ -104,6 +106,10 @@ class Step(Part, ABC):
 
     def waiting_for(self, state: codec.State) -> list[str | int]:
         return []
+
+    def check(self) -> None:
+        """Raises InvalidDefinition for a mistake that only the end of the chain can show."""
+        return
 
     def destinations(self) -> list[str]:
         """The steps that it may jump to, as far as the definition shows."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from queuety import codec
 from queuety.db.records import UNSAVED, WaitRecord
 from queuety.statuses import ENDED, FINAL, WorkflowStatus
-from queuety.workflows import aftermath, transitions
+from queuety.workflows import aftermath, commands, transitions
 from queuety.workflows.change import Change
 from queuety.workflows.steps.base import Step, StepFailed
 from queuety.workflows.steps.waits import fate_of
@@ -61,11 +61,11 @@ class RunWorkflow(Starter):
 
     def pause(self, change: Change) -> None:
         if (child := self._child(change)) and child.run.status not in ENDED:
-            transitions.pause(child)
+            commands.pause(child)
 
     def unpause(self, change: Change) -> None:
         if (child := self._child(change)) and child.run.status not in ENDED:
-            transitions.resume(child)
+            commands.resume(child)
 
     def _wait_to_settle(self, change: Change, child: Change | None) -> bool:
         """Whether the child is locked by another, or has work left. If so, the parent is told."""
@@ -83,9 +83,9 @@ class RunWorkflow(Starter):
     def retry(self, change: Change) -> None:
         """A child that cannot go on is replaced, once nothing of it could overlap the new one."""
         child = self._child(change)
-        if child and transitions.is_retryable(child):
+        if child and commands.is_retryable(child):
             change.memo.child_is_unsettled = False
-            transitions.retry(child)
+            commands.retry(child)
         else:
             spent = not child or child.run.status in ENDED - {WorkflowStatus.COMPLETED}
             change.memo.child_is_unsettled = spent
@@ -97,7 +97,7 @@ class RunWorkflow(Starter):
         # A failed child is left for a retry, unless the parent's work is to be undone.
         undoing = change.run.status in FINAL or change.definition.compensate_on_failure
         if child and child.run.status not in (FINAL if undoing else ENDED):
-            transitions.cancel(child)
+            commands.cancel(child)
         # On the same view of the child: a second try at its lock could find that it has moved on.
         self._wait_to_settle(change, child)
         return None

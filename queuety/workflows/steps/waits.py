@@ -31,6 +31,7 @@ class Delay(Step):
 @dataclass(frozen=True, kw_only=True)
 class Wait(Step):
     waits = True
+    jumps = "timeout"
     quorum: Quorum = field(default=Quorum())
     result_key: str | None = None
     timeout: float | None = None

@@ -1,0 +1,98 @@
+"""The verbs of `queuety workflow` that go back, copy, or read what steps have produced."""
+
+import json
+import os
+import shutil
+import warnings
+from typing import Any, BinaryIO
+
+import queuety
+from queuety import durations
+from queuety.cli.terminal import Terminal
+from queuety.cli.verbs import argument, flag, read_file, read_json, verb
+from queuety.cli.workflows import DATA, ID, MORE_TIME, tell_status
+from queuety.control.exports import LARGEST
+from queuety.exceptions import InvalidValue
+from queuety.jobs import artifacts
+from queuety.reports import values
+
+OUTPUT = argument("--output", "A new file to write, instead of standard output.", metavar="FILE")
+
+
+@verb("workflow rewind", ID, argument("step", "The last step to keep."), MORE_TIME)
+def rewind(terminal: Terminal, id: Any, step: str, extend: str) -> None:
+    """Restore the state after a step, and run on from the next."""
+    queuety.rewind_workflow(id, step, durations.parse(extend) if extend else None)
+    tell_status(terminal, id)
+
+
+@verb(
+    "workflow fork",
+    ID,
+    argument("--from-step", "The last step to keep.", metavar="STEP"),
+    argument("--state", "A JSON object to merge, @file, or - for standard input."),
+)
+def fork(terminal: Terminal, id: Any, from_step: str, state: str) -> None:
+    """Start an independent copy, and print its id."""
+    terminal.made(queuety.fork_workflow(id, from_step, read_json(state, "The state")))
+
+
+@verb("workflow export", ID, flag("--include-private", "Keep keys that start with _."), OUTPUT)
+def export(terminal: Terminal, id: Any, include_private: bool, output: str) -> None:
+    """Write a workflow and its history as JSON."""
+    text = json.dumps(queuety.export_workflow(id, include_private), indent=2) + "\n"
+    if not output:
+        terminal.write(text)
+        return
+    with _create(output) as file:
+        file.write(text.encode())
+    terminal.done(f"Written to {output}.", {"output": output})
+
+
+@verb("workflow replay", argument("file", "An export that you trust, or - for standard input."))
+def replay(terminal: Terminal, file: str) -> None:
+    """Make a new run from an export, and print its id. It arrives paused, unless it had ended."""
+    with warnings.catch_warnings(record=True) as cautions:
+        warnings.simplefilter("always")
+        terminal.made(queuety.replay_workflow(read_file(file, LARGEST)))
+    for caution in cautions:
+        terminal.warn(caution.message)
+
+
+@verb("workflow event", ID, argument("event", "The event's name."), DATA)
+def send_event(terminal: Terminal, id: Any, event: str, data: str) -> None:
+    """Send an event to a state machine."""
+    queuety.machine_event(id, event, read_json(data, "The data"))
+    machine = queuety.machine_status(id)
+    terminal.done(f"Machine {machine.id} is in state {machine.state!r}.", machine)
+
+
+@verb("workflow stream", ID, argument("--after", "Skip this many chunks.", default=0, metavar="N"))
+def stream(terminal: Terminal, id: Any, after: Any) -> None:
+    """Print each chunk of a workflow's stream as it comes, until the workflow ends."""
+    for chunk in queuety.stream(id, after):
+        terminal.json({"chunk": chunk})
+        terminal.say(chunk if isinstance(chunk, str) else values.show(chunk))
+
+
+@verb("workflow artifacts", ID)
+def list_artifacts(terminal: Terminal, id: Any) -> None:
+    """List a workflow's artifacts."""
+    found = artifacts.of(queuety.workflow_status(id).id).exclude(key__startswith="_")
+    terminal.listing(list(found.order_by("key").values("key", "size", "created_at")))
+
+
+@verb("workflow artifact", ID, argument("key", "Its key."), argument("output", "A new file."))
+def save_artifact(terminal: Terminal, id: Any, key: str, output: str) -> None:
+    """Save one of a workflow's artifacts to a file."""
+    with artifacts.open_file(artifacts.find(id, key)) as source, _create(output) as file:
+        shutil.copyfileobj(source, file)
+    terminal.done(f"Written to {output}.", {"output": output})
+
+
+def _create(path: str) -> BinaryIO:
+    """For its owner alone, and never over another file."""
+    try:
+        return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
+    except OSError as error:
+        raise InvalidValue(f"Cannot create {path}: {error.strerror}.") from None

@@ -1,0 +1,68 @@
+"""Running a workflow again from an earlier point: in place, or as a copy."""
+
+from datetime import timedelta
+
+from queuety import codec
+from queuety.control.workflows import apply
+from queuety.db import database, runs
+from queuety.db.records import UNSAVED, EventRecord
+from queuety.db.tables import EVENTS
+from queuety.durations import Seconds, positive
+from queuety.statuses import Event
+from queuety.twins import async_twin
+from queuety.workflows import commands, deadlines, history, launching, store
+from queuety.workflows.change import Change
+
+
+def rewind_workflow(id: int, to_step: str | int, extend_deadline: Seconds | None = None) -> None:
+    """Restore the state after a step, and run on from the next. Earlier history stays."""
+    more = None if extend_deadline is None else positive(extend_deadline, "extend_deadline")
+
+    def rewind(change: Change) -> None:
+        commands.rewind(change, history.moment_after(database(), change.run, to_step))
+        if more and not change.run.finished_at:
+            deadlines.extend(change, more)
+
+    apply(id, rewind)
+
+
+def fork_workflow(
+    id: int, from_step: str | int | None = None, state: codec.State | None = None
+) -> int:
+    """Start an independent copy from after a step, or from where it is. Returns the copy's id."""
+    more = launching.encode_state(state, "the state")
+
+    def fork(change: Change) -> int:
+        db, run = database(), change.run
+        copied, index = change.state, run.step_index
+        if from_step is not None:
+            moment = history.moment_after(db, run, from_step)
+            copied, index = codec.encode(moment.state), moment.next_index
+        [copy_id] = store.launch(
+            db,
+            change.definition,
+            [codec.merge(copied, more)],
+            _time_allowed(change),
+            run.context,
+            index,
+            **runs.subject_of(db, run.id),
+        )
+        change.log(Event.WORKFLOW_FORKED, f"To #{copy_id}")
+        origin = EventRecord(UNSAVED, copy_id, Event.WORKFLOW_FORKED, "", None, change.now)
+        origin.message = f"From #{run.id}"
+        db.insert(EVENTS, [origin])
+        return copy_id
+
+    return apply(id, fork)
+
+
+def _time_allowed(change: Change) -> timedelta | None:
+    """None leaves it to the definition."""
+    run, seconds = change.run, change.memo.allowed_seconds
+    if seconds is None and run.deadline_at:
+        seconds = (run.deadline_at - run.created_at).total_seconds()
+    return timedelta(seconds=seconds) if seconds and seconds > 0 else None
+
+
+arewind_workflow = async_twin(rewind_workflow)
+afork_workflow = async_twin(fork_workflow)

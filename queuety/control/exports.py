@@ -1,0 +1,211 @@
+"""A workflow as a JSON document, and a new run from one.
+
+States stay in their stored encoding, as strings, so that no editor or parser can change a value.
+"""
+
+import json
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from hashlib import sha256
+from typing import Any
+
+from queuety import clock, codec
+from queuety.control.workflows import apply
+from queuety.db import Database, catalogue, database, runs
+from queuety.db.records import UNSAVED, EventRecord, Run
+from queuety.db.tables import EVENTS, RUNS, SIGNALS, STEPS, Kind, R, Table
+from queuety.durations import valid_moment
+from queuety.exceptions import InvalidExport, InvalidState
+from queuety.statuses import ENDED, Event, WorkflowStatus
+from queuety.text import brief
+from queuety.twins import async_twin
+from queuety.workflows.change import Change
+from queuety.workflows.definition import Definition
+from queuety.workflows.memo import Memo
+from queuety.workflows.steps.children import Starter
+from queuety.workflows.steps.waits import WaitForWorkflows
+from queuety.workflows.store import definition_of
+
+FORMAT = "queuety.workflow"
+VERSION = 1
+LARGEST = 256 * 2**20
+
+#: What version 1 has of each table. Ids, and what is true only of this database, stay behind.
+_COLUMNS: dict[Table[Any], str] = {
+    RUNS: "definition_digest created_at encoded_state deadline_at expires_while_waiting overdue_at "
+    "status step_index visit step_started_at deadline_exceeded finished_at error_message memo",
+    STEPS: "visit step_index name status started_at finished_at encoded_output undo_state",
+    EVENTS: "event step_name created_at message traceback error_type visit started_at "
+    "encoded_state",
+    SIGNALS: "name encoded_data",
+}
+_PARTS: dict[str, Table[Any]] = {"steps": STEPS, "events": EVENTS, "signals": SIGNALS}
+_NUMBERS = (Kind.INTEGER, Kind.BOOLEAN)
+_STATES = ("encoded_state", "encoded_output", "encoded_data", "undo_state")
+
+
+def export_workflow(id: int, include_private: bool = False) -> dict[str, Any]:
+    """A versioned document that `replay_workflow` reads, in this release or any later one."""
+
+    def export(change: Change) -> dict[str, Any]:
+        db, writer = database(), _Writer(include_private)
+        run = replace(change.run, encoded_state=change.state, memo=_portable(change.memo))
+        document = {
+            "format": FORMAT,
+            "version": VERSION,
+            "id": run.id,
+            "name": change.definition.name,
+            "workflow": writer.write(RUNS, run),
+            "definitions": sorted({each.content for each in _with_children(db, change.definition)}),
+            **{
+                part: [writer.write(table, each) for each in runs.rows_of(db, table, run.id)]
+                for part, table in _PARTS.items()
+            },
+        }
+        document["private_keys_left_out"] = writer.has_left_out
+        return document | {"checksum": _checksum(document)}
+
+    return apply(id, export)
+
+
+def _portable(memo: Memo) -> str | None:
+    kept = ("rounds", "workflows_started", "allowed_seconds", "payload_keys", "recent_keys")
+    return Memo(**{name: getattr(memo, name) for name in (*kept, "undone_from_visit")}).written()
+
+
+def _with_children(db: Database, definition: Definition) -> Iterator[Definition]:
+    yield definition
+    for step in definition.steps:
+        if isinstance(step, Starter):
+            yield from _with_children(db, definition_of(db, step.child))
+
+
+class _Writer:
+    def __init__(self, include_private: bool) -> None:
+        self._include_private = include_private
+        self.has_left_out = False
+
+    def write(self, table: Table[R], record: R) -> dict[str, object]:
+        return {name: self._value(table, name, getattr(record, name)) for name in _columns(table)}
+
+    def _value(self, table: Table[R], name: str, value: Any) -> object:
+        if value is None:
+            return None
+        if name in _STATES and value.startswith("{") and not self._include_private:
+            public = codec.only_public(value)
+            self.has_left_out |= public != value
+            return public
+        kinds = {Kind.INSTANT: datetime.isoformat, Kind.BOOLEAN: bool, Kind.TEXT: str}
+        return kinds.get(table.kinds[name], int)(value)  # type: ignore[operator]
+
+
+def _columns(table: Table[R]) -> list[str]:
+    return _COLUMNS[table].split()
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    content = {key: value for key, value in document.items() if key != "checksum"}
+    return sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def replay_workflow(data: dict[str, Any] | str | bytes) -> int:
+    """Make a new run from an export. It arrives paused, unless it had ended.
+
+    An export names code to run, so replay only one that you trust.
+    """
+    document, db = _verified(data), database()
+    try:
+        definitions = {d.digest: d for d in map(Definition.read, document["definitions"])}
+        run = _read(RUNS, document["workflow"], state_size=0)
+        parts = {
+            table: [_read(table, row, workflow_id=0) for row in document[part]]
+            for part, table in _PARTS.items()
+        }
+        definition = definitions[run.definition_digest]
+        _settle_in(run, definition, len(parts[SIGNALS]))
+        cautions = list(_cautions(document, definition, run))
+    except InvalidState as refusal:
+        raise InvalidExport(f"The export is oversized. {refusal}") from None
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InvalidExport(f"The export is damaged: {type(error).__name__} {error}.") from None
+
+    def insert() -> int:
+        for digest, each in definitions.items():
+            catalogue.keep_definition(db, digest, each.content)
+        db.insert(RUNS, [run], name=definition.name)
+        arrival = EventRecord(UNSAVED, run.id, Event.WORKFLOW_REPLAYED, "", None, clock.now())
+        arrival.message = " ".join([f"From an export of #{brief(document.get('id'))}.", *cautions])
+        for table, records in parts.items():
+            for record in records:
+                record.workflow_id = run.id
+            db.insert(table, records + [arrival] * (table is EVENTS))
+        return run.id
+
+    for caution in cautions:  # First, in case warnings are errors.
+        warnings.warn(caution, stacklevel=2)
+    return db.transact(insert)
+
+
+def _verified(data: object) -> dict[str, Any]:
+    if isinstance(data, str | bytes):
+        if len(data) > LARGEST:
+            raise InvalidExport(f"The export is oversized: the limit is {LARGEST:,} bytes.")
+        try:
+            data = codec.parse(data.removeprefix("\ufeff") if isinstance(data, str) else data, "It")
+        except InvalidState as error:
+            raise InvalidExport(f"The export is truncated or damaged. {error}") from None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise InvalidExport("This is not an export of a queuety workflow.")
+    if isinstance(version := data.get("version"), int) and version > VERSION:
+        raise InvalidExport(
+            f"The export has format version {brief(version)}, which is newer than this queuety "
+            f"reads ({VERSION}). Upgrade queuety."
+        )
+    with suppress(TypeError, ValueError, RecursionError):
+        if data.get("checksum") == _checksum(data):
+            return data
+    raise InvalidExport(
+        "The export has been edited: its checksum does not match. To change a value, replay the "
+        "original, and fork that with a state."
+    )
+
+
+def _read(table: Table[R], row: dict[str, Any], **others: object) -> R:
+    values = {name: row[name] for name in _columns(table)}
+    for name, value in values.items():
+        if not isinstance(value, int | None if table.kinds[name] in _NUMBERS else str | None):
+            raise TypeError(f"for {name}")
+        if value is not None and table.kinds[name] is Kind.INSTANT:
+            values[name] = valid_moment(datetime.fromisoformat(value), name)
+        elif name in table.words:
+            values[name] = table.words[name][value]
+        elif value is not None and name in _STATES:
+            codec.decode(codec.within_limit(value, "a state of the export"))
+    if table is EVENTS:
+        others["job_id"] = None
+    record: Callable[..., R] = table.record
+    return record(id=UNSAVED, **values, **others)
+
+
+def _settle_in(run: Run, definition: Definition, unread_signals: int) -> None:
+    """Its jobs stayed behind, so the step that was under way begins again. A timer runs on."""
+    run.state_size, run.unread_signals = len(run.encoded_state), unread_signals
+    run.memo = _portable(Memo.read(run.memo))
+    if run.status not in ENDED:
+        run.status = WorkflowStatus.PAUSED
+    if run.status is WorkflowStatus.COMPLETED or not definition.steps[run.step_index].waits:
+        run.step_started_at = None
+
+
+def _cautions(document: dict[str, Any], definition: Definition, run: Run) -> Iterator[str]:
+    if document["private_keys_left_out"]:
+        yield "Private keys were left out of this export, and its steps may need them."
+    if any(isinstance(step, WaitForWorkflows) for step in definition.steps[run.step_index :]):
+        yield "It waits for workflows by id, and those ids mean others in another database."
+
+
+aexport_workflow = async_twin(export_workflow)
+areplay_workflow = async_twin(replay_workflow)

@@ -1,0 +1,77 @@
+"""Sending events to state machines, and reading how they stand."""
+
+from dataclasses import dataclass
+
+from queuety import codec
+from queuety.control.workflows import apply
+from queuety.db import database, runs
+from queuety.db.tables import RUNS
+from queuety.exceptions import InvalidTransition, InvalidValue
+from queuety.ids import as_id, no_workflow
+from queuety.statuses import ENDED, FINAL, WorkflowStatus
+from queuety.twins import async_twin
+from queuety.validation import valid_name
+from queuety.workflows import commands, launching
+from queuety.workflows.change import Change
+from queuety.workflows.definition import Definition
+from queuety.workflows.steps import machine
+from queuety.workflows.store import definition_of
+
+
+@dataclass(frozen=True, slots=True)
+class MachineSnapshot:
+    id: int
+    name: str
+    #: The name of the state that it is in.
+    state: str
+    #: The events that are valid now.
+    events: list[str]
+    status: WorkflowStatus
+    #: Its workflow's public state.
+    data: codec.State
+
+
+def machine_event(id: int, event: str, data: codec.State | None = None) -> None:
+    """Events are taken one at a time, in order. The public keys of `data` join the state."""
+    event, encoded = valid_name(event, "An event's name"), launching.encode_state(data, "the data")
+
+    def send(change: Change) -> None:
+        states = _states(change.run.id, change.definition)
+        commands.refuse_if(change, FINAL, "send an event to")
+        possible = sorted(machine.possible_states(change))
+        valid = [name for state in possible for name in states[state].waiting_for({})]
+        if event not in valid:
+            raise InvalidTransition(
+                f"Machine {change.run.id} cannot take {event!r} in the state "
+                f"{' or '.join(map(repr, possible))}. It takes "
+                f"{', '.join(map(str, dict.fromkeys(valid))) or 'no event'}."
+            )
+        commands.deliver(change, event, encoded)
+
+    apply(id, send)
+
+
+def machine_status(id: int) -> MachineSnapshot:
+    db = database()
+    for run in db.get(RUNS, [as_id(id) or 0]):
+        definition = definition_of(db, run.definition_digest)
+        states, index = _states(run.id, definition), run.step_index
+        if index == len(definition.steps):
+            last = runs.visit_record(db, run.id, run.visit - 1)
+            index = last.step_index if last else index - 1
+        step = definition.steps[index]
+        state = step if isinstance(step, machine.AwaitEvent) else states[step.name]
+        events = [] if run.status in ENDED else list(map(str, state.waiting_for({})))
+        data = codec.public(codec.decode(run.encoded_state))
+        return MachineSnapshot(run.id, definition.name, state.state, events, run.status, data)
+    raise no_workflow(id)
+
+
+def _states(workflow_id: int, definition: Definition) -> dict[str, machine.AwaitEvent]:
+    if states := machine.states_of(definition):
+        return states
+    raise InvalidValue(f"Workflow {workflow_id} ({definition.name}) is not a state machine.")
+
+
+amachine_event = async_twin(machine_event)
+amachine_status = async_twin(machine_status)

@@ -1,0 +1,109 @@
+"""Large outputs. Bytes and files go to a storage, and other values to the database."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from uuid import uuid4
+
+from django.apps import apps
+from django.conf import settings
+from django.core.files import File
+from django.core.files.base import ContentFile
+from django.core.files.storage import FileSystemStorage, Storage, storages
+from django.db import transaction
+from django.db.models import QuerySet
+
+from queuety import clock, codec
+from queuety.db import database, jobs
+from queuety.db.records import JobRecord
+from queuety.exceptions import ArtifactNotFound, InvalidContext
+from queuety.ids import as_id
+from queuety.statuses import Role
+from queuety.text import brief
+from queuety.twins import async_twin
+from queuety.validation import valid_name
+
+if TYPE_CHECKING:
+    from queuety.models import Artifact
+
+ALIAS = "queuety"
+
+
+def storage() -> Storage:
+    """Never the default storage, which a project usually serves to everyone."""
+    if ALIAS in settings.STORAGES:
+        return storages[ALIAS]
+    folder = Path(getattr(settings, "BASE_DIR", "."), "queuety_artifacts")
+    return FileSystemStorage(folder, file_permissions_mode=0o640, directory_permissions_mode=0o750)
+
+
+def of(workflow_id: object) -> QuerySet["Artifact"]:
+    model: type[Artifact] = apps.get_model("queuety", "Artifact")
+    return model.objects.using(database().alias).filter(workflow=as_id(workflow_id) or 0)
+
+
+def put(job: JobRecord, key: str, content: Any) -> None:
+    """It takes no lock on the workflow, so an atomic step that calls it delays no expiry."""
+    if not job.workflow_id:
+        raise InvalidContext("Only a workflow has artifacts. A job can return its result.")
+    db, key = database(), valid_name(key, "An artifact's key")
+    path = encoded = None
+    if (is_file := hasattr(content, "read")) or isinstance(content, bytes | bytearray):
+        file = File(content) if is_file else ContentFile(content)
+        path = storage().save(f"{job.workflow_id}/{uuid4().hex}", file)
+    else:
+        db.check_storable(encoded := codec.encode(content, "the artifact"))
+    standing = jobs.standings(db, [job.id]).get(job.id)
+    is_fenced_off = not standing or standing.token != job.token
+    if is_fenced_off or (standing and job.role is Role.STEP and standing.visit != job.visit):
+        return storage().delete(path) if path else None
+    stored = of(job.workflow_id).create(
+        workflow_id=job.workflow_id,
+        key=key,
+        size=storage().size(path) if path else len(encoded or ""),
+        created_at=clock.now(),
+        path=path,
+        is_file=is_file,
+        encoded_value=encoded,
+    )
+    of(job.workflow_id).filter(key=key, pk__lt=stored.pk).defer("encoded_value").delete()
+    return None
+
+
+def find(workflow_id: object, key: str) -> "Artifact":
+    if found := of(workflow_id).filter(key=valid_name(key, "An artifact's key")).last():
+        return found
+    raise ArtifactNotFound(f"Workflow {brief(workflow_id)} has no artifact {key!r}.")
+
+
+def open_file(artifact: "Artifact") -> "File[bytes]":
+    """A value that is in the database reads as JSON."""
+    if not artifact.path:
+        value = codec.decode(artifact.encoded_value or "")
+        return ContentFile(json.dumps(value, default=codec.plain).encode())
+    try:
+        return storage().open(artifact.path)
+    except FileNotFoundError:
+        raise ArtifactNotFound(
+            f"The file of the artifact {artifact.key!r} is not in this host's storage. "
+            f"Give every host the same STORAGES[{ALIAS!r}]."
+        ) from None
+
+
+def get_artifact(id: int, key: str) -> Any:
+    """What was put. A file comes back open, in binary mode, for the caller to close."""
+    artifact = find(id, key)
+    if not artifact.path:
+        return codec.decode(artifact.encoded_value or "")
+    if artifact.is_file:
+        return open_file(artifact)
+    with open_file(artifact) as file:
+        return file.read()
+
+
+def delete_file(instance: "Artifact", using: str, **kwargs: object) -> None:
+    if instance.path:
+        transaction.on_commit(lambda: storage().delete(instance.path), using, robust=True)
+
+
+aget_artifact = async_twin(get_artifact)

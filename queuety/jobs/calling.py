@@ -1,0 +1,59 @@
+"""Calling a handler. If it is a generator, each chunk is stored before it goes on."""
+
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from contextlib import aclosing, closing
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any
+
+from asgiref.sync import sync_to_async
+
+from queuety import codec
+from queuety.db import chunks, database
+from queuety.exceptions import Fail, InvalidState
+from queuety.jobs.context import Claim
+
+
+def call(
+    claim: Claim, handler: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
+) -> Any:
+    result = (handler().handle if isinstance(handler, type) else handler)(*args, **kwargs)
+    if not claim.job.workflow_id:
+        return result
+    # A generator expression is more likely a result that was meant to be a dict or a list.
+    if type(result) is GeneratorType and result.__name__ != "<genexpr>":
+        return _stream(claim, result)
+    return _stream_async(claim, result) if type(result) is AsyncGeneratorType else result
+
+
+def _stream(claim: Claim, generator: Generator[object, None, object]) -> object:
+    _recall(claim)
+    with closing(generator):
+        while True:
+            try:
+                chunk = next(generator)
+            except StopIteration as end:
+                return end.value
+            _store(claim, chunk)
+
+
+async def _stream_async(claim: Claim, generator: AsyncGenerator[object, None]) -> None:
+    await sync_to_async(_recall)(claim)
+    async with aclosing(generator):
+        async for chunk in generator:
+            await sync_to_async(_store)(claim, chunk)
+
+
+def _recall(claim: Claim) -> None:
+    claim.chunks = [
+        codec.decode(each.encoded_value) for each in chunks.of_job(database(), claim.job)
+    ]
+
+
+def _store(claim: Claim, chunk: object) -> None:
+    db = database()
+    try:
+        db.check_storable(encoded := codec.encode(chunk, "the chunk"))
+    except InvalidState as refusal:
+        raise Fail(refusal) from None
+    if not db.transact(lambda: chunks.append(db, claim.job, encoded)):
+        raise Fail("Another attempt has taken over its stream")

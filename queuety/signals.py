@@ -1,0 +1,30 @@
+"""Django signals. All but `job_started` are sent after the commit, and none can harm the work.
+
+Those of workflows have `workflow_id`, `name` and `error_message`, and those of jobs have `job_id`,
+`handler`, `workflow_id`, `attempt` and `error_message`. The sender is the model.
+"""
+
+from django.dispatch import Signal
+
+workflow_completed = Signal()
+workflow_failed = Signal()
+workflow_cancelled = Signal()
+workflow_deadline_exceeded = Signal()
+workflow_overdue = Signal()
+
+job_started = Signal()
+job_completed = Signal()
+job_failed = Signal()  # An attempt, whether or not it was the last.
+job_buried = Signal()
+
+#: By the names that webhooks know them by.
+OUTCOMES = {
+    "workflow.completed": workflow_completed,
+    "workflow.failed": workflow_failed,
+    "workflow.cancelled": workflow_cancelled,
+    "workflow.deadline_exceeded": workflow_deadline_exceeded,
+    "workflow.overdue": workflow_overdue,
+    "job.completed": job_completed,
+    "job.failed": job_failed,
+    "job.buried": job_buried,
+}

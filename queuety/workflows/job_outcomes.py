@@ -1,0 +1,94 @@
+"""The rules for what the outcome of a job means for its workflow. No I/O."""
+
+from contextlib import suppress
+
+from queuety.db.records import JobRecord, Run
+from queuety.jobs import outcomes
+from queuety.jobs.outcomes import Ending, Outcome
+from queuety.statuses import (
+    ENDED,
+    Event,
+    JobStatus,
+    Role,
+    WorkflowStatus,
+)
+from queuety.workflows import aftermath
+from queuety.workflows.change import Change
+from queuety.workflows.steps.base import NOT_NEEDED
+from queuety.workflows.transitions import (
+    Refusal,
+    explain,
+    fail_for,
+    leave_step,
+    proceed,
+    record_late,
+)
+
+
+def wants(run: Run, job: JobRecord) -> bool:
+    """Whether this job's result still counts."""
+    return (run.status not in ENDED and run.visit == job.visit) or job.role is not Role.STEP
+
+
+def settle(change: Change, job: JobRecord, outcome: Outcome) -> None:
+    """Apply the outcome of a claim. The caller has checked that it is the owner's."""
+    is_news = _conclude(change, job, outcome)
+    if job.role is not Role.STEP:
+        if is_news and job.status is not JobStatus.PENDING:
+            aftermath.job_ended(change, job)
+    elif not wants(change.run, job):
+        if is_news:
+            _settle_late(change, job, outcome)
+        if change.run.status in ENDED:
+            aftermath.go_on(change)
+    elif job.status is not JobStatus.PENDING:
+        if is_news:
+            _tell_step(change, job, outcome.output)
+    elif not change.step.needs(change, job):
+        outcomes.bury(job, NOT_NEEDED, change.now)
+    elif change.run.status is WorkflowStatus.PAUSED:
+        outcomes.hold(job)
+
+
+def _conclude(change: Change, job: JobRecord, outcome: Outcome) -> bool:
+    """Returns whether there is news for the workflow."""
+    was_processing = job.status is JobStatus.PROCESSING
+    is_news = outcomes.conclude(job, outcome, change.now)
+    if was_processing and outcome.error:
+        change.added.append(outcome.as_event(_event_for(job, outcome), change.now))
+    return is_news
+
+
+def _event_for(job: JobRecord, outcome: Outcome) -> Event:
+    if job.role is not Role.STEP and job.status is JobStatus.BURIED:
+        return Event.COMPENSATION_FAILED if job.role is Role.COMPENSATION else Event.HOOK_FAILED
+    return outcome.event
+
+
+def _tell_step(change: Change, job: JobRecord, result: str) -> None:
+    succeeded, output = job.status is JobStatus.COMPLETED, None
+    try:
+        if succeeded:
+            output = change.step.job_succeeded(change, job, result)
+        else:
+            output = change.step.job_buried(change, job)
+        if output is None:
+            return
+        leave_step(change, output)
+    except Refusal as refusal:
+        if output is result:  # The job's own result is at fault, so a retry must run it again.
+            outcomes.bury(job, explain(refusal), change.now)
+        fail_for(change, refusal, output)
+    else:
+        proceed(change)
+
+
+def _settle_late(change: Change, job: JobRecord, outcome: Outcome) -> None:
+    if job.status is JobStatus.PENDING:
+        outcomes.bury(job, outcome.error or NOT_NEEDED, change.now)
+    elif outcome.ending is Ending.SUCCEEDED and job.visit != change.run.visit:
+        job.result = outcome.output
+    elif outcome.ending is Ending.SUCCEEDED:
+        with suppress(*Refusal):
+            if (output := change.step.job_succeeded(change, job, outcome.output)) is not None:
+                record_late(change, output)

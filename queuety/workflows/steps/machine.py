@@ -1,0 +1,145 @@
+"""The steps of a state machine. An event is a signal, and a transition is a jump."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from queuety import codec
+from queuety.db.records import JobRecord, SignalRecord
+from queuety.exceptions import InvalidDefinition
+from queuety.statuses import Event, WorkflowStatus
+from queuety.text import brief
+from queuety.workflows.change import Change
+from queuety.workflows.definition import Definition, Part, Task
+from queuety.workflows.steps.base import END, NEXT_STEP, Step, StepFailed, jump_to, offer_pending
+from queuety.workflows.steps.calls import TRUE, Call
+
+OWN_EVENT = "_event"
+
+
+@dataclass(frozen=True)
+class Transition(Part):
+    kind = "transition"
+    event: str
+    target: str
+    guard: Task | None = None
+
+
+class Action(Call):
+    """Runs as its state is entered. The state's `AwaitEvent` is the next step."""
+
+    kind = "action"
+
+    def job_succeeded(self, change: Change, job: JobRecord, result: str) -> str | None:
+        event = codec.decode(result).get(OWN_EVENT)
+        events = change.definition.steps[change.run.step_index + 1].waiting_for({})
+        if event is not None and event not in events:
+            raise StepFailed(
+                f"Its action returned the event {brief(event)}, but {self.name!r} takes "
+                f"{', '.join(map(str, events)) or 'none'}"
+            )
+        return result
+
+
+@dataclass(frozen=True)
+class AwaitEvent(Step):
+    """Each visit takes one event. If that leads nowhere, it jumps to itself for the next."""
+
+    kind = "await_event"
+    waits = True
+    jumps = "event"
+    state: str
+    final: bool = False
+    transitions: Sequence[Transition] = ()
+
+    def begin(self, change: Change) -> str | None:
+        if self.final:
+            return jump_to(END)
+        if guards := change.unfinished_jobs():
+            offer_pending(change, guards)
+            return None
+        own = codec.decode(change.state).get(OWN_EVENT) if self.name != self.state else None
+        signal = None if own else next(iter(queued_events(change, oldest_only=True)), None)
+        if not (event := own or (signal and signal.name)):
+            change.run.status = WorkflowStatus.WAITING_FOR_SIGNAL
+            return None
+        given = codec.decode(signal.encoded_data) if signal else None
+        output = codec.public(given) if isinstance(given, dict) else {}
+        if not (target := self._target(change, event, output)):
+            return None
+        if signal:
+            change.consume(signal)
+        if target is _NOWHERE:
+            change.log(Event.EVENT_DROPPED, f"{self.state!r} did not take {event!r}")
+            target, output = self.name, {}
+        return codec.encode(output | ({OWN_EVENT: None} if own else {}) | {NEXT_STEP: target})
+
+    def _target(self, change: Change, event: str, data: codec.State) -> str | None:
+        """None while a guard is being asked. It sees the state with the event's data merged in."""
+        for position, transition in enumerate(self.transitions):
+            if transition.event != event:
+                continue
+            if not transition.guard:
+                return transition.target
+            if not (answer := change.facts.results(change.run).get(position)):
+                job = change.add_job(transition.guard, position)
+                job.payload = codec.merge(change.state, codec.encode(data))
+                return None
+            if answer.result == TRUE:
+                return transition.target
+        return _NOWHERE
+
+    def job_succeeded(self, change: Change, job: JobRecord, result: str) -> str | None:
+        job.result = result
+        return self.begin(change) if change.is_running else None
+
+    def accepts(self, change: Change, name: str, data: str) -> bool:
+        return True
+
+    def waiting_for(self, state: codec.State) -> list[str | int]:
+        return list(dict.fromkeys(transition.event for transition in self.transitions))
+
+    def destinations(self) -> list[str]:
+        return list(dict.fromkeys(transition.target for transition in self.transitions))
+
+    def check(self) -> None:
+        if not self.final and not self.transitions:
+            raise InvalidDefinition(
+                f"Nothing leads out of the state {self.state!r}. Add .on(...), or final=True."
+            )
+
+
+_NOWHERE = "\0"
+
+
+def states_of(definition: Definition) -> dict[str, AwaitEvent]:
+    return {step.state: step for step in definition.steps if isinstance(step, AwaitEvent)}
+
+
+def queued_events(change: Change, *, oldest_only: bool) -> list[SignalRecord]:
+    states = states_of(change.definition).values()
+    names = {transition.event for state in states for transition in state.transitions}
+    return change.unread_signals(sorted(names), oldest_only=oldest_only)
+
+
+def possible_states(change: Change) -> set[str]:
+    """Where it may be once its action, and the events that are queued, have been dealt with."""
+    states = states_of(change.definition)
+
+    def entering(names: set[str]) -> set[str]:
+        reached, frontier = set(names), list(names)
+        while frontier:
+            state = states[frontier.pop()]
+            if state.name != state.state:  # Its action may move on.
+                frontier += (fresh := set(state.destinations()) - reached)
+                reached |= fresh
+        return reached
+
+    step = change.step
+    possible = {step.state} if isinstance(step, AwaitEvent) else entering({step.name})
+    if isinstance(step, AwaitEvent) and codec.decode(change.state).get(OWN_EVENT):
+        possible |= entering(set(step.destinations()))
+    for signal in queued_events(change, oldest_only=False):
+        ways = {n: [t for t in states[n].transitions if t.event == signal.name] for n in possible}
+        possible = {name for name, found in ways.items() if all(t.guard for t in found)}
+        possible |= entering({t.target for found in ways.values() for t in found})
+    return possible

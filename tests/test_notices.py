@@ -1,0 +1,204 @@
+"""Django signals and webhooks."""
+
+from decimal import Decimal
+
+import pytest
+from django.core.checks import run_checks
+from django.db import connection, transaction
+
+import queuety
+from queuety import signals
+from queuety.models import Job, LogEvent, Workflow
+from tests.support import handlers, jobs, trail
+from tests.support.driving import all_rows, flow, status, wait_until
+from tests.support.receiver import SECRET, Receiver
+
+late = queuety.workflow("late").delay(days=1).must_complete_within(0.2).on_deadline(handlers.alert)
+
+
+@pytest.fixture
+def heard():
+    log, names = (
+        [],
+        {s: name for name, s in signals.OUTCOMES.items()} | {signals.job_started: "job.started"},
+    )
+
+    def receive(signal, sender, **data):
+        log.append((names[signal], sender, data, len(connection.atomic_blocks)))
+        raise RuntimeError("a broken receiver")
+
+    for each in names:
+        each.connect(receive)
+    yield log
+    for each in names:
+        each.disconnect(receive)
+
+
+def names(heard, prefix=""):
+    return [name for name, *_ in heard if name.startswith(prefix)]
+
+
+def test_a_jobs_signals_follow_its_attempts(sim, heard):
+    job = jobs.flaky.dispatch()
+    sim.advance(10)
+    assert names(heard) == ["job.started", "job.failed"] * 2 + ["job.buried"]
+    about = {"job_id": job, "handler": jobs.flaky.path, "workflow_id": None, "attempt": 2}
+    assert heard[-1][1:3] == (Job, about | {"error_message": "ValueError: boom"})
+
+
+def test_each_outcome_of_a_workflow_is_sent_once_and_a_receiver_harms_nothing(sim, heard):
+    completed = flow(handlers.count, atomic=True).dispatch()
+    queuety.cancel_workflow(queuety.workflow("w").wait_for_input().dispatch())
+    missed = late.should_complete_within(0.1).dispatch()
+    sim.advance(60)
+    assert names(heard, "workflow") == [
+        f"workflow.{name}"
+        for name in ("cancelled", "completed", "overdue", "failed", "deadline_exceeded")
+    ]
+    about = {"workflow_id": missed, "name": "late", "error_message": "Deadline exceeded"}
+    assert ("workflow.deadline_exceeded", Workflow, about, 1) in heard
+    assert (status(completed), trail.alerts()) == ("completed", [missed])
+
+
+def test_a_signal_waits_for_the_callers_commit(transactional_db, heard):
+    first, second = queuety.workflow("w").wait_for_input().dispatch_many([{}, {}])
+    for run in (first, second):
+        with transaction.atomic():
+            queuety.submit_input(run)
+            transaction.set_rollback(run == first)
+            assert heard == []
+    at_once = queuety.batch([]).dispatch()
+    assert [(data["workflow_id"], depth) for _, _, data, depth in heard] == [
+        (second, 0),
+        (at_once, 0),
+    ]
+
+
+def test_a_worker_sends_signals_and_a_receiver_that_hangs_delays_no_deadline(workers, tmp_path):
+    (path := tmp_path / "signals").touch()
+    workers.start_and_wait(env={"QUEUETY_TEST_SIGNALS": str(path)}, DEADLINE_CHECK_INTERVAL=0.1)
+    queuety.workflow("w").delay(days=1).should_complete_within(0.01).dispatch()
+    wait_until(lambda: "workflow.overdue" in path.read_text())
+    run = late.dispatch()
+    flow(handlers.count).dispatch()
+    wait_until(lambda: trail.alerts() == [run] and len(path.read_text().split()) >= 6)
+    assert sorted(path.read_text().split()) == [
+        *["job.completed"] * 2,
+        *(f"workflow.{name}" for name in ("completed", "deadline_exceeded", "failed", "overdue")),
+    ]
+
+
+@pytest.fixture
+def receiver():
+    yield (receiver := Receiver())
+    receiver.stop()
+
+
+@pytest.fixture
+def listen(receiver, settings, queuety_sim):
+    def listen(**options):
+        settings.QUEUETY = {"WEBHOOKS": [receiver.endpoint(**options)]}
+
+    receiver.start()
+    return listen
+
+
+def delivery():
+    return queuety.job_status(Job.objects.get(workflow=None).pk)
+
+
+def test_a_webhook_is_signed_and_has_only_public_state(queuety_sim, listen, receiver):
+    listen()
+    run = flow(handlers.count).dispatch({"price": Decimal("1.50"), "_hidden": "hidden"})
+    queuety_sim.drain()
+    [(_, message)] = receiver.messages
+    assert message == {
+        "type": "workflow.completed",
+        "timestamp": queuety_sim.now.isoformat(),
+        "data": {
+            "workflow_id": run,
+            "name": "flow",
+            "error_message": None,
+            "state": {"price": "1.50", "n": 1},
+        },
+    }
+    assert ("secret-path" in repr(all_rows()), SECRET in repr(all_rows())) == (False, False)
+
+
+def test_a_webhook_exists_exactly_if_its_event_commits(queuety_sim, listen, receiver):
+    listen(events=["workflow.cancelled", "job.completed"])
+    run = queuety.workflow("w").wait_for_input().dispatch({"large": "x" * 300_000})
+    with transaction.atomic():
+        queuety.cancel_workflow(run)
+        transaction.set_rollback(True)
+    assert queuety_sim.drain() == 0
+    queuety.cancel_workflow(run)
+    jobs.echo.dispatch()
+    queuety_sim.drain()
+    assert receiver.types() == ["workflow.cancelled", "job.completed"]
+    assert receiver.messages[0][1]["data"]["state"] is None
+
+
+def test_a_refusal_is_retried_under_one_id_and_no_redirect_is_followed(
+    queuety_sim, listen, receiver
+):
+    listen()
+    receiver.answers += [500, 307]
+    flow(handlers.count).dispatch()
+    queuety_sim.advance(minutes=2)
+    assert (receiver.paths, len({id for id, _ in receiver.messages})) == (["/secret-path"] * 3, 1)
+    assert (delivery().status, delivery().result) == ("completed", 204)
+
+
+def test_a_receiver_that_is_gone_or_silent_is_named_by_its_host_alone(
+    queuety_sim, listen, receiver
+):
+    listen(timeout=0.1)
+    flow(handlers.count).dispatch()
+    receiver.may_answer.clear()
+    queuety_sim.drain()
+    assert delivery().error_message == "DeliveryFailed: 127.0.0.1 was not reached: ReadTimeoutError"
+    listen()
+    receiver.answers += [410, 410]
+    receiver.may_answer.set()
+    queuety_sim.advance(days=1)
+    assert (delivery().status, delivery().attempts) == ("buried", 2)
+    assert "secret-path" not in repr(list(LogEvent.objects.values()))
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "message"),
+    [
+        ({"url": "ftp://x", "secret": SECRET}, "starts with https://"),
+        ({"url": "https://x"}, "needs a secret"),
+        ({"url": "https://x", "secret": "hunter2"}, "24 random bytes"),
+        ({"url": "https://x", "secret": SECRET, "events": ["done"]}, "events must list"),
+        ({"url": "https://x", "secret": SECRET, "retries": 1}, "no option 'retries'"),
+        ("https://x?hunter2", "a list of dicts"),
+    ],
+)
+def test_a_bad_webhook_is_a_check_error_that_shows_no_secret(db, settings, endpoint, message):
+    settings.QUEUETY = {"WEBHOOKS": [endpoint]}
+    [error] = [each.msg for each in run_checks() if each.id == "queuety.E001"]
+    assert (message in error, "hunter2" in error) == (True, False)
+
+
+def test_a_missed_deadline_is_delivered_despite_an_outage_and_a_kill(workers, receiver):
+    hooks = [receiver.endpoint(events=["workflow.deadline_exceeded"], backoff=0.2, max_attempts=99)]
+    options = {"WEBHOOKS": hooks, "DEADLINE_CHECK_INTERVAL": 0.1, "WORKER_TIMEOUT": 2}
+    doomed, first = workers.start(**options), late.dispatch()
+    wait_until(LogEvent.objects.filter(event="attempt_failed").exists)
+    doomed.kill()
+    receiver.may_answer.clear()
+    receiver.start()
+    workers.start(**options)
+    wait_until(lambda: receiver.messages)
+    assert receiver.messages[0][1]["data"]["workflow_id"] == first
+
+    others = late.dispatch_many([{}] * 10)  # While the receiver answers nothing.
+    wait_until(lambda: set(others) <= set(trail.alerts()))
+    quick = flow(handlers.count).dispatch()
+    wait_until(lambda: status(quick) == "completed")
+    assert len(receiver.messages) <= 2
+    receiver.may_answer.set()
+    wait_until(lambda: len({id for id, _ in receiver.messages}) == 11)
