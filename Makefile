@@ -41,7 +41,9 @@ lint: $(INSTALLED) $(VENV)/.group-lint
 
 # The peers need Python 3.13.
 bench: .venv-bench/.peers
-	cd benchmarks && ../.venv-bench/bin/python run.py $(if $(POSTGRES),--postgres $(POSTGRES)) $(ARGS)
+	$(if $(MARIADB),.venv-bench/bin/python -m pip install --quiet mysqlclient)
+	cd benchmarks && ../.venv-bench/bin/python run.py $(if $(POSTGRES),--postgres $(POSTGRES)) \
+		$(if $(MARIADB),--mariadb $(MARIADB)) $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

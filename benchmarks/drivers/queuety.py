@@ -3,21 +3,35 @@
 import queuety
 from django.core.management import call_command
 
-from driver import STEPS, Driver, Kind, run_step
+from driver import STEPS, Driver, Kind, run_job, run_step
 
 flow = queuety.workflow("workflow")
 for _ in range(STEPS):
     flow = flow.then(run_step)
 
 
+@queuety.job
+def job(i: int) -> None:
+    run_job(i)
+
+
+DRAINS = {"workflows": {"n": 10_000}, "jobs": {"n": 80_000}}
+DISPATCHES = {
+    "enqueue": {"n": 5000},
+    "enqueue-workflow": {"n": 2500},
+    "bulk": {"n": 100_000},
+    "latency": {"n": 100, "pause": 0.05},
+    "lone": {"n": 100, "pause": 0.05},
+}
+
+
 class Peer(Driver):
-    plans = {
-        "postgres": {"workflows": {"n": 10_000}},
-        "sqlite": {"workflows": {"n": 10_000}},
-    }
+    plans = {"postgres": DRAINS | DISPATCHES, "sqlite": DRAINS | DISPATCHES, "mariadb": DRAINS}
     queries = {
         "queued": "SELECT count(*) FROM queuety_job WHERE status = 'pending'",
-        "done": "SELECT count(*) FROM queuety_workflow WHERE status = 'completed'",
+        "done": "SELECT (SELECT count(*) FROM queuety_workflow WHERE status = 'completed') + "
+        "(SELECT count(*) FROM queuety_job WHERE status = 'completed' AND role = 'job' "
+        "AND finished_at IS NOT NULL)",
         "steps": "SELECT count(*) FROM queuety_step WHERE status = 'completed'",
     }
 
@@ -29,10 +43,16 @@ class Peer(Driver):
 
     def enqueue(self, kind: Kind, ids: range) -> None:
         for i in ids:
-            flow.dispatch({"id": i, "n": 0})
+            if kind == "job":
+                job.dispatch(i)
+            else:
+                flow.dispatch({"id": i, "n": 0})
 
     def enqueue_bulk(self, kind: Kind, ids: range) -> None:
-        flow.dispatch_many({"id": i, "n": 0} for i in ids)
+        if kind == "job":
+            job.dispatch_many([{"i": i} for i in ids])
+        else:
+            flow.dispatch_many([{"id": i, "n": 0} for i in ids])
 
     def work(self) -> None:
-        call_command("queuety_work", verbosity=0)
+        call_command("queuety_work", verbosity=0, processes=self.settings.get("children", 1))

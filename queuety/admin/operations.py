@@ -9,7 +9,7 @@ from django import forms
 import queuety
 from queuety import codec, durations
 from queuety.db import database, workers
-from queuety.exceptions import QueuetyError
+from queuety.exceptions import InvalidValue, QueuetyError
 from queuety.models import Job, Workflow
 from queuety.reports import listing
 from queuety.reports.workflow import current_step, is_retryable, was_compensated
@@ -74,6 +74,12 @@ def _as_json(text: str) -> object:
     return codec.parse(text, "It")
 
 
+def _as_public_state(text: str) -> object:
+    if isinstance(state := _as_json(text), dict) and state != codec.public(state):
+        raise InvalidValue("Keys that start with _ are private, and cannot be set here.")
+    return state
+
+
 class AnswerForm(forms.Form):
     given = Parsed(_as_json, '{"note": "ok"}', label="Data, as JSON", required=False)
 
@@ -95,7 +101,9 @@ class RewindForm(forms.Form):
 
 class ForkForm(forms.Form):
     step = forms.CharField(label="From just after", required=False, empty_value=None)
-    given = Parsed(_as_json, '{"key": "value"}', label="State to merge, as JSON", required=False)
+    given = Parsed(
+        _as_public_state, '{"key": "value"}', label="State to merge, as JSON", required=False
+    )
 
 
 def _steps_behind(workflow: Workflow) -> list[str]:

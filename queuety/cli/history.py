@@ -85,6 +85,8 @@ def list_artifacts(terminal: Terminal, id: Any) -> None:
 @verb("workflow artifact", ID, argument("key", "Its key."), argument("output", "A new file."))
 def save_artifact(terminal: Terminal, id: Any, key: str, output: str) -> None:
     """Save one of a workflow's artifacts to a file."""
+    if key.startswith("_"):
+        raise InvalidValue("An artifact whose key starts with _ is private.")
     with artifacts.open_file(artifacts.find(id, key)) as source, _create(output) as file:
         shutil.copyfileobj(source, file)
     terminal.done(f"Written to {output}.", {"output": output})

@@ -8,10 +8,12 @@ from queuety.db import database, runs
 from queuety.db.records import UNSAVED, EventRecord
 from queuety.db.tables import EVENTS
 from queuety.durations import Seconds, positive
+from queuety.jobs import artifacts
 from queuety.statuses import Event
 from queuety.twins import async_twin
 from queuety.workflows import commands, deadlines, history, launching, store
 from queuety.workflows.change import Change
+from queuety.workflows.steps.machine import states_of
 
 
 def rewind_workflow(id: int, to_step: str | int, extend_deadline: Seconds | None = None) -> None:
@@ -38,6 +40,8 @@ def fork_workflow(
         if from_step is not None:
             moment = history.moment_after(db, run, from_step)
             copied, index = codec.encode(moment.state), moment.next_index
+        if index == len(change.definition.steps) and states_of(change.definition):
+            index = runs.visits(db, run.id)[-1].step_index  # Its final state.
         [copy_id] = store.launch(
             db,
             change.definition,
@@ -51,9 +55,11 @@ def fork_workflow(
         origin = EventRecord(UNSAVED, copy_id, Event.WORKFLOW_FORKED, "", None, change.now)
         origin.message = f"From #{run.id}"
         db.insert(EVENTS, [origin])
+        keep_artifacts(copy_id)
         return copy_id
 
-    return apply(id, fork)
+    with artifacts.copied_from(id) as keep_artifacts:
+        return apply(id, fork)
 
 
 def _time_allowed(change: Change) -> timedelta | None:

@@ -127,6 +127,8 @@ def replay_workflow(data: dict[str, Any] | str | bytes) -> int:
         definition = definitions[run.definition_digest]
         _settle_in(run, definition, len(parts[SIGNALS]))
         cautions = list(_cautions(document, definition, run))
+    except InvalidExport:
+        raise
     except InvalidState as refusal:
         raise InvalidExport(f"The export is oversized. {refusal}") from None
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -176,7 +178,9 @@ def _verified(data: object) -> dict[str, Any]:
 def _read(table: Table[R], row: dict[str, Any], **others: object) -> R:
     values = {name: row[name] for name in _columns(table)}
     for name, value in values.items():
-        if not isinstance(value, int | None if table.kinds[name] in _NUMBERS else str | None):
+        if value is not None and not issubclass(
+            type(value), int if table.kinds[name] in _NUMBERS else str
+        ):
             raise TypeError(f"for {name}")
         if value is not None and table.kinds[name] is Kind.INSTANT:
             values[name] = valid_moment(datetime.fromisoformat(value), name)
@@ -202,6 +206,11 @@ def _settle_in(run: Run, definition: Definition, unread_signals: int) -> None:
 
 def _cautions(document: dict[str, Any], definition: Definition, run: Run) -> Iterator[str]:
     if document["private_keys_left_out"]:
+        if definition.calls_job_functions and run.status is not WorkflowStatus.COMPLETED:
+            raise InvalidExport(
+                "The arguments of a chain or a batch are private keys, which this export leaves "
+                "out. Export it again with include_private."
+            )
         yield "Private keys were left out of this export, and its steps may need them."
     if any(isinstance(step, WaitForWorkflows) for step in definition.steps[run.step_index :]):
         yield "It waits for workflows by id, and those ids mean others in another database."

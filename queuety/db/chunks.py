@@ -3,15 +3,18 @@
 from queuety.db.base import Database, Lock
 from queuety.db.records import UNSAVED, ChunkRecord, JobRecord
 from queuety.db.tables import CHUNKS, JOBS, RUNS
+from queuety.statuses import Role
 
 _INDEX = "queuety_chunk_workflow"
 PAGE = 200
 
 
 def append(db: Database, job: JobRecord, encoded: str) -> bool:
-    """Returns False, having stored nothing, if the claim has passed to another attempt."""
+    """Returns False, having stored nothing, if the claim or the workflow has moved on."""
     # The workflow's lock keeps a claim from being taken back, and puts branches' chunks in order.
-    db.fetch(f"SELECT id FROM {RUNS.name} WHERE id = %s {db.locking(Lock.WAIT)}", [job.workflow_id])
+    sql = f"SELECT visit FROM {RUNS.name} WHERE id = %s {db.locking(Lock.WAIT)}"
+    if [*db.fetch(sql, [job.workflow_id])] != [(job.visit,)] and job.role is Role.STEP:
+        return False
     [(token, last)] = db.fetch(
         f"SELECT (SELECT token FROM {JOBS.name} WHERE id = %s), (SELECT position FROM "
         f"{CHUNKS.name} WHERE workflow_id = %s ORDER BY position DESC LIMIT 1)",

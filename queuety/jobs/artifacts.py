@@ -1,6 +1,8 @@
 """Large outputs. Bytes and files go to a storage, and other values to the database."""
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
@@ -68,6 +70,29 @@ def put(job: JobRecord, key: str, content: Any) -> None:
     )
     of(job.workflow_id).filter(key=key, pk__lt=stored.pk).defer("encoded_value").delete()
     return None
+
+
+@contextmanager
+def copied_from(workflow_id: object) -> Iterator[Callable[[int], None]]:
+    """Copies the files first, under no lock. Yields a function that gives them to a workflow."""
+    copies: list[Artifact] = []
+
+    def give_to(new_id: int) -> None:
+        for each in copies:
+            each.pk, each.workflow_id = None, new_id
+        of(new_id).bulk_create(copies, batch_size=10)
+
+    try:
+        for artifact in of(workflow_id).order_by("pk"):
+            if artifact.path:
+                with open_file(artifact) as file:
+                    artifact.path = storage().save(f"{artifact.workflow_id}/{uuid4().hex}", file)
+            copies.append(artifact)
+        yield give_to
+    except BaseException:
+        for path in filter(None, (each.path for each in copies)):
+            storage().delete(path)
+        raise
 
 
 def find(workflow_id: object, key: str) -> "Artifact":

@@ -56,4 +56,4 @@ def _store(claim: Claim, chunk: object) -> None:
     except InvalidState as refusal:
         raise Fail(refusal) from None
     if not db.transact(lambda: chunks.append(db, claim.job, encoded)):
-        raise Fail("Another attempt has taken over its stream")
+        raise Fail("Its stream is no longer wanted")

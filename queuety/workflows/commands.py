@@ -128,8 +128,15 @@ def rewind(change: Change, moment: "Moment") -> None:
     if run.step_started_at:
         had_ended, run.status = run.status in ENDED, WorkflowStatus.CANCELLED
         abandon_step(change, None if had_ended else StepStatus.CANCELLED, "It was rewound")
+        memo.rewound_child = memo.child if memo.child_is_unsettled else memo.rewound_child
         change.step.leave(change)
         run.visit += 1
+    elif change.facts.visit_record(run):
+        run.visit += 1
+    # An approval that was meant for the work being discarded must not count for the new.
+    for signal in change.facts.every_signal(run):
+        change.consume(signal)
+        change.log(Event.EVENT_DROPPED, f"The rewind dropped the unread signal {signal.name!r}")
     left_index, run.step_index = run.step_index, moment.visit.step_index
     run.step_started_at = run.wake_at = run.finished_at = run.error_message = None
     change.record_visit(StepStatus.REWOUND, moment.mark(left_index))

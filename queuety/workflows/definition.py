@@ -85,6 +85,10 @@ class Definition(Part):
     def starts_workflows(self) -> bool:
         return any(step.starts_workflows for step in self.steps)
 
+    @property
+    def calls_job_functions(self) -> bool:
+        return '"parameters":null' in self.content
+
     def hook(self, role: str) -> Task | None:
         return self.hooks.get(role) if self.hooks else None
 

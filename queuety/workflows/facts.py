@@ -16,7 +16,7 @@ from queuety.db.records import (
     SignalRecord,
     StepRecord,
 )
-from queuety.db.tables import JOBS, RUNS
+from queuety.db.tables import JOBS, RUNS, SIGNALS
 from queuety.statuses import JobStatus
 from queuety.workflows.change import Change
 
@@ -93,6 +93,9 @@ class StoredFacts:
 
     def unread_signals(self, run: Run, name: str, most: int | None) -> list[SignalRecord]:
         return runs.unread_signals(self.db, run.id, name, most)
+
+    def every_signal(self, run: Run) -> list[SignalRecord]:
+        return runs.rows_of(self.db, SIGNALS, run.id) if run.unread_signals else []
 
     # Its join
 

@@ -56,6 +56,9 @@ class MachineBuilder(WorkflowBuilder):
         leaving = replace(state, transitions=(*state.transitions, transition))
         return self._with(steps=(*earlier, leaving))
 
+    def prune_state_after(self, steps: int = 2) -> Self:
+        raise InvalidDefinition("A machine cannot prune its state: even a dropped event is a step.")
+
     def with_step(self, step: Step, name: str | None) -> Self:
         if not isinstance(step, Action | AwaitEvent):
             raise InvalidDefinition("A machine has only states. Give one an action= instead.")

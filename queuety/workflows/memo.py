@@ -20,6 +20,9 @@ class Memo:
     payload_keys: list[str] = field(default_factory=list)
     recent_keys: list[list[str]] = field(default_factory=list)
 
+    #: A child that a rewind cancelled, and that the next child must not overlap.
+    rewound_child: int | None = None
+
     # For the current step
     child: int | None = None
     child_is_unsettled: bool = False

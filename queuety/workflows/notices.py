@@ -4,10 +4,13 @@ A webhook is a job, written in the outcome's own transaction. So are the signals
 engine commits, since no user's code may run on its threads.
 """
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
+
+from django.dispatch import Signal
 
 from queuety import codec, signals
 from queuety.conf import settings
@@ -111,9 +114,16 @@ def _state(notice: Notice, changes: Mapping[int, Change]) -> str | None:
 def send_signals(notices: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
     for event, data in notices:
         sender = (JOBS if "job_id" in data else RUNS).model
-        signals.OUTCOMES[event].send_robust(sender, **data)
+        _send(signals.OUTCOMES[event], sender, data)
 
 
 def tell_of_start(job: JobRecord) -> None:
     if job.handler not in _OWN_HANDLERS:
-        signals.job_started.send_robust(JOBS.model, **_about(job, None))
+        _send(signals.job_started, JOBS.model, _about(job, None))
+
+
+def _send(signal: Signal, sender: object, data: Mapping[str, Any]) -> None:
+    try:
+        signal.send_robust(sender, **data)
+    except Exception:  # Django fails to log the error of a receiver that is not a function.
+        logging.getLogger("queuety.workflows").exception("A signal's receiver has failed.")

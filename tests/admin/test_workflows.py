@@ -188,6 +188,7 @@ def test_a_rewound_workflow_still_shows_its_history_and_a_fork_gets_a_number(adm
     text = words(do(admin_client, "workflow", "rewind", run, step="count"))
     for expected in ("explode ▸ running", "ValueError: boom", "To the state after count"):
         assert expected in text
+    assert "are private" in do(admin_client, "workflow", "fork", run, given='{"_n": 7}').text
     forked = words(do(admin_client, "workflow", "fork", run, step="", given='{"n": 7}'))
     assert state(int(re.search(r"was forked as #(\d+)", forked)[1])) == {"n": 7}
 

@@ -116,3 +116,14 @@ def test_the_admin_offers_a_download_to_those_who_may_have_it(
     viewer.user_permissions.add(Permission.objects.get(codename="view_workflow"))
     client.force_login(viewer)
     assert client.get(url, {"key": "rows"}).status_code == 403
+
+
+def test_a_fork_has_copies_of_its_own(put, files, django_capture_on_commit_callbacks):
+    run = put(("bytes", b"data"), ("value", [1]))
+    with pytest.raises(queuety.InvalidValue):
+        queuety.fork_workflow(run, "no such step")
+    copy = queuety.fork_workflow(run)
+    with django_capture_on_commit_callbacks(execute=True):
+        Workflow.objects.filter(pk=run).delete()
+    assert [queuety.get_artifact(copy, key) for key in ("bytes", "value")] == [b"data", [1]]
+    assert len(files()) == 1

@@ -158,3 +158,41 @@ def test_every_kind_of_step_runs_again_after_a_rewind_or_in_a_fork(sim, name, ve
     assert trail.steps(copies[0]) == ["after"] * (1 + (moment == "completed" and verb == "rewind"))
     assert not Job.objects.filter(finished_at=None).exists()
     assert not Join.objects.exists()
+
+
+def test_a_new_child_waits_until_the_one_that_was_rewound_is_undone(sim):
+    child = flow().then(count, "reserve").compensate_with(undo).then(handlers.nothing, queue="slow")
+    queuety.pause_queue("slow")
+    run = flow(count).run_workflow(child).dispatch()
+    sim.drain()
+    queuety.resume_queue("slow")
+    [in_flight] = claim()
+    queuety.rewind_workflow(run, "count")
+    assert sim.drain() == 0
+    finish(in_flight)
+    sim.drain()
+    assert ([entry.what for entry in trail.read()][1:], status(run)) == (
+        ["step", "undo", "step"],
+        "completed",
+    )
+
+
+def test_an_approval_of_discarded_work_is_dropped(sim):
+    run = flow(count, count).wait_for_approval().dispatch()
+    sim.drain()
+    queuety.pause_workflow(run), queuety.approve(run), queuety.rewind_workflow(run, "count")
+    sim.drain()
+    assert (status(run), "event_dropped" in events(run)) == ("waiting_for_signal", True)
+
+
+def test_a_generator_that_was_rewound_past_streams_no_more(sim, script):
+    @script
+    def generate(state):
+        yield len(trail.steps())
+        if len(trail.steps()) == 2:
+            queuety.rewind_workflow(queuety.current().workflow_id, "count")
+        yield "rest"
+
+    run = flow(count, handlers.scripted).dispatch()
+    sim.drain()
+    assert list(queuety.stream(run)) == [2, 3, "rest"]

@@ -15,6 +15,7 @@ from tests.conftest import START
 from tests.support import handlers, trail
 from tests.support.driving import all_rows, flow, state, status
 from tests.support.handlers import count, double, explode_until_mended
+from tests.support.jobs import echo
 from tests.workflows import test_grid as grid
 
 #: Written on PostgreSQL. Every later release has to go on reading it.
@@ -158,3 +159,13 @@ def test_a_damaged_export_names_its_fault_and_writes_nothing(
     with pytest.raises(queuety.InvalidExport, match=message):
         queuety.replay_workflow(damage(exported))
     assert (all_rows(), Workflow.objects.count()) == (before, 1)
+
+
+@pytest.mark.parametrize("group", [queuety.chain, queuety.batch])
+def test_a_group_is_replayed_only_with_its_arguments(sim, group):
+    run = group([echo.call(7)]).dispatch()
+    with pytest.raises(queuety.InvalidExport, match="include_private"):
+        queuety.replay_workflow(queuety.export_workflow(run))
+    queuety.resume_workflow(copy := queuety.replay_workflow(queuety.export_workflow(run, True)))
+    sim.drain()
+    assert state(copy) == state(run) != {}

@@ -47,6 +47,7 @@ def test_a_machine_goes_from_state_to_state(sim):
     sim.drain()
     assert (where(run), status(run)) == (("done", []), "completed")
     assert queuety.machine_status(run).data == {"owner": "a", "n": 2}
+    assert where(queuety.fork_workflow(run)) == ("done", [])
 
 
 def test_a_transition_with_no_guard_or_action_happens_in_the_call(db):

@@ -33,7 +33,11 @@ class RunWorkflow(Starter):
     kind = "run_workflow"
 
     def begin(self, change: Change) -> str | None:
-        [change.memo.child] = self._start(change, 1, [codec.only_public(change.state)])
+        memo = change.memo
+        if memo.rewound_child:
+            memo.child, memo.child_is_unsettled, memo.rewound_child = memo.rewound_child, True, None
+        else:
+            [memo.child] = self._start(change, 1, [codec.only_public(change.state)])
         return self.resume(change)
 
     def resume(self, change: Change) -> str | None:
