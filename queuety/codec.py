@@ -40,6 +40,8 @@ _load = json.JSONDecoder().raw_decode
 
 def encode(value: object, label: str = "the state", limit: int | None = None) -> str:
     """Raise InvalidState, naming the path of the value at fault, if it cannot be kept."""
+    if value is None:
+        return "null"
     limit = limit or settings().max_state_bytes
     try:
         text = _dump(_Packer(limit).pack(value, MAX_DEPTH))

@@ -55,4 +55,5 @@ class Peer(Driver):
             flow.dispatch_many([{"id": i, "n": 0} for i in ids])
 
     def work(self) -> None:
-        call_command("queuety_work", verbosity=0, processes=self.settings.get("children", 1))
+        processes = self.settings.get("children", 1)
+        call_command("queuety_work", verbosity=0, processes=processes, **self.options("threads"))

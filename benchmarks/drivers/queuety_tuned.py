@@ -1,9 +1,10 @@
-"""queuety with `--processes 2`."""
+"""queuety with `--processes 2`, and with the options that django-tasks-db has for dispatch."""
 
 from drivers import queuety
 
 TWO = {workload: plan | {"children": 2} for workload, plan in queuety.DRAINS.items()}
+PREPARED = {"db_options": {"server_side_binding": True, "prepare_threshold": 2}}
 
 
 class Peer(queuety.Peer):
-    plans = {"postgres": TWO, "mariadb": TWO}
+    plans = {"postgres": TWO | {"enqueue": PREPARED | {"n": 5000}}, "mariadb": TWO, "sqlite": TWO}

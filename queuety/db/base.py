@@ -1,10 +1,11 @@
 """What the engine asks of a database. Each vendor's module fills in its SQL."""
 
+import math
 import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from datetime import datetime
@@ -24,6 +25,8 @@ T = TypeVar("T")
 
 CONTENTION_RETRIES = 8
 PRIMARY = "PRIMARY"
+#: A busy process notifies only this often, so for as long after a notice, workers look unasked.
+NOTICE_INTERVAL = 0.025
 
 
 class Lock(Enum):
@@ -59,11 +62,18 @@ class Database(ABC):
     NOW: ClassVar[str]
     #: Turns an instant into ISO text in UTC, which is quicker to read than a driver's datetime.
     INSTANT_AS_TEXT: ClassVar[str]
+    #: Two values as one text, with a space between.
+    JOINED: ClassVar[str] = "{} || ' ' || {}"
     #: How many characters of the offset `+00:00` to drop from an instant that is written.
     OFFSET_LENGTH: ClassVar[int] = 6
     ROWS_PER_STATEMENT: ClassVar[int]
     #: Seconds between the queries of an idle worker that nothing can notify.
     POLL_INTERVAL: ClassVar[float] = 0.1
+    #: The same, for one that has subscribed to notices.
+    NOTIFIED_POLL_INTERVAL: ClassVar[float] = 1.0
+    CAN_NOTIFY: ClassVar[bool] = True
+    #: Whether a statement with no result travels with the next one, and so costs no round trip.
+    DEFERS_WRITES: ClassVar[bool] = False
 
     def __init__(
         self, connection: BaseDatabaseWrapper, *, dedicated: bool = False, urgent: bool = False
@@ -76,12 +86,10 @@ class Database(ABC):
     # Statements
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> None:
-        with self._cursor() as cursor:
-            cursor.execute(sql, params or None)
+        self._run(sql, params).close()
 
     def fetch(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Row]:
-        with self._cursor() as cursor:
-            cursor.execute(sql, params or None)
+        with self._run(sql, params) as cursor:
             rows: Sequence[Row] = cursor.fetchall()
         return rows
 
@@ -94,11 +102,12 @@ class Database(ABC):
     def fetch_by_id(self, column: str, source: str, params: Sequence[Any] = ()) -> dict[int, Any]:
         return {row[0]: row[1] for row in self.fetch_many(["id", column], source, params)}
 
-    def _cursor(self) -> CursorWrapper:
+    def _run(self, sql: str, params: Sequence[Any]) -> CursorWrapper:
         cursor = self.connection.cursor()
         if self.connection.queries_logged and not self.connection.force_debug_cursor:
             # DEBUG would keep whole batches of state in memory, and log their private keys.
-            return self.connection.make_cursor(cursor.cursor)
+            cursor = self.connection.make_cursor(cursor.cursor)
+        cursor.execute(sql, params or None)
         return cursor
 
     def instant(self, moment: datetime) -> str:
@@ -146,34 +155,71 @@ class Database(ABC):
         )
         return [value for (value,) in rows]
 
-    def insert(self, table: Table[R], records: Sequence[R], **constants: Any) -> None:
-        """Give the records their ids. `constants` fill the columns that the records lack."""
-        if not records:
-            return
-        values = dict(
-            zip(table.columns, zip(*map(table.row_of, records), strict=True), strict=True)
-        )
-        del values["id"]
-        values.update((name, (value,)) for name, value in constants.items())
-        columns = [self._column(table, name, column) for name, column in values.items()]
+    def insert(
+        self, table: Table[R], records: Sequence[R], *, ids: bool = True, **constants: Any
+    ) -> None:
+        """Give the records their ids, if those are wanted. `constants` fill other columns."""
+        if len(records) == 1:
+            self._insert_one(table, records[0], ids, constants)
+        elif records:
+            self._insert_many(table, records, ids, constants)
+
+    def _insert_one(self, table: Table[R], record: R, ids: bool, row: dict[str, Any]) -> None:
+        for name, value in zip(table.columns, table.row_of(record), strict=True):
+            if value is not None:
+                row[name] = value
+        del row["id"]
+        for name in table.instants & row.keys():
+            row[name] = self.instant(row[name])
+        for name in table.words:
+            row[name] = str(row[name])
+        sql = f"INSERT INTO {table.name} ({', '.join(row)}) VALUES {placeholders(row)}"
+        record.id = self._insert_row(sql, [*row.values()], ids)
+
+    def _insert_row(self, sql: str, params: list[Any], ids: bool) -> int:
+        with self._run(sql, params) as cursor:
+            return int(cursor.lastrowid)
+
+    def _insert_many(
+        self, table: Table[R], records: Sequence[R], ids: bool, constants: dict[str, Any]
+    ) -> None:
+        rows = zip(*map(table.row_of, records), strict=True)
+        columns = [
+            self._column(table, name, values)
+            for name, values in zip(table.columns, rows, strict=True)
+            if name != "id" and (values[0] is not None or values.count(None) < len(values))
+        ]
+        columns += [self._column(table, name, (value,)) for name, value in constants.items()]
         for start, stop in self._parts(len(records), columns):
-            ids = self._insert(table.name, [c.part(start, stop) for c in columns], stop - start)
-            for record, new_id in zip(records[start:stop], ids, strict=True):
+            parts = [column.part(start, stop) for column in columns]
+            for record, new_id in zip(
+                records[start:stop], self._insert(table.name, parts, stop - start, ids), strict=ids
+            ):
                 record.id = new_id
 
     def save(self, table: Table[R], records: Iterable[R]) -> None:
         """Write what has changed since the records were read."""
-        changed = [(row, r.stored) for r in records if (row := table.row_of(r)) != r.stored]
+        changing = table.changing_of
+        changed = [(row, r.stored) for r in records if (row := changing(r)) != r.stored]
         if not changed:
             return
         new, old = (list(zip(*rows, strict=True)) for rows in zip(*changed, strict=True))
         columns = [
             self._column(table, name, after)
-            for name, after, before in zip(table.columns, new, old, strict=True)
+            for name, after, before in zip(table.changing, new, old, strict=True)
             if after != before
         ]
         for start, stop in self._parts(len(changed), columns):
-            self._update(table.name, [c.part(start, stop) for c in columns], new[0][start:stop])
+            parts, ids = [column.part(start, stop) for column in columns], new[0][start:stop]
+            if all(column.is_constant for column in parts):
+                changes = ", ".join(f"{column.name} = %s" for column in parts)
+                self.execute(
+                    f"UPDATE {table.name} {self.index_hint(PRIMARY)} SET {changes} "
+                    f"WHERE id {self.among(ids)}",
+                    [column.values[0] for column in parts],
+                )
+            else:
+                self._update(table.name, parts, ids)
 
     def delete(self, table: Table[R], records: Sequence[R]) -> None:
         self.delete_ids(table.name, [record.id for record in records])
@@ -231,18 +277,33 @@ class Database(ABC):
             self._begin(outermost)
             yield
 
-    def transact(self, work: Callable[[], T]) -> T:
+    def together(self) -> AbstractContextManager[None]:
+        """Part of a transaction in which only this object runs statements. They may be batched."""
+        return nullcontext()
+
+    def own_transaction(self) -> AbstractContextManager[None]:
+        """A transaction, or a savepoint, that is `together` from start to end."""
+        return self.transaction()
+
+    def transact(self, work: Callable[[], T], *, own: bool = False) -> T:
         """Run `work` in a transaction. If that is not the caller's, contention is retried."""
+        begin = self.own_transaction if own else self.transaction
         for attempt in range(0 if self.in_transaction else CONTENTION_RETRIES):
             try:
-                with self.transaction():
+                with begin():
                     return work()
             except Error as error:
                 if not self._is_deadlock(error):
                     raise
             time.sleep(random.uniform(0, 0.002 * 2**attempt))
-        with self.transaction():
+        with begin():
             return work()
+
+    def after_commit(self, action: Callable[[], None]) -> None:
+        if self.in_callers_transaction:
+            transaction.on_commit(action, self.alias)
+        else:
+            action()
 
     @property
     def in_transaction(self) -> bool:
@@ -292,7 +353,9 @@ class Database(ABC):
         """Whether the open connection is in a transaction, even one that Django does not know."""
 
     @abstractmethod
-    def _insert(self, table: str, columns: list[Column], count: int) -> Iterable[int]: ...
+    def _insert(
+        self, table: str, columns: list[Column], count: int, ids: bool
+    ) -> Iterable[int]: ...
 
     @abstractmethod
     def _update(self, table: str, columns: list[Column], ids: Sequence[int]) -> None: ...
@@ -345,7 +408,22 @@ class Database(ABC):
         self.upsert(table, ["digest"], [(digest,) for digest in digests])
 
     def notify(self) -> None:
-        """Wake idle workers when this transaction commits, where the database can."""
+        """Wake idle workers once this transaction has committed, where the database can."""
+        blocks = self.connection.atomic_blocks
+        may_commit = (
+            not getattr(blocks[0], "_from_testcase", False)
+            if blocks
+            else self.connection.autocommit
+        )
+        if self.CAN_NOTIFY and may_commit:
+            self.after_commit(self._notify_now)
+
+    def _notify_now(self) -> None:
+        if _notices.take():
+            self._wake_workers()
+
+    def _wake_workers(self) -> None:
+        """Must not raise: the work is committed, and workers also poll."""
         return
 
     def listen(self, on_notice: Callable[[], None]) -> int | None:
@@ -355,6 +433,22 @@ class Database(ABC):
     def read_notices(self) -> None:
         """Discard what made the descriptor from `listen` readable."""
         return
+
+
+class _Allowance:
+    """Lets a burst through, and then one in each interval."""
+
+    def __init__(self, burst: int, interval: float) -> None:
+        self._slack, self._interval, self._free_at = burst * interval, interval, -math.inf
+
+    def take(self) -> bool:
+        now = time.monotonic()
+        if is_allowed := self._free_at <= now:
+            self._free_at = max(self._free_at, now - self._slack) + self._interval
+        return is_allowed
+
+
+_notices = _Allowance(20, NOTICE_INTERVAL)
 
 
 def placeholders(values: Sized) -> str:

@@ -3,6 +3,8 @@
 from queuety.db.base import Database, Lock
 from queuety.db.tables import table_name
 
+CHEAP_TO_SEND = 8000
+
 
 def definition_content(db: Database, digest: str) -> str | None:
     sql = f"SELECT content FROM {table_name('Definition')} WHERE digest = %s LIMIT 1"
@@ -13,7 +15,11 @@ def definition_content(db: Database, digest: str) -> str | None:
 def keep_definition(db: Database, digest: str, content: str) -> None:
     """Looks every time, since a rollback or a test's flush may have removed the row."""
     table = table_name("Definition")
-    if not db.fetch(f"SELECT 1 FROM {table} WHERE digest = %s LIMIT 1", [digest]):
+    stored = f"SELECT 1 FROM {table} WHERE digest = %s LIMIT 1"
+    if db.DEFERS_WRITES and len(content) <= CHEAP_TO_SEND:
+        sql = f"INSERT INTO {table} (digest, content) SELECT %s, %s WHERE NOT EXISTS ({stored})"
+        db.execute(sql, [digest, content, digest])
+    elif not db.fetch(stored, [digest]):
         db.execute(f"INSERT INTO {table} (digest, content) VALUES (%s, %s)", [digest, content])
 
 

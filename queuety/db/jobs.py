@@ -4,7 +4,7 @@ A probe for any one row has an ORDER BY, without which PostgreSQL may scan the t
 of an early match. No ORDER BY names a column that is fixed already: MariaDB would sort.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -16,6 +16,7 @@ from queuety.statuses import HOOK_QUEUE, JobStatus, Lane, Role, WorkflowStatus
 
 READY = "queuety_job_ready"
 CLAIMED = "queuety_job_worker"
+MOST_EXPECTED = 20
 OF_WORKFLOW = "queuety_job_workflow"
 
 HOOKS_OWED = {
@@ -50,14 +51,10 @@ class Standing:
     deadline_at: datetime | None
 
 
-def survey(db: Database, lane: Lane, queues: Queues) -> Survey:
-    """One query for an idle worker, and one more for each queue that it discovers."""
-    ready = _ready(db, lane)
-    first = "ORDER BY queue, priority DESC LIMIT 1"
-    if queues is None:
-        probes = [f"(SELECT {column} {ready} {first})" for column in ("queue", "priority")]
-    else:
-        probes = [f"({_head_of_queue(db, lane)} LIMIT 1)"] * len(queues)
+def survey(db: Database, lane: Lane, queues: Queues, expected: Iterable[str] = ()) -> Survey:
+    """One query, and one more for each queue with work that is not among those `expected`."""
+    starts = [HOOK_QUEUE, *expected][:MOST_EXPECTED] if queues is None else queues
+    probes = _probes(db, lane, ["="] * len(starts) if queues else [">="] + [">"] * len(starts[1:]))
     timers = [
         db.INSTANT_AS_TEXT.format(
             f"(SELECT {column} FROM {table} WHERE {column} IS NOT NULL ORDER BY {column} LIMIT 1)"
@@ -66,18 +63,17 @@ def survey(db: Database, lane: Lane, queues: Queues) -> Survey:
     ]
     flags = [f"({probe} LIMIT 1)" for probe in (_due_wait(), paused_sql())]
     [(retry, timer, admission, wait, any_paused, *found)] = db.fetch(
-        f"SELECT {', '.join([*timers, *flags, *probes])}", queues or ()
+        f"SELECT {', '.join([*timers, *flags, *probes])}", starts
     )
+    heads, asked = {}, set(starts[1:])
+    while found:
+        if head := found.pop():
+            priority, _, queue = head.partition(" ")
+            heads[queue] = int(priority)
+            if queues is None and queue not in asked:
+                asked.add(queue)
+                found += db.fetch(f"SELECT {_probes(db, lane, ['>'])[0]}", [queue])[0]
     on_hold = paused(db) if any_paused else frozenset()
-    heads = {}
-    if queues is not None:
-        heads = {queue: head for queue, head in zip(queues, found, strict=True) if head is not None}
-    else:
-        queue, head = found
-        while queue is not None:
-            heads[queue] = head
-            rows = db.fetch(f"SELECT queue, priority {ready} AND queue > %s {first}", [queue])
-            queue, head = rows[0] if rows else (None, None)
     return Survey(
         {queue: head for queue, head in heads.items() if queue not in on_hold},
         next_retry=retry and datetime.fromisoformat(retry),
@@ -86,6 +82,16 @@ def survey(db: Database, lane: Lane, queues: Queues) -> Survey:
         waits_due=wait is not None,
         paused=on_hold,
     )
+
+
+def _probes(db: Database, lane: Lane, operators: list[str]) -> list[str]:
+    """Each gives the priority and the queue of the first ready job, from a queue's name on."""
+    both = db.JOINED.format("priority", "queue")
+    return [
+        f"(SELECT {both} {_ready(db, lane)} AND queue {operator} %s "
+        f"ORDER BY {'' if operator == '=' else 'queue, '}priority DESC LIMIT 1)"
+        for operator in operators
+    ]
 
 
 def next_ready(db: Database, lane: Lane, queue: str, count: int, lock: Lock) -> list[JobRecord]:
@@ -127,6 +133,27 @@ def claimed_steps(db: Database, workflow_id: int) -> Collection[int]:
         f"AND role = '{Role.STEP}' AND worker_id IS NOT NULL {db.locking(Lock.LATEST)}"
     )
     return db.fetch_by_id("id", source)
+
+
+def lock_claimed(db: Database, claimed: Mapping[int, JobRecord], lock: Lock) -> list[JobRecord]:
+    """Reads again only the rows that have changed since this process claimed them."""
+    if not claimed:
+        return []
+    # Whatever else is done to a job that is processing changes one of these three.
+    source = (
+        f"{JOBS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(sorted(claimed))} ORDER BY id"
+    )
+    live = f"CASE WHEN status = '{JobStatus.PROCESSING}' THEN token END"
+    same, changed = [], []
+    for job_id, token, attempts in db.fetch_many(
+        ["id", live, "attempts"], f"{source} {db.locking(lock)}"
+    ):
+        job = claimed[job_id]
+        if token and token == job.token and attempts == job.attempts:
+            same.append(JOBS.as_stored(job))  # The transaction may be rolled back.
+        else:
+            changed.append(job_id)
+    return same + db.get(JOBS, changed, lock)
 
 
 def existing(db: Database, job_ids: Collection[int]) -> Collection[int]:
@@ -191,9 +218,8 @@ def anything_left(db: Database, queues: Queues, now: datetime) -> bool:
 
 
 def read_arguments(db: Database, job: JobRecord) -> str:
-    """Fill in large arguments, in such a way that they are not written back."""
+    """Fill in large arguments."""
     [(job.arguments,)] = db.fetch(f"SELECT arguments FROM {JOBS.name} WHERE id = {job.id:d}")
-    JOBS.note_stored(job, "arguments")
     return job.arguments or ""
 
 
@@ -212,10 +238,6 @@ def _timers() -> list[tuple[str, str]]:
 
 def _ready(db: Database, lane: Lane) -> str:
     return f"FROM {JOBS.name} {db.index_hint(READY)} WHERE ready = TRUE AND lane = '{lane}'"
-
-
-def _head_of_queue(db: Database, lane: Lane) -> str:
-    return f"SELECT priority {_ready(db, lane)} AND queue = %s ORDER BY priority DESC"
 
 
 def _due_wait() -> str:

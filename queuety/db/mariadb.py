@@ -26,6 +26,8 @@ _ROW_MARGIN = 2**17  # For all of a row but its one large value.
 class MariaDB(Database):
     NOW = "UTC_TIMESTAMP(6)"
     INSTANT_AS_TEXT = "CONCAT({}, 'Z')"
+    JOINED = "CONCAT({}, ' ', {})"
+    CAN_NOTIFY = False
     ROWS_PER_STATEMENT = 250  # FIELD() searches its arguments for each row.
 
     def locking(self, lock: Lock) -> str:
@@ -49,12 +51,16 @@ class MariaDB(Database):
         level = self.connection.settings_dict["OPTIONS"].get("isolation_level", "read committed")
         return str(level).lower() == "read committed"
 
-    def _insert(self, table: str, columns: list[Column], count: int) -> Iterable[int]:
+    def _insert_row(self, sql: str, params: list[Any], ids: bool) -> int:
+        self.check_storable("".join([value for value in params if type(value) is str]))
+        return super()._insert_row(sql, params, ids)
+
+    def _insert(self, table: str, columns: list[Column], count: int, ids: bool) -> Iterable[int]:
         values = [list(c.values) * count if c.is_constant else c.values for c in columns]
         row = placeholders(columns)
         rows = self.fetch(
             f"INSERT INTO {table} ({', '.join(column.name for column in columns)}) "
-            f"VALUES {','.join([row] * count)} RETURNING id",
+            f"VALUES {','.join([row] * count)} {'RETURNING id' * ids}",
             list(chain.from_iterable(zip(*values, strict=True))),
         )
         return [new_id for (new_id,) in rows]

@@ -1,12 +1,16 @@
 """PostgreSQL. A batch travels as one array for each column."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from django.db import Error, InterfaceError, OperationalError
+from django.db.backends.utils import CursorWrapper
 
 from queuety.conf import settings
 from queuety.db.base import Column, Database, Lock
+from queuety.db.prepared import Session, Statement
+from queuety.db.records import UNSAVED, Row
 from queuety.db.tables import Kind
 
 CHANNEL = "queuety"
@@ -31,6 +35,57 @@ class PostgreSQL(Database):
     INSTANT_AS_TEXT = "({} AT TIME ZONE 'UTC')::text || 'Z'"
     OFFSET_LENGTH = 0
     ROWS_PER_STATEMENT = 5000
+    DEFERS_WRITES = True
+
+    #: The statements that will go with the next one to be answered.
+    _unsent: list[Statement] | None = None
+    #: Only in a transaction that Django does not know of.
+    _after_commit: list[Callable[[], None]] | None = None
+    _session: "Session | None" = None
+
+    def execute(self, sql: str, params: Sequence[Any] = ()) -> None:
+        if self._unsent is None:
+            super().execute(sql, params)
+        else:
+            self._unsent.append((sql, params))
+
+    def fetch(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Row]:
+        if self._unsent is None and not self.dedicated:
+            return super().fetch(sql, params)
+        with self._send((sql, params)) as cursor:
+            while self._has_psycopg_3 and cursor.nextset():
+                pass
+            rows: Sequence[Row] = cursor.fetchall()
+        return rows
+
+    def _send(self, last: Statement) -> CursorWrapper:
+        statements = [*(self._unsent or ()), last]
+        if self._unsent:
+            self._unsent.clear()
+        if self.dedicated and (session := self._own_session()).is_direct:
+            statements = session.shorten(statements)
+        params = [value for _, values in statements for value in values]
+        texts = (
+            sql if values or not params else sql.replace("%", "%%") for sql, values in statements
+        )
+        try:
+            return self._run(";".join(texts), params)
+        except BaseException:
+            if self._session:
+                self._session.forget()
+            raise
+
+    def _own_session(self) -> "Session":
+        self.connection.ensure_connection()
+        driver = self.connection.connection
+        if not self._session or self._session.driver is not driver:
+            [(backend_pid,)] = super().fetch("SELECT pg_backend_pid()")
+            # Behind a pooler, whatever is left on a session would go to its next client.
+            is_direct = backend_pid == driver.info.backend_pid
+            if is_direct:
+                super().execute(_settings("SET"))
+            self._session = Session(driver, is_direct)
+        return self._session
 
     def among(self, ids: Iterable[int]) -> str:
         return f"= ANY('{{{','.join(map(int.__repr__, ids))}}}'::bigint[])"
@@ -38,16 +93,22 @@ class PostgreSQL(Database):
     def locking(self, lock: Lock) -> str:
         return {Lock.WAIT: "FOR UPDATE", Lock.SKIP: "FOR UPDATE SKIP LOCKED"}.get(lock, "")
 
-    def _insert(self, table: str, columns: list[Column], count: int) -> Iterable[int]:
-        values, constants = _values(columns)
+    def _insert_row(self, sql: str, params: list[Any], ids: bool) -> int:
+        if ids:
+            return int(self.fetch(f"{sql} RETURNING id", params)[0][0])
+        self.execute(sql, params)
+        return UNSAVED
+
+    def _insert(self, table: str, columns: list[Column], count: int, ids: bool) -> Iterable[int]:
+        values, params = _values(columns)
         source, arrays = _unnest([column for column in columns if not column.is_constant])
-        rows = self.fetch(
-            f"INSERT INTO {table} ({', '.join(column.name for column in columns)}) "
-            f"SELECT {', '.join(values)} "
-            f"FROM {source if arrays else f'generate_series(1, {count})'} RETURNING id",
-            constants + arrays,
-        )
-        return [new_id for (new_id,) in rows]
+        source, params = source if arrays else f"generate_series(1, {count})", params + arrays
+        rows = f"SELECT {', '.join(values)} FROM {source}"
+        sql = f"INSERT INTO {table} ({', '.join(column.name for column in columns)}) {rows}"
+        if ids:
+            return [new_id for (new_id,) in self.fetch(f"{sql} RETURNING id", params)]
+        self.execute(sql, params)
+        return ()
 
     def _update(self, table: str, columns: list[Column], ids: Sequence[int]) -> None:
         values, constants = _values(columns)
@@ -59,18 +120,93 @@ class PostgreSQL(Database):
             constants + arrays,
         )
 
+    @property
+    def _can_batch(self) -> bool:
+        binds_on_server = self.connection.settings_dict["OPTIONS"].get("server_side_binding")
+        return self._unsent is None and self._has_psycopg_3 and not binds_on_server
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        if not self._can_batch:
+            yield
+            return
+        self._unsent = unsent = list[Statement]()
+        try:
+            yield
+            if unsent:
+                self._send(unsent.pop()).close()
+        finally:
+            self._unsent = None
+
+    @contextmanager
+    def own_transaction(self) -> Iterator[None]:
+        if self.in_transaction or not self._can_batch:
+            with self.transaction(), self.together():
+                yield
+            return
+        if self.dedicated:
+            self._own_session()
+        self._after_commit = actions = list[Callable[[], None]]()
+        try:
+            with self.together():  # Django's own BEGIN and COMMIT would each be a round trip.
+                self.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+                self._limit_this_transaction()
+                yield
+                self.execute("COMMIT")
+        except BaseException:
+            with suppress(Error, AttributeError):  # The connection may be gone.
+                if self.has_raw_transaction():
+                    self.execute("ROLLBACK")
+            raise
+        finally:
+            self._after_commit = None
+        for action in actions:
+            action()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        if self._unsent is None:
+            if self.dedicated and not self.in_transaction:
+                self._own_session()
+            with super().transaction():
+                yield
+            return
+        self.execute("SAVEPOINT part")
+        actions = [] if self._after_commit is None else self._after_commit
+        kept = len(actions)
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, Error):  # That may be an earlier statement's, sent just now.
+                self.execute("ROLLBACK TO SAVEPOINT part; RELEASE part")
+                del actions[kept:]
+            raise
+        self.execute("RELEASE part")
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._after_commit is not None or super().in_transaction
+
+    def after_commit(self, action: Callable[[], None]) -> None:
+        if self._after_commit is None:
+            super().after_commit(action)
+        else:
+            self._after_commit.append(action)
+
+    @property
+    def _has_psycopg_3(self) -> bool:
+        return bool(self.connection.Database.__name__ == "psycopg")  # type: ignore[attr-defined]
+
     def _begin(self, outermost: bool) -> None:
-        if self.dedicated and outermost:
-            # Local to the transaction, so that nothing is left on a pooler's connection.
-            # The timeout frees the locks of a worker that freezes while it holds them.
-            frozen = round(settings().worker_timeout * 1000)
-            self.execute(
-                "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
-                f"SET LOCAL idle_in_transaction_session_timeout = {frozen};"
-                + "".join(f"SET LOCAL {feature} = off;" for feature in _PLANNER)
-            )
-        elif outermost and "isolation_level" in self.connection.settings_dict["OPTIONS"]:
+        if outermost and (
+            self.dedicated or "isolation_level" in self.connection.settings_dict["OPTIONS"]
+        ):
             self.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            self._limit_this_transaction()
+
+    def _limit_this_transaction(self) -> None:
+        if self._session and not self._session.is_direct:
+            self.execute(_settings("SET LOCAL"))
 
     def has_raw_transaction(self) -> bool:
         in_transaction, in_error, unknown = 2, 3, 4  # libpq's PGTransactionStatusType
@@ -94,19 +230,19 @@ class PostgreSQL(Database):
         dedicated["OPTIONS"].pop("server_side_binding", None)
         return dedicated
 
-    def notify(self) -> None:
-        self.execute(f"NOTIFY {CHANNEL}")
+    def _wake_workers(self) -> None:
+        # Not in the transaction itself: all that notify commit under one lock.
+        with suppress(Error):
+            self.execute(f"NOTIFY {CHANNEL}")
 
     def listen(self, on_notice: Callable[[], None]) -> int | None:
-        [(backend_pid,)] = self.fetch("SELECT pg_backend_pid()")
-        driver = self.connection.connection
-        # Behind a pooler, notices would go to whichever client next borrowed the connection.
-        behind_pooler = backend_pid != driver.info.backend_pid
-        if behind_pooler or not hasattr(driver, "add_notify_handler"):
+        session = self._own_session()
+        if not session.is_direct or not self._has_psycopg_3:
             return None
-        driver.add_notify_handler(lambda notice: on_notice())
+        own_pid = session.driver.info.backend_pid
+        session.driver.add_notify_handler(lambda n: None if n.pid == own_pid else on_notice())
         self.execute(f"LISTEN {CHANNEL}")
-        return int(driver.fileno())
+        return int(session.driver.fileno())
 
     def read_notices(self) -> None:
         libpq = self.connection.connection.pgconn
@@ -114,6 +250,17 @@ class PostgreSQL(Database):
             libpq.consume_input()
             while libpq.notifies():
                 pass
+
+
+def _settings(verb: str) -> str:
+    # The timeout frees the locks of a worker that freezes while it holds them.
+    frozen = round(settings().worker_timeout * 1000)
+    values = [
+        f"idle_in_transaction_session_timeout = {frozen}",
+        "plan_cache_mode = force_generic_plan",
+    ]
+    values += [f"{feature} = off" for feature in _PLANNER]
+    return ";".join(f"{verb} {value}" for value in values)
 
 
 def _sqlstate(error: Error) -> str | None:

@@ -1,21 +1,29 @@
 """SQLite. It has one writer at a time, so the write lock stands in for every row lock."""
 
 import json
+import os
+import socket
 import sqlite3
+import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 from django.db import Error
+from django.db.backends.utils import CursorWrapper
 
 from queuety.db.base import PRIMARY, Column, Database, Lock, placeholders
 from queuety.db.tables import RUNS, Kind
+from queuety.text import digest_of
 
 #: Short, because the engine tries again by itself, and has other things to look at meanwhile.
 DEDICATED_TIMEOUT = 1
+#: Any further processes only poll.
+MOST_LISTENERS = 8
 
+_ENGINE_PRAGMAS = "PRAGMA cache_size = -16000; PRAGMA temp_store = MEMORY"
 _OUTAGES = (
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_LOCKED,
@@ -30,7 +38,20 @@ class SQLite(Database):
     NOW = "strftime('%Y-%m-%d %H:%M:%f', 'now')"
     INSTANT_AS_TEXT = "{} || 'Z'"
     ROWS_PER_STATEMENT = 1000  # Keeps the widest table within 32,766 parameters.
-    POLL_INTERVAL = 0.05
+    # A dispatcher in another container cannot reach a worker's socket.
+    POLL_INTERVAL = NOTIFIED_POLL_INTERVAL = 0.05
+    CAN_NOTIFY = sys.platform == "linux"
+
+    _listener: socket.socket | None = None
+
+    def _run(self, sql: str, params: Sequence[Any]) -> CursorWrapper:
+        if not self.dedicated:
+            return super()._run(sql, params)
+        # Django's cursor converts placeholders with a regular expression, and batches have many.
+        self.connection.ensure_connection()
+        cursor = self.connection.make_cursor(self.connection.connection.cursor())
+        cursor.execute(sql.replace("%s", "?"), params)
+        return cursor
 
     def locking(self, lock: Lock) -> str:
         return ""
@@ -52,14 +73,11 @@ class SQLite(Database):
         rows: list[list[Any]] = json.loads(text)
         return rows
 
-    def _insert(self, table: str, columns: list[Column], count: int) -> Iterable[int]:
+    def _insert(self, table: str, columns: list[Column], count: int, ids: bool) -> Iterable[int]:
         values, source, params = _batch(columns, Column("id", Kind.INTEGER, range(count)))
-        with self._cursor() as cursor:
-            cursor.execute(
-                f"INSERT INTO {table} ({', '.join(column.name for column in columns)}) "
-                f"SELECT {', '.join(values)} FROM {source}",
-                params,
-            )
+        rows = f"SELECT {', '.join(values)} FROM {source}"
+        names = ", ".join(column.name for column in columns)
+        with self._run(f"INSERT INTO {table} ({names}) {rows}", params) as cursor:
             return range(cursor.lastrowid - count + 1, cursor.lastrowid + 1)
 
     def _update(self, table: str, columns: list[Column], ids: Sequence[int]) -> None:
@@ -104,6 +122,34 @@ class SQLite(Database):
             driver.set_authorizer(only_transactions)  # Or its later writes would autocommit.
             driver.rollback()
 
+    def _addresses(self) -> list[str]:
+        """Abstract sockets, which are named after the database and leave no file."""
+        name = digest_of(os.path.realpath(self.connection.settings_dict["NAME"]))[:32]
+        return [f"\0queuety-{name}-{n}" for n in range(MOST_LISTENERS)]
+
+    def _wake_workers(self) -> None:
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            for address in self._addresses():
+                with suppress(OSError):
+                    sender.sendto(b".", socket.MSG_DONTWAIT, address)
+
+    def listen(self, on_notice: Callable[[], None]) -> int | None:
+        for address in self._addresses() if self.CAN_NOTIFY and not self._listener else ():
+            listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            try:
+                listener.bind(address)
+            except OSError:  # Another process has this one.
+                listener.close()
+            else:
+                self._listener = listener
+                break
+        return self._listener.fileno() if self._listener else None
+
+    def read_notices(self) -> None:
+        with suppress(BlockingIOError):
+            while self._listener:
+                self._listener.recv(1, socket.MSG_DONTWAIT)
+
     def has_raw_transaction(self) -> bool:
         return bool(self.connection.connection.in_transaction)
 
@@ -120,6 +166,8 @@ class SQLite(Database):
         dedicated = super().dedicated_settings()
         dedicated["OPTIONS"] |= {"transaction_mode": "DEFERRED", "timeout": DEDICATED_TIMEOUT}
         dedicated["OPTIONS"]["cached_statements"] = 16  # A batch's is large, and seldom repeats.
+        commands = dedicated["OPTIONS"].get("init_command", "")
+        dedicated["OPTIONS"]["init_command"] = f"{_ENGINE_PRAGMAS};{commands}"
         return dedicated
 
     def better_settings(self) -> str | None:

@@ -29,7 +29,11 @@ from queuety.db.records import (
 SMALL_STATE = 2**15
 IF_SMALL = f"CASE WHEN state_size <= {SMALL_STATE} THEN encoded_state ELSE '' END"
 
-_parse_instant = datetime.fromisoformat
+
+def _parse_instants(texts: Iterable[Any]) -> list[datetime | None]:
+    """The rows of a batch mostly share their times."""
+    parsed = {text: text and datetime.fromisoformat(text) for text in set(texts)}
+    return list(map(parsed.__getitem__, texts))
 
 
 class Record(Protocol):
@@ -64,14 +68,16 @@ def table_name(model_name: str) -> str:
 
 
 class Table(Generic[R]):
-    def __init__(self, model_name: str, record: type[R], **read_as: str) -> None:
-        """`read_as` has SQL to read in the place of some columns."""
+    def __init__(self, model_name: str, record: type[R], fixed: str = "", **read_as: str) -> None:
+        """`fixed` columns are never updated. `read_as` has SQL to read in the place of others."""
         self.read_as = read_as
         self.model_name = model_name
         self.record = record
         types = {field.name: field.type for field in fields(record) if field.name != "stored"}
         self.columns = tuple(types)
         self.row_of: Callable[[R], Row] = attrgetter(*self.columns)
+        self.changing = tuple(name for name in types if name not in fixed.split())
+        self.changing_of: Callable[[R], Row] = attrgetter(*self.changing)
         self.words = {
             name: {word.value: word for word in kind}
             for name, kind in types.items()
@@ -93,6 +99,10 @@ class Table(Generic[R]):
             for field in self.model._meta.fields
         }
 
+    @cached_property
+    def instants(self) -> frozenset[str]:
+        return frozenset(name for name, kind in self.kinds.items() if kind is Kind.INSTANT)
+
     def read(self, rows: Iterable[Sequence[Any]]) -> list[R]:
         """Make records of rows whose instants are ISO text. By column, which is the quicker way."""
         columns: list[Iterable[Any]] = list(zip(*rows, strict=True))
@@ -102,20 +112,30 @@ class Table(Generic[R]):
             if any(columns[position]):
                 columns[position] = convert(columns[position])
         record: Callable[..., R] = self.record
-        return [record(*row, row) for row in zip(*columns, strict=True)]
+        changing = (columns[self.columns.index(name)] for name in self.changing)
+        return list(map(record, *columns, zip(*changing, strict=True)))
+
+    def as_stored(self, record: R) -> R:
+        """A copy, for a record that is known to equal its row."""
+        make: Callable[..., R] = self.record
+        return make(*self.row_of(record), self.changing_of(record))
+
+    def stored_value(self, record: R, column: str) -> Any:
+        """What the row had when it was read, or None for a new one."""
+        return record.stored[self.changing.index(column)] if record.stored else None
 
     def note_stored(self, record: R, column: str) -> None:
         """For a value that was read later than the rest of its row."""
-        at = self.columns.index(column)
+        at = self.changing.index(column)
         record.stored = (*record.stored[:at], getattr(record, column), *record.stored[at + 1 :])
 
     @cached_property
     def _converters(self) -> list[tuple[int, Callable[[Iterable[Any]], Iterable[Any]]]]:
         def converter(name: str) -> Callable[[Iterable[Any]], Iterable[Any]] | None:
             if words := self.words.get(name):
-                return lambda column: map(words.__getitem__, column)
+                return lambda column: list(map(words.__getitem__, column))
             if self.kinds[name] is Kind.INSTANT:
-                return lambda column: [text and _parse_instant(text) for text in column]
+                return _parse_instants
             return None
 
         found = enumerate(map(converter, self.columns))
@@ -128,6 +148,8 @@ SLIM_RUNS = Table("Workflow", Run, encoded_state=IF_SMALL)
 JOBS = Table(
     "Job",
     JobRecord,
+    fixed="workflow_id visit step_name role handler options queue priority created_at item "
+    "arguments context unique_digest payload",
     arguments=f"CASE WHEN LENGTH(arguments) > {SMALL_STATE} THEN '' ELSE arguments END",
 )
 WHOLE_JOBS = Table("Job", JobRecord)

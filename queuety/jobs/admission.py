@@ -20,24 +20,23 @@ START_MARGIN = timedelta(seconds=0.1)
 #: How soon to return for jobs that another transaction had locked.
 RETRY_INTERVAL = timedelta(seconds=0.05)
 
-_STORED_GATE = JOBS.columns.index("gate")
-
 
 def keep_slots_in_step(db: Database, jobs: Iterable[JobRecord], now: datetime) -> bool:
     """Call it with every job that has been written. Returns whether there is news for workers."""
-    limited = {job.id: job for job in jobs if job.limits}
+    limited = [job for job in jobs if job.limits]
     if not limited:
         return False
-    in_use = slots.of_jobs(db, [job.id for job in limited.values() if job.stored])
+    stored = {job.id: job for job in limited if job.stored}
+    in_use = slots.of_jobs(db, stored)
     for slot in in_use:
-        _follow(slot, limited[slot.job_id or 0], now)
+        _follow(slot, stored[slot.job_id or 0], now)
     db.save(SLOTS, in_use)
     reached = {
         _gate(job, job.gate)
-        for job in limited.values()
-        if job.gate and not (job.stored and job.stored[_STORED_GATE] == job.gate)
+        for job in limited
+        if job.gate and job.gate != JOBS.stored_value(job, "gate")
     }
-    db.insert(SLOTS, [_reminder(gate.id, gate.capacity, now) for gate in reached])
+    db.insert(SLOTS, [_reminder(gate.id, gate.capacity, now) for gate in reached], ids=False)
     return bool(reached) or any(slot.free_at for slot in in_use)
 
 
@@ -67,7 +66,7 @@ def free_slots_of_deleted(db: Database, jobs: Collection[JobRecord], now: dateti
 
 def admit(db: Database) -> list[JobRecord] | None:
     """Returns the jobs that have passed a gate, or None if no slot was due."""
-    return db.transact(lambda: _admit(db, clock.now()))
+    return db.transact(lambda: _admit(db, clock.now()), own=True)
 
 
 def _admit(db: Database, now: datetime) -> list[JobRecord] | None:
@@ -104,7 +103,9 @@ def _admit(db: Database, now: datetime) -> list[JobRecord] | None:
     skipped = slots.with_jobs_waiting(db, with_room)
     added += [_reminder(gate_id, capacities[gate_id], now + RETRY_INTERVAL) for gate_id in skipped]
     next_gates = {_gate(job, job.gate) for job in admitted if job.gate}
-    db.insert(SLOTS, added + [_reminder(gate.id, gate.capacity, now) for gate in next_gates])
+    db.insert(
+        SLOTS, added + [_reminder(gate.id, gate.capacity, now) for gate in next_gates], ids=False
+    )
     if admitted:
         db.notify()
     return admitted

@@ -30,8 +30,10 @@ def dispatch(jobs: Sequence[JobRecord]) -> list[int]:
     for job in jobs:
         if job.limits or job.run_at > job.created_at:
             outcomes.enqueue(job, job.created_at)
+    if len(jobs) == 1 and not (jobs[0].limits or jobs[0].unique_digest):
+        return _insert(db, jobs)  # One statement is atomic by itself.
     write = _insert_unless_held if any(job.unique_digest for job in jobs) else _insert
-    return db.transact(lambda: write(db, jobs))
+    return db.transact(lambda: write(db, jobs), own=True)
 
 
 def _insert(db: Database, jobs: Sequence[JobRecord]) -> list[int]:

@@ -50,9 +50,9 @@ class _Undo(Exception):
         self.outcome = outcome
 
 
-def attempt(claim: Claim) -> Outcome | Unfinished:
+def attempt(claim: Claim, now: Callable[[], datetime]) -> Outcome | Unfinished:
     """Call it in a context of its own. For an async handler, await what it returns."""
-    job, started_at = claim.job, clock.now()
+    job, started_at = claim.job, now()
     running_claim.set(claim)
     try:
         if claim.options.unreadable:
@@ -73,7 +73,8 @@ def attempt(claim: Claim) -> Outcome | Unfinished:
             outcome = _returned(claim, result)
     except BaseException as error:
         outcome = _raised(job, error)
-    return _timed(outcome, started_at)
+    outcome.started_at, outcome.finished_at = started_at, now()
+    return outcome
 
 
 def _arguments(claim: Claim) -> Arguments:
@@ -147,7 +148,8 @@ def _atomically(claim: Claim, call: Callable[[], object], started_at: datetime) 
             claim.revoke = None
             if outcome.ending is not Ending.SUCCEEDED:
                 raise _Undo(outcome)
-            store = settle_with_its_writes(db, outcome)
+            with db.together():
+                store = settle_with_its_writes(db, outcome)
     except _Undo as undone:
         return undone.outcome
     except Unwanted:

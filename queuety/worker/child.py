@@ -1,6 +1,5 @@
 """A child process: runs handlers until its supervisor stops it, or it retires."""
 
-import gc
 import logging
 import math
 import os
@@ -19,6 +18,7 @@ from queuety.statuses import Lane
 from queuety.worker import messages, recovery
 from queuety.worker.doorbell import Doorbell
 from queuety.worker.engine import Engine
+from queuety.worker.garbage import Collector
 from queuety.worker.logs import speak_up
 from queuety.worker.outage import Outage
 from queuety.worker.plan import Plan, Project, queues_of
@@ -40,7 +40,6 @@ def main(project: Project, plan: Plan, lane: Lane, worker_id: int, link: Connect
         signal.signal(number, signal.SIG_DFL)  # It holds nothing yet, and leaves no traceback.
     project.set_up()
     speak_up(plan.verbosity)
-    gc.freeze()  # Or each full collection, which batches keep setting off, walks all of Django.
     Child(plan, lane, worker_id, link).run()
 
 
@@ -69,6 +68,7 @@ class Child:
         self._notices: int | None = None
         self._listening_on: object = None
         self._rounds = 0
+        self._garbage = Collector()
         self._busy_at = time.monotonic()
 
     def run(self) -> None:
@@ -77,7 +77,8 @@ class Child:
         threading.Thread(target=self._mind_the_link, name="queuety-link", daemon=True).start()
         self._tell(messages.Ready())
         try:
-            self._work_until_stopped()
+            with self._garbage:
+                self._work_until_stopped()
         except BaseException:
             logger.exception("A worker process has failed.")
             os._exit(1)
@@ -98,6 +99,7 @@ class Child:
                 outage.end()
             except Exception as error:
                 wake_at = time.monotonic() + outage.endure(error)
+            self._garbage.collect_if_due()
             self._retire_if_spent()
             if out_of_time or (self._retiring and self._engine.is_idle):
                 return
@@ -122,7 +124,7 @@ class Child:
             self._listening_on = self._db.connection.connection
             notified = self._notices is not None
             self._engine.poll_interval = (
-                NOTIFIED_POLL_INTERVAL if notified else self._db.POLL_INTERVAL
+                self._db.NOTIFIED_POLL_INTERVAL if notified else self._db.POLL_INTERVAL
             )
             self._engine.look()
 

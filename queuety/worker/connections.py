@@ -20,23 +20,20 @@ class HandlerConnections:
     def __init__(self) -> None:
         self._depths = [(each, len(each.atomic_blocks)) for each in connections.all()]
 
-    def tidy(self, outcome: Outcome) -> Outcome:
+    def tidy(self, outcome: Outcome, *, return_to_pools: bool = False) -> Outcome:
         """A success whose writes have to be rolled back becomes a failure."""
         for connection, depth in self._depths:
             used = connection.connection is not None or connection.in_atomic_block
             if used and _reset(connection, depth) and outcome.ending is Ending.SUCCEEDED:
                 outcome = Outcome(outcome.job, Ending.FAILED, LEFT_OPEN)
+            if used and return_to_pools and getattr(connection, "pool", None):
+                _close(connection)
         return outcome
 
     def distrust(self) -> None:
         """Have Django test each connection at its next use: the server may have dropped it."""
         for connection, _ in self._depths:
             connection.health_check_enabled, connection.health_check_done = True, False
-
-    def return_to_pools(self) -> None:
-        for connection, _ in self._depths:
-            if connection.connection is not None and getattr(connection, "pool", None):
-                _close(connection)
 
     def close(self) -> None:
         for connection, _ in self._depths:

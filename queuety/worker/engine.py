@@ -2,10 +2,12 @@
 
 import math
 import time
+from dataclasses import replace
 from datetime import datetime
 
 from queuety import clock
 from queuety.db import Database, jobs
+from queuety.db.base import NOTICE_INTERVAL
 from queuety.jobs import admission
 from queuety.jobs.context import Claim
 from queuety.jobs.outcomes import NEVER_CALLED, Ending, Outcome
@@ -24,6 +26,10 @@ RETRY_INTERVAL = 0.05
 #: While claims are prefetched, results do not wait for the last of them longer than this.
 COLLECT_INTERVAL = 0.02
 STATISTICS_INTERVAL = 2.0
+#: A turn that follows closely on another goes by the same survey.
+SURVEY_LIFE = 0.005
+#: How often to look for work whose notice may have been left out.
+ECHO_INTERVAL = 0.005
 
 
 class Engine:
@@ -44,6 +50,10 @@ class Engine:
         self._watch_at = 0.0
         self._wants_room = False
         self._slow_commits = 0
+        self._survey: jobs.Survey | None = None
+        self._surveyed_at = self._noticed_at = -math.inf
+        self._expected: list[str] = []
+        self._is_exhausted = self._left_work = self._meets_single_attempts = False
         self.poll_interval = db.POLL_INTERVAL
         self.jobs_run = 0
 
@@ -57,6 +67,7 @@ class Engine:
 
     def look(self) -> None:
         """There may be new work. Any thread may say so."""
+        self._noticed_at = time.monotonic()
         self._wants_room = True
 
     def work(self, most_claims: float) -> float:
@@ -89,18 +100,32 @@ class Engine:
 
     def _survey_and_act(self, room: int, now: float) -> float:
         """Returns the seconds until the next survey, if nothing happens meanwhile."""
-        self._wants_room = False
-        survey = jobs.survey(self._db, self._lane, self._queues)
+        survey = self._survey
+        if (
+            not survey
+            or self._wants_room
+            or not self._unrecorded
+            or now > self._surveyed_at + SURVEY_LIFE
+        ):
+            self._wants_room, self._survey = False, None
+            survey = self._survey = jobs.survey(self._db, self._lane, self._queues, self._expected)
+            self._surveyed_at, self._expected = now, sorted(survey.heads) or self._expected
         self._rota.update(survey.heads, now)
-        owed = len(self._unrecorded)
+        owed, self._is_exhausted = len(self._unrecorded), False
         claimed = self._take_turn(room, survey.paused) if owed or (room and survey.heads) else 0
         until_timer = self._wake(survey) if self._lane is not Lane.HOOKS else math.inf
+        if self._is_exhausted:
+            survey = self._survey = replace(survey, heads={})
+        if not until_timer or claimed < owed or self._left_work:
+            self._survey = None
         if claimed or len(self._unrecorded) < owed:
             # Its threads will ring. Till then, only work that this turn left behind needs a look.
             self._wants_room |= bool(survey.heads) or claimed < owed
             return min(until_timer, RETRY_INTERVAL) if claimed else 0
         self._wants_room |= bool(survey.heads) and not room
         blocked = self._unrecorded or (survey.heads and room)
+        if now < self._noticed_at + NOTICE_INTERVAL + ECHO_INTERVAL:
+            return min(until_timer, ECHO_INTERVAL)
         return min(until_timer, RETRY_INTERVAL if blocked else self.poll_interval)
 
     def _wake(self, survey: jobs.Survey) -> float:
@@ -130,6 +155,8 @@ class Engine:
             pool.prefetch > 0,
             paused,
         )
+        if self._meets_single_attempts:
+            demand.room = max(0, min(room, pool.free_threads + 1))
         turn = Turn(self._db, demand, self._rota)
         try:
             self._unrecorded = turn.take(self._unrecorded)
@@ -141,6 +168,9 @@ class Engine:
             self._unrecorded = record(self._db, self._unrecorded)
             return 0
         self._start(turn.claims, turn.committing_at)
+        self._is_exhausted = bool(turn.claims) and demand.room > 0 and turn.took_all
+        self._left_work = turn.left_work
+        self._meets_single_attempts = demand.was_cut_short
         return len(turn.claims)
 
     def _start(self, claims: list[Claim], committing_at: float) -> None:

@@ -29,6 +29,10 @@ class EventLoop:
         self._distrusting: asyncio.Task[None] | None = None
         self._connections: HandlerConnections | None = None
 
+    @property
+    def is_started(self) -> bool:
+        return self._loop is not None
+
     def start(
         self, unfinished: Unfinished, done: Callable[[Outcome], None], *, own_thread: bool
     ) -> None:

@@ -139,7 +139,7 @@ class InlineWorker:
         return outcome
 
     def _attempt(self, claim: Claim) -> Outcome:
-        result = attempt(claim)
+        result = attempt(claim, clock.now)
         return result if isinstance(result, Outcome) else async_to_sync(self._await)(claim, result)
 
     async def _await(self, claim: Claim, unfinished: Unfinished) -> Outcome:

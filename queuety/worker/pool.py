@@ -8,6 +8,7 @@ from contextvars import Context
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from queuety import clock
 from queuety.jobs.context import Claim, ClaimKey
 from queuety.jobs.outcomes import Ending, Outcome
 from queuety.worker.attempt import attempt
@@ -17,7 +18,7 @@ from queuety.worker.messages import Timer
 
 #: Prefetch about this many seconds of work, which is well inside the life of a claim.
 PREFETCH_SECONDS = 0.025
-MOST_PREFETCHED = 500
+MOST_PREFETCHED = 1000
 MOST_AWAITING = 500
 #: In a pool that may grow, a handler that runs this long gives its place to a new thread.
 STUCK_SECONDS = 1.0
@@ -46,6 +47,7 @@ class Pool:
         self._finished: deque[Outcome] = deque()
         self._durations: deque[float] = deque()
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
+        self._now = clock.Coarse().now
         self._threads = 0
         self.uncollected = 0
         self._handler_seconds = 2 * PREFETCH_SECONDS
@@ -62,7 +64,8 @@ class Pool:
         return self._capacity() - self.uncollected + len(self._finished) + len(self._awaiting)
 
     def room(self) -> int:
-        for_async = MOST_AWAITING + self._size - len(self._awaiting) - len(self._waiting)
+        most = MOST_AWAITING if self._loop.is_started else MOST_PREFETCHED
+        for_async = most + self._size - len(self._awaiting) - len(self._waiting)
         return max(0, min(self.free_threads + self.prefetch, for_async))
 
     def _capacity(self) -> int:
@@ -161,10 +164,9 @@ class Pool:
         began = time.monotonic()
         if timeout := claim.options.timeout:
             self._set_timer(Timer(claim.key, began + timeout))
-        result = Context().run(attempt, claim)
+        result = Context().run(attempt, claim, self._now)
         if isinstance(result, Outcome):
-            self._finish(claim, connections.tidy(result))
-            connections.return_to_pools()
+            self._finish(claim, connections.tidy(result, return_to_pools=True))
         else:
             if timeout:
                 at = began + timeout + CANCELLATION_SECONDS

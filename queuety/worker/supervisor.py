@@ -14,6 +14,7 @@ from queuety.statuses import Lane
 from queuety.worker import messages, systemd
 from queuety.worker.chores import BEATS_PER_TIMEOUT, Chores
 from queuety.worker.doorbell import Doorbell
+from queuety.worker.garbage import Collector
 from queuety.worker.plan import Plan, Project
 from queuety.worker.stop_signals import on_stop_signals
 from queuety.worker.undertaker import Undertaker
@@ -58,7 +59,7 @@ class Supervisor:
         self._bell.ring()
 
     def run(self) -> None:
-        plan = self._plan
+        plan, garbage = self._plan, Collector()
         logger.info(
             "Worker %s serves %s with %s x %s threads.",
             os.getpid(),
@@ -66,12 +67,13 @@ class Supervisor:
             plan.processes,
             plan.threads,
         )
-        with on_stop_signals(lambda number: self.stop()), self._undertaker:
+        with on_stop_signals(lambda number: self.stop()), self._undertaker, garbage:
             self._chores.start()
             self._upkeep.start()
             try:
                 while self._wards or self._stop_by == math.inf:
                     self._sleep(self._tend(time.monotonic()))
+                    garbage.collect_if_due()
             finally:
                 for ward in self._wards:
                     ward.kill("its supervisor has failed")

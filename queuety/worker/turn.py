@@ -33,13 +33,18 @@ class Demand:
     #: With slow handlers, saving a claim is not worth overtaking jobs that were due first.
     handlers_are_quick: bool
     paused: frozenset[str] = frozenset()
+    #: Whether a job was left for want of a free thread, so that reading many is a waste.
+    was_cut_short: bool = False
 
     def serves(self, queue: str) -> bool:
         return queue not in self.paused and (self.queues is None or queue in self.queues)
 
     def admits(self, job: JobRecord) -> bool:
         """Takes up room if it does. A job that may run only once is never prefetched."""
-        if self.room <= 0 or (self.free_threads <= 0 and read_options(job.options).at_most_once):
+        if self.room <= 0:
+            return False
+        if self.free_threads <= 0 and read_options(job.options).at_most_once:
+            self.was_cut_short = True
             return False
         self.room -= 1
         self.free_threads -= 1
@@ -54,16 +59,24 @@ class Turn:
         #: Set just before the commit, so they are known even if its outcome is not.
         self.claims: list[Claim] = []
         self.committing_at = math.inf
+        #: Whether it has claimed all that it found ready.
+        self.took_all = False
+        #: Whether it has made work or set a timer, which only a new survey would show.
+        self.left_work = False
 
     def take(self, outcomes: list[Outcome]) -> list[Outcome]:
         """Returns the outcomes to carry to the next turn."""
-        with self._db.transaction():
+        with self._db.own_transaction():
             store = Store(self._db)
             claimant = Claimant(self._demand.worker_id, store.now)
             carried = settle(store, outcomes, Lock.SKIP) if outcomes else []
             claims = self._hand_off(store, claimant)
+            store.wants_job_ids = bool(claims)
             store.write()
-            self.claims = claims + claimant.take(self._db, self._lock_ready_jobs())
+            self.left_work = store.has_news
+            taken = claimant.take(self._db, ready := self._lock_ready_jobs())
+            self.claims = claims + taken
+            self.took_all &= len(taken) == len(ready) and not self._demand.was_cut_short
             self.committing_at = time.monotonic()
         announce(store)
         return carried
@@ -95,9 +108,12 @@ class Turn:
         admitted: list[JobRecord] = []
         if demand.room <= 0:
             return admitted
+        self.took_all = True
         for queue, sharers in self._rota.order():
             share = math.ceil(demand.room / sharers)
-            for job in jobs.next_ready(self._db, demand.lane, queue, share, Lock.SKIP):
+            found = jobs.next_ready(self._db, demand.lane, queue, share, Lock.SKIP)
+            self.took_all &= len(found) < share
+            for job in found:
                 if not demand.admits(job):
                     break
                 admitted.append(job)

@@ -1,7 +1,7 @@
 """The answers to a transition's questions: the rows, as this transaction has them now."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from queuety import codec
 from queuety.db import Database, jobs, joins, runs
@@ -39,6 +39,11 @@ class StoredFacts:
         for job in self.db.get(JOBS, job_ids, lock):
             self.jobs.setdefault(job.id, job)
 
+    def lock_claimed_jobs(self, claimed: Iterable[JobRecord], lock: Lock) -> None:
+        """The same, as a transaction's first look at jobs."""
+        found = jobs.lock_claimed(self.db, {job.id: job for job in claimed}, lock)
+        self.jobs.update({job.id: job for job in found})
+
     def lock_unfinished_jobs(self, workflows: Collection[Run], lock: Lock) -> set[int]:
         """Returns the workflows of which a job was skipped."""
         by_visit, skipped = defaultdict(list), set[int]()
@@ -50,7 +55,7 @@ class StoredFacts:
                 self._unfinished[job.workflow_id or 0, visit].append(
                     self.jobs.setdefault(job.id, job)
                 )
-            if lock is Lock.SKIP:
+            if lock is Lock.SKIP and self.db.locking(lock):
                 every = jobs.unfinished_step_ids(self.db, ids, visit)
                 skipped.update(owner for job_id, owner in every.items() if job_id not in self.jobs)
         return skipped

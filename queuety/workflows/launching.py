@@ -39,7 +39,7 @@ def dispatch(
     encoded = encode_state(state, "the state")
     db = database()
     if key is None:
-        return db.transact(lambda: _insert(db, launch, [encoded]))[0]
+        return db.transact(lambda: _insert(db, launch, [encoded]), own=True)[0]
     if not isinstance(key, str):
         raise InvalidValue(f"idempotency_key must be a string, not {brief(key)}.")
     return _dispatch_once(db, launch, encoded, key)
@@ -53,7 +53,7 @@ def dispatch_many(
         raise InvalidValue(f"dispatch_many takes a list of states, not {brief(states)}.")
     encoded = [encode_state(state, f"states[{n}]") for n, state in enumerate(states)]
     db = database()
-    return db.transact(lambda: _insert(db, launch, encoded)) if encoded else []
+    return db.transact(lambda: _insert(db, launch, encoded), own=True) if encoded else []
 
 
 def _dispatch_once(db: Database, launch: Launch, state: str, key: str) -> int:

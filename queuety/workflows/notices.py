@@ -35,7 +35,6 @@ _FAILED_ATTEMPTS = (Event.ATTEMPT_FAILED, Event.HOOK_FAILED, Event.COMPENSATION_
 _SEND_SIGNALS = f"{__name__}.send_signals"
 _OWN_HANDLERS = (_SEND_SIGNALS, endpoints.SENDER)
 _SIGNAL_OPTIONS = write_options({"timeout": 600, "backoff": [0], "atomic": False} | AS_FUNCTION)
-_STATUS = JOBS.columns.index("status")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +55,7 @@ def collect(
         if event.event in _FAILED_ATTEMPTS and event.job_id in reported:
             yield Notice("job.failed", _about(reported[event.job_id], event.message))
     for job in reported.values():
-        if job.status is not job.stored[_STATUS] and job.finished_at:
+        if job.finished_at and job.status is not JOBS.stored_value(job, "status"):
             yield Notice(f"job.{job.status}", _about(job, job.error_message))
     for event in events:
         if event.workflow_id and (name := _OF_WORKFLOWS.get(event.event)):

@@ -41,7 +41,7 @@ def record(db: Database, outcomes: list[Outcome], lock: Lock = Lock.SKIP) -> lis
 def settle(store: Store, outcomes: Sequence[Outcome], lock: Lock) -> list[Outcome]:
     """Returns the outcomes that must wait because another transaction holds their rows."""
     changes = store.lock({o.job.workflow_id for o in outcomes if o.job.workflow_id}, lock)
-    store.lock_jobs({o.job.id for o in outcomes if _is_within(o.job, changes)}, lock)
+    store.lock_claimed_jobs([o.job for o in outcomes if _is_within(o.job, changes)], lock)
     mine = [(i, o) for o in outcomes if (i := o.job.workflow_id) and i in changes]
     store.read_joins({workflow_id for workflow_id, o in mine if o.job.item is not None})
     failing = {workflow_id for workflow_id, o in mine if o.error and o.job.item is None}
@@ -84,7 +84,7 @@ def settle_with_its_writes(db: Database, outcome: Outcome) -> Store:
     """Record a success in the handler's own transaction, or raise so that all is rolled back."""
     store, workflow_id = Store(db), outcome.job.workflow_id
     change = store.lock([workflow_id], Lock.WAIT).get(workflow_id) if workflow_id else None
-    store.lock_jobs([outcome.job.id], Lock.WAIT)
+    store.lock_claimed_jobs([outcome.job], Lock.WAIT)
     job = store.jobs.get(outcome.job.id)
     if not (job and outcome.belongs_to(job) and job.status is JobStatus.PROCESSING):
         raise Unwanted

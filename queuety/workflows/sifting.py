@@ -34,7 +34,7 @@ def apply_to_each(
         return store, result
 
     try:
-        store, result = db.transact(work)
+        store, result = db.transact(work, own=True)
     except Exception as error:
         if db.is_transient(error):
             raise

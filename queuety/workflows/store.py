@@ -6,8 +6,6 @@ from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any
 
-from django.db import transaction
-
 from queuety import clock
 from queuety.db import Database, catalogue, runs
 from queuety.db.base import Lock
@@ -35,7 +33,7 @@ from queuety.workflows.notices import Notice
 
 LAUNCH_ROWS = 5000
 
-_CHILD_TABLES: tuple[Table[Any], ...] = (STEPS, JOBS, EVENTS, SIGNALS, WAITS, JOINS, PAGES)
+_CHILD_TABLES: tuple[Table[Any], ...] = (JOBS, STEPS, EVENTS, SIGNALS, WAITS, JOINS, PAGES)
 _MOST_CACHED = 1024
 
 _definitions: dict[str, Definition] = {}
@@ -63,6 +61,7 @@ class Store(StoredFacts):
         self._notices: list[Notice] = []
         self._unsaved: list[Change] = []
         self._patience = Lock.SKIP
+        self.wants_job_ids = self.has_news = False
 
     def lock(self, workflow_ids: Iterable[int], lock: Lock) -> dict[int, Change]:
         """Leaves out workflows that do not exist and, with SKIP, those that another holds."""
@@ -93,7 +92,7 @@ class Store(StoredFacts):
             definition = definition_of(self.db, digest)
             return launch(self.db, definition, states, None, parent.context, parent_id=parent.id)
 
-    def start(self, definition: Definition, started: list[Run], **columns: object) -> None:
+    def start(self, definition: Definition, started: list[Run], **columns: Any) -> None:
         """Start new runs and write them. `columns` are those that transitions do not use."""
         changes = [Change(run, definition, self, self.now) for run in started]
         if definition.starts_workflows:  # A parent needs its id first.
@@ -137,12 +136,13 @@ class Store(StoredFacts):
         db.save(JOINS, filter(None, self.joins.values()))
         for table in _CHILD_TABLES:
             db.delete(table, removed[table.record])
-            db.insert(table, added[table.record])
+            db.insert(table, added[table.record], ids=table is JOBS and self.wants_job_ids)
         runs.tell_waiters(db, ended)
         jobs = [*added[JobRecord], *self.jobs.values()]
         offered = admission.keep_slots_in_step(db, jobs, self.now)
         offered = offered or any(job.ready or job.wake_at for job in jobs)
-        if offered or timers or ended or added[WAITS.record]:
+        self.has_news = bool(offered or timers or ended or added[WAITS.record])
+        if self.has_news:
             db.notify()
 
     def _jobs_for_notices(self) -> list[JobRecord]:
@@ -157,10 +157,7 @@ class Store(StoredFacts):
     def send_notices(self) -> None:
         """Now if this has been committed, or else when the caller's transaction is."""
         if listed := [(notice.event, notice.data) for notice in self._notices]:
-            if self.db.in_callers_transaction:
-                transaction.on_commit(lambda: notices.send_signals(listed), self.db.alias)
-            else:
-                notices.send_signals(listed)
+            self.db.after_commit(lambda: notices.send_signals(listed))
 
 
 def _may_have_news(run: Run) -> bool:

@@ -1,0 +1,28 @@
+"""Garbage collection by the clock. Left to count objects, Python collects many times a batch."""
+
+import gc
+import time
+
+#: More than a turn makes.
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
+INTERVAL = 1.0
+ROUNDS_BETWEEN_FULL_COLLECTIONS = 20
+
+
+class Collector:
+    def __init__(self) -> None:
+        self._due_at = 0.0
+
+    def __enter__(self) -> None:
+        self._usual = gc.get_threshold()
+        gc.freeze()  # Or each full collection would walk all of Django.
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+
+    def __exit__(self, *exception: object) -> None:
+        gc.set_threshold(*self._usual)
+        gc.unfreeze()
+
+    def collect_if_due(self) -> None:
+        if (now := time.monotonic()) > self._due_at:
+            self._due_at = now + INTERVAL
+            gc.collect(2 if gc.get_count()[2] >= ROUNDS_BETWEEN_FULL_COLLECTIONS else 1)
