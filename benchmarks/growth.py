@@ -12,16 +12,15 @@ from datetime import timedelta
 
 import queuety
 from django.apps import apps
-from django.core.management.color import no_style
 from django.db import connection, connections, transaction
 from django.db.models import Max, Min
 from django.utils import timezone
 from queuety.testing import Simulator
 
 from handlers import fail_once, tick
-from project import set_up_empty_database, wait_until, worker
+from project import empty, set_up_empty_database, wait_until, worker
 
-TIMED_JOBS = 40_000
+TIMED_JOBS = 60_000
 
 
 def fill(job: queuety.JobFunction[..., None], count: int) -> None:
@@ -29,25 +28,15 @@ def fill(job: queuety.JobFunction[..., None], count: int) -> None:
         job.dispatch_many({"n": n} for n in range(start, min(count, start + 10_000)))
 
 
-def pace(count: int = TIMED_JOBS, runs: int = 3, **settings: str) -> float:
+def pace(count: int = TIMED_JOBS, **settings: str) -> float:
     """Jobs a second, from the first start to the last finish."""
-    paces = []
-    for _ in range(runs):
-        newest = jobs.aggregate(id=Max("id"))["id"] or 0
-        fill(tick, count)
-        timed = jobs.filter(pk__gt=newest)
-        with worker("--queue", "default", **settings):
-            last = timed.order_by("-id").values_list("finished_at", flat=True)
-            wait_until(last.first)
-            wait_until(lambda timed=timed: not timed.exclude(status="completed").exists())
-        times = timed.aggregate(first=Min("started_at"), last=Max("finished_at"))
-        paces.append(count / (times["last"] - times["first"]).total_seconds())
-    return statistics.median(paces)
-
-
-def empty() -> None:
-    tables = [model._meta.db_table for model in apps.get_app_config("queuety").get_models()]
-    connection.ops.execute_sql_flush(connection.ops.sql_flush(no_style(), tables))
+    timed = jobs.filter(pk__gt=jobs.aggregate(id=Max("id"))["id"] or 0)
+    fill(tick, count)
+    with worker("--queue", "default", **settings):
+        wait_until(timed.order_by("-id").values_list("finished_at", flat=True).first)
+        wait_until(lambda: not timed.exclude(status="completed").exists())
+    times = timed.aggregate(first=Min("started_at"), last=Max("finished_at"))
+    return count / (times["last"] - times["first"]).total_seconds()
 
 
 def finish_long_ago(count: int) -> None:
@@ -65,7 +54,7 @@ def beside(label: str, prepare: Callable[[], object], **settings: str) -> None:
 
 def old_snapshot() -> None:
     empty()
-    usual = pace(100_000, 1)
+    usual = pace(100_000)
     reader = connections.create_connection("default")
     with reader.cursor() as cursor:
         if connection.vendor == "sqlite":
@@ -76,11 +65,11 @@ def old_snapshot() -> None:
         else:
             cursor.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
         cursor.execute("SELECT count(*) FROM queuety_job")
-        held = pace(100_000, 1)
+        held = pace(100_000)
     reader.close()
     if connection.vendor == "postgresql":
         connection.cursor().execute("VACUUM queuety_job")
-    after = pace(100_000, 1)
+    after = pace(100_000)
     print(f"100,000 jobs under an old snapshot: {held / usual:.0%}, then {after / usual:.0%}")
 
 

@@ -1,6 +1,11 @@
 """What the benchmarks of queuety alone run. Workers import this too."""
 
+import asyncio
+import time
+from collections.abc import Iterator
+
 import queuety
+from django.apps import apps
 
 State = dict[str, int]
 
@@ -25,3 +30,28 @@ def fail(state: State) -> None:
 
 def double(state: State, item: int, index: int) -> int:
     return item * 2
+
+
+def query(state: State) -> State:
+    return {"n": apps.get_model("catalogue", "Product").objects.count()}
+
+
+async def wait(state: State) -> None:
+    await asyncio.sleep(0.1)
+
+
+@queuety.job
+def nap(seconds: float) -> None:
+    time.sleep(seconds)
+
+
+def speak(state: State) -> Iterator[str]:
+    yield from ["word "] * state["chunks"]
+
+
+def keep(state: State) -> None:
+    queuety.current().put_artifact("report", bytes(state["size"]))
+
+
+def goes_on(state: State) -> bool:
+    return state["n"] < state["rounds"]

@@ -16,24 +16,18 @@ from datetime import timedelta
 from importlib import import_module
 
 import queuety
-from django.apps import apps
 from django.conf import settings
 from django.contrib.auth import get_user_model
 from django.core.management import call_command
-from django.core.management.color import no_style
 from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
 from handlers import double, fail, step, tick
-from project import set_up_empty_database, wait_until, worker
+from project import copy_rows, model, set_up_empty_database, wait_until, worker
 
 SEED = 1000
 SPREAD = 10_000  # More than the seed has rows in any table.
-
-
-def model(name: str) -> type:
-    return apps.get_model("queuety", name)
 
 
 def run_everything() -> None:
@@ -61,30 +55,6 @@ def plant_the_seed() -> None:
     )
     tick.using(delay=86_400).dispatch_many({"n": n} for n in range(150))
     tick.using(rate_limit=queuety.Rate(1, per=86_400)).dispatch_many({"n": n} for n in range(50))
-
-
-def multiply(copies: int) -> None:
-    with connection.cursor() as cursor:
-        for name in ("Workflow", "Job", "Step", "LogEvent"):
-            meta, made = model(name)._meta, 1
-            columns = [connection.ops.quote_name(field.column) for field in meta.fields]
-            while made < copies:
-                more = min(made, copies - made, 128)
-                values = [
-                    f"{column} + {made * SPREAD}"
-                    if field.primary_key or field.is_relation
-                    else column
-                    for field, column in zip(meta.fields, columns, strict=True)
-                ]
-                cursor.execute(
-                    f"INSERT INTO {meta.db_table} ({', '.join(columns)}) "
-                    f"SELECT {', '.join(values)} FROM {meta.db_table} WHERE id < {more * SPREAD}"
-                )
-                made += more
-            for sql in connection.ops.sequence_reset_sql(no_style(), [model(name)]):
-                cursor.execute(sql)
-            analyze = {"postgresql": "VACUUM ANALYZE", "mysql": "ANALYZE TABLE"}
-            cursor.execute(f"{analyze.get(connection.vendor, 'ANALYZE')} {meta.db_table}")
 
 
 def add_the_largest() -> None:
@@ -157,7 +127,8 @@ if __name__ == "__main__":
     logging.disable(logging.ERROR)
     get_user_model().objects.create_superuser("operator")
     plant_the_seed()
-    multiply(int(sys.argv[1] if sys.argv[1:] else 1_000_000) // SEED)
+    for name in ("Workflow", "Job", "Step", "LogEvent"):
+        copy_rows(name, int(sys.argv[1] if sys.argv[1:] else 1_000_000) // SEED, SPREAD)
     add_the_largest()
     print(f"{model('Workflow').objects.count():,} workflows, {model('Job').objects.count():,} jobs")
     time_the_pages()

@@ -18,7 +18,6 @@ from tests.support.driving import (
     all_rows,
     flow,
     job_state,
-    on_one_database,
     state,
     status,
     wait_until,
@@ -268,7 +267,7 @@ def test_the_graph_keeps_a_name_as_text():
     assert 's0["a#34;#93; --#62; b#59; #60;i#62; (running)"]' in run("workflow", "graph", run_id)
 
 
-@on_one_database
+@pytest.mark.any_database
 def test_real_commands_follow_a_worker_and_exit_as_scripts_expect(workers):
     workflow = flow(handlers.count).delay(0.5).then(handlers.gated).dispatch()
     watcher = workers.command("queuety", "workflow", "watch", workflow, "--json")

@@ -74,6 +74,7 @@ def test_a_signal_waits_for_the_callers_commit(transactional_db, heard):
     ]
 
 
+@pytest.mark.any_database
 def test_a_worker_sends_signals_and_a_receiver_that_hangs_delays_no_deadline(workers, tmp_path):
     (path := tmp_path / "signals").touch()
     workers.start_and_wait(env={"QUEUETY_TEST_SIGNALS": str(path)}, DEADLINE_CHECK_INTERVAL=0.1)

@@ -17,9 +17,9 @@ from example_project.shop.models import Order, Stock
 from queuety.models import Job, Workflow
 from tests.admin import pages
 from tests.admin.test_safety import HOSTILE
-from tests.support.driving import on_one_database, status, wait_until
+from tests.support.driving import status, wait_until
 
-pytestmark = on_one_database
+pytestmark = pytest.mark.any_database
 
 SIZES = {"wide": (1360, 900), "phone": (390, 800)}
 

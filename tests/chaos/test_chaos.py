@@ -85,6 +85,7 @@ def test_nothing_is_lost_stuck_or_repeated(chaos, server):
     assert chaos(server) == []
 
 
+@pytest.mark.any_database
 def test_the_audit_fails_without_the_ownership_check(chaos):
     faults = ["freeze_briefly"] * 2 + ["freeze_past_the_timeout", *["wait"] * 4] * 4
     problems = chaos(faults=faults, env={"QUEUETY_TEST_NO_OWNERSHIP_CHECK": "1"})

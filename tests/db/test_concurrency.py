@@ -105,6 +105,7 @@ from queuety.models import Workflow
 from queuety.reports.workflow import WorkflowReport
 from tests.support.driving import flow
 from tests.support.handlers import alert, count
+from tests.support.jobs import echo
 
 built = flow(count).then(count, atomic=True).wait_for_signal("go").delay(600).on_deadline(alert)
 run = built.dispatch(idempotency_key="k")
@@ -116,7 +117,14 @@ queuety.extend_deadline(run, 1e-6)
 assert queuety.check_deadlines() == 1
 assert queuety.workflow_status(run).state == {"n": 2}
 report = WorkflowReport(admin.site.get_model_admin(Workflow).get_queryset(None).get())
-assert len(report.steps) == 4 and report.events
+assert len(report.nodes) == 4 and report.events and report.timeline
+assert queuety.workflow_timeline(run) and queuety.workflow_state_at(run, 0)
+queuety.schedule("s", echo.using(unique_key="k", concurrency=queuety.Concurrency(1)), every=60)
+job = queuety.run_schedule("s")
+call_command("queuety_work", "--once")
+assert queuety.job_status(job).status == "completed"
+for verb in ("status", "metrics", "log", "job list", "schedule list", "prune --failed 1d"):
+    call_command("queuety", *verb.split())
 """
 
 

@@ -110,10 +110,11 @@ def test_a_step_that_writes_on_after_the_handler_cleans_up_after_itself(clock, m
     assert (error(run), StagedProduct.objects.count()) == ("Deadline exceeded", 0)
 
 
+@pytest.mark.any_database
 def test_the_demo_shows_one_import_completing_and_one_failing(workers):
     demo = workers.command("demo", settings={"QUEUETY": {"DEADLINE_CHECK_INTERVAL": 1}})
     assert demo.wait() == 0
-    for said in ("completed", "failed: Deadline exceeded", "missed its deadline", "runserver"):
+    for said in ("completed", "failed: Deadline exceeded", "missed its deadline", "make admin"):
         assert said in demo.output
 
 

@@ -266,6 +266,7 @@ def test_a_worker_drains_around_a_paused_queue(workers, flags):
     assert (job_state(held), job_state(last), trail.steps()) == ("pending", "completed", ["count"])
 
 
+@pytest.mark.any_database
 def test_a_flood_on_one_queue_does_not_starve_another(workers):
     jobs.occupy.using(priority=50).dispatch_many([{"seconds": 0.02}] * 120)
     echo.using(queue="quiet").dispatch()

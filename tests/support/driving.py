@@ -105,8 +105,6 @@ def only_on(*vendors):
     return pytest.mark.skipif(connection.vendor not in vendors, reason=f"about {vendors} only")
 
 
-#: For slow tests of what does not depend on the database.
-on_one_database = only_on("sqlite")
 with_row_locks = only_on("postgresql", "mysql")
 
 

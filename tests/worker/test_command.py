@@ -122,6 +122,7 @@ def flood(state):
     raise queuety.RetryLater(0.001)
 
 
+@pytest.mark.any_database
 def test_a_flood_on_one_queue_does_not_starve_another(workers):
     flow(flood, priority=100, queue="flood").dispatch_many([{}] * 3000)
     run = flow(count, count).dispatch()

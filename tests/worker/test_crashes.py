@@ -50,6 +50,7 @@ def test_a_death_is_noticed_although_a_forked_process_keeps_its_pipes_open(worke
     assert Job.objects.get().crashes == 1
 
 
+@pytest.mark.any_database
 def test_children_that_keep_dying_are_replaced_with_back_off(workers):
     worker = workers.start_and_wait()
 
@@ -75,6 +76,7 @@ def test_the_children_of_a_dead_supervisor_finish_their_handlers_and_stop(worker
     assert not Worker.objects.exists()
 
 
+@pytest.mark.any_database
 def test_a_child_that_holds_the_gil_does_not_outlive_its_supervisor(workers):
     flow(handlers.hold_the_gil).dispatch({"seconds": 600})
     worker = workers.start_and_wait(WORKER_TIMEOUT=2)
@@ -100,6 +102,7 @@ def test_a_vanished_hosts_jobs_are_freed_after_the_timeout(workers):
 
 @pytest.mark.parametrize("handler", [handlers.sleep, handlers.hold_the_gil])
 @pytest.mark.parametrize("flags", [[], ["--once"]])
+@pytest.mark.any_database
 def test_a_job_that_lasts_five_timeouts_runs_once(workers, handler, flags):
     flow(handler).dispatch({"seconds": 10})
     workers.start(*flags, WORKER_TIMEOUT=2)
@@ -150,6 +153,7 @@ def test_a_job_that_always_kills_its_process_is_buried_and_its_neighbours_comple
     assert set(Job.objects.filter(workflow__in=neighbours).values_list("attempts")) == {(1,)}
 
 
+@pytest.mark.any_database
 def test_a_deadline_handler_that_always_kills_its_process_is_given_up(workers):
     flow().delay(600).on_deadline(kill_the_process).dispatch(deadline=timedelta(microseconds=1))
     workers.drain()
@@ -193,6 +197,7 @@ def test_a_worker_that_freezes_inside_a_turn_does_not_keep_its_locks(workers):
     assert state(run) == {"n": 2}
 
 
+@pytest.mark.any_database
 def test_a_long_suspect_does_not_hold_up_the_other_suspects(workers):
     flow(gated).dispatch()
     quick = flow(count).dispatch()

@@ -115,6 +115,7 @@ def test_a_step_does_not_start_if_its_workflow_was_cancelled_while_it_was_import
     assert (worker.wait(), trail.steps()) == (0, [])
 
 
+@pytest.mark.any_database
 def test_a_deploy_does_not_disturb_a_parked_run(workers, tmp_path, monkeypatch):
     module, env = (
         tmp_path / "deployed.py",

@@ -11,6 +11,8 @@ from tests.support.driving import all_completed, error, flow, job_statuses, stat
 from tests.support.handlers import alert, count, gated, nothing
 from tests.support.processes import is_alive
 
+pytestmark = pytest.mark.any_database
+
 
 def stop_and_wait(worker, number=signal.SIGTERM):
     worker.signal(number)

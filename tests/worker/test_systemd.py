@@ -15,6 +15,8 @@ from tests.support.driving import all_completed, flow, wait_until, with_row_lock
 from tests.support.processes import ROOT, is_alive
 from tests.support.servers import program
 
+pytestmark = pytest.mark.any_database
+
 UNIT = ROOT / "example_project/deploy/queuety.service"
 
 

@@ -10,6 +10,8 @@ from tests.support.handlers import count, gated
 from tests.support.models import Write
 from tests.support.processes import is_alive
 
+pytestmark = pytest.mark.any_database
+
 TIMED_OUT = "TimeoutError: The handler ran past its timeout of 0.5 s"
 
 

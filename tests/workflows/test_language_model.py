@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule, run_state_machine_as_test
 
 import queuety
+from queuety.clock import now
 from queuety.db import database
 from queuety.db.jobs import HOOK_QUEUE
 from queuety.jobs.outcomes import Ending, Outcome
@@ -153,7 +154,7 @@ class Language(InOneTransaction):
             if ending and claim.job.role == "step":
                 outcomes.append(Outcome(claim.job, ending, "boom"))
             else:
-                outcomes.append(Context().run(attempt, claim))
+                outcomes.append(Context().run(attempt, claim, now))
                 assert outcomes[-1].ending is Ending.SUCCEEDED
                 self.succeeded.add(claim.job.id)
         self.spent += outcomes
