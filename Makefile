@@ -14,7 +14,7 @@ INSTALLED := $(VENV)/.base $(if $(DRIVER),$(VENV)/.extra-$(DRIVER))
 # Tests start hundreds of processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo admin screenshot test chaos lint bench
+.PHONY: demo admin screenshot test chaos lint docs newcomer bench
 
 demo: $(INSTALLED) $(VENV)/.group-example
 	@$(BIN)/python manage.py demo
@@ -38,6 +38,13 @@ lint: $(INSTALLED) $(VENV)/.group-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED) $(VENV)/.group-lint
+	$(BIN)/mkdocs build
+
+# ARGS is wheel or git.
+newcomer:
+	$(PYTHON) tests/newcomer.py $(or $(ARGS),wheel) $(DJANGO)
 
 # The peers need Python 3.13.
 bench: .venv-bench/.peers

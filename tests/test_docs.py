@@ -3,12 +3,19 @@
 import inspect
 import re
 import sys
+from argparse import ArgumentParser
+from dataclasses import fields
 from types import ModuleType
 from unittest import defaultTestLoader
 
 import pytest
 from django.test import TestCase
 
+import queuety
+from queuety.cli.verbs import VERBS
+from queuety.conf import Settings
+from queuety.management.commands.queuety_work import Command
+from queuety.statuses import Event
 from queuety.workflows import registry
 from tests.support.processes import ROOT
 
@@ -41,3 +48,32 @@ def test_the_examples_run(page, monkeypatch, request):
 def test_the_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_has_every_public_name_setting_flag_and_event():
+    listed = set(
+        re.findall(
+            r"`([\w-]+)",
+            "".join(
+                (ROOT / f"docs/{name}.md").read_text()
+                for name in ("reference", "worker", "command-line")
+            ),
+        )
+    )
+    listed |= {f"a{name}" for name in listed}
+    methods = {
+        name for name in vars(queuety.WorkflowBuilder) if not name.startswith(("_", "with_"))
+    }
+    parser = ArgumentParser(add_help=False)
+    Command().add_arguments(parser)
+    flags = {action.option_strings[0] for action in parser._actions}
+    settings = {field.name.upper() for field in fields(Settings)}
+    verbs = {word for verb in VERBS for word in verb.words}
+    assert {
+        *queuety.__all__,
+        *methods - {"name"},
+        *settings,
+        *flags,
+        *verbs,
+        *Event,
+    } - listed == set()

@@ -4,11 +4,12 @@ import sys
 
 import pytest
 from django.core import checks
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 from django.db import connection
 
 import queuety
 from queuety import conf
+from queuety.db import database
 from tests.support.driving import only_on
 from tests.support.processes import ROOT
 
@@ -77,3 +78,10 @@ def test_it_migrates_back_and_forth_with_warnings_as_errors(workers):
     check = workers.command("check", "--database", "default", "--fail-level", "WARNING")
     assert check.wait() == 0
     assert "queuety_job" in connection.introspection.table_names()
+
+
+@pytest.mark.django_db
+def test_a_database_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(type(database()), "OLDEST_VERSION", (99, 1))
+    with pytest.raises(CommandError, match=r"99\.1 or later"):
+        call_command("queuety_work", "--once")

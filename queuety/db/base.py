@@ -59,6 +59,8 @@ class Database(ABC):
     and must not be crowded out when it does.
     """
 
+    #: Where it is above Django's own.
+    OLDEST_VERSION: ClassVar[tuple[int, ...]] = ()
     NOW: ClassVar[str]
     #: Turns an instant into ISO text in UTC, which is quicker to read than a driver's datetime.
     INSTANT_AS_TEXT: ClassVar[str]

@@ -24,6 +24,7 @@ _ROW_MARGIN = 2**17  # For all of a row but its one large value.
 
 
 class MariaDB(Database):
+    OLDEST_VERSION = (10, 6)  # SKIP LOCKED
     NOW = "UTC_TIMESTAMP(6)"
     INSTANT_AS_TEXT = "CONCAT({}, 'Z')"
     JOINED = "CONCAT({}, ' ', {})"

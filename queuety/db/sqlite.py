@@ -35,6 +35,7 @@ _OUTAGES = (
 
 
 class SQLite(Database):
+    OLDEST_VERSION = (3, 33)  # UPDATE FROM
     NOW = "strftime('%Y-%m-%d %H:%M:%f', 'now')"
     INSTANT_AS_TEXT = "{} || 'Z'"
     ROWS_PER_STATEMENT = 1000  # Keeps the widest table within 32,766 parameters.

@@ -26,6 +26,11 @@ class QueuetyCommand(BaseCommand):
 
     def require_tables(self) -> None:
         db = database()
+        if db.connection.get_database_version() < db.OLDEST_VERSION:
+            oldest = ".".join(map(str, db.OLDEST_VERSION))
+            raise CommandError(f"queuety needs {db.connection.display_name} {oldest} or later.")
+        if not getattr(db.connection, "mysql_is_mariadb", True):
+            raise CommandError("queuety needs SQLite, PostgreSQL or MariaDB, and this is MySQL.")
         if not db.is_migrated():
             option = "" if db.alias == "default" else f" --database {db.alias}"
             raise CommandError(f"queuety's tables are not migrated. Run: manage.py migrate{option}")

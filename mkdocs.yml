@@ -1,0 +1,39 @@
+site_name: queuety
+site_dir: build/site
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - Tutorial: getting-started.md
+  - Building:
+      - workflows.md
+      - deadlines.md
+      - language.md
+      - jobs.md
+      - limits.md
+      - schedules.md
+      - history.md
+      - streams.md
+      - machines.md
+      - integrations.md
+      - django-tasks.md
+      - testing.md
+      - from-celery.md
+  - Operating:
+      - worker.md
+      - deployment.md
+      - admin.md
+      - command-line.md
+      - metrics.md
+  - Reference:
+      - reference.md
+      - guarantees.md
+      - benchmarks.md
+  - Contributing:
+      - contributing.md
+      - architecture.md
