@@ -7,7 +7,7 @@ from datetime import datetime
 
 from queuety import clock
 from queuety.db import Database, jobs
-from queuety.db.base import NOTICE_INTERVAL
+from queuety.db.connection import NOTICE_INTERVAL
 from queuety.jobs import admission
 from queuety.jobs.context import Claim
 from queuety.jobs.outcomes import NEVER_CALLED, Ending, Outcome

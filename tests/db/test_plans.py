@@ -82,4 +82,5 @@ def test_a_turn_takes_as_many_statements_for_200_jobs_as_for_2():
         assert len(second.claims) == size
         return sum("SAVEPOINT" not in query["sql"] for query in queries)
 
-    assert statements(200) == statements(2) == 10
+    round_trips = 8 if database().DEFERS_WRITES else 10
+    assert statements(200) == statements(2) == round_trips

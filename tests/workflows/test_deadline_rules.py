@@ -154,9 +154,7 @@ def test_rule_07_expiry_is_one_transaction(clock):
     clock.tick(HOUR)
 
     def refuse_the_debt(execute, sql, *args):
-        if sql.startswith("INSERT INTO queuety_job"):
-            raise RuntimeError
-        return execute(sql, *args)
+        return execute(sql.replace("INSERT INTO queuety_job", "INSERT INTO nowhere"), *args)
 
     with connection.execute_wrapper(refuse_the_debt):
         assert queuety.check_deadlines() == 0
