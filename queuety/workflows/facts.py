@@ -1,7 +1,7 @@
 """The answers to a transition's questions: the rows, as this transaction has them now."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from queuety import codec
 from queuety.db import Database, jobs, joins, runs
@@ -140,25 +140,26 @@ class StoredFacts:
         return runs.awaited_ids(self.db, run.id, run.visit) if run.id != UNSAVED else set()
 
     def outcomes_of(self, workflow_ids: Collection[int]) -> dict[int, RunOutcome]:
-        found = runs.outcomes_of(self.db, workflow_ids, Lock.NONE)
-        # A caller's old snapshot may lack a workflow that exists.
-        found |= runs.outcomes_of(self.db, set(workflow_ids) - found.keys(), Lock.LATEST)
-        for run in (self.changes[i].run for i in found.keys() & self.changes.keys()):
-            found[run.id] = RunOutcome(run.status, run.error_message)
+        held = (self.changes[i].run for i in workflow_ids if i in self.changes)
+        found = {run.id: RunOutcome(run.status, run.error_message) for run in held}
+        for lock in (Lock.NONE, Lock.LATEST):  # A caller's old snapshot may lack one that exists.
+            found |= runs.outcomes_of(self.db, set(workflow_ids) - found.keys(), lock)
         return found
 
     def public_states_of(self, workflow_ids: Collection[int]) -> dict[int, str]:
         """Of completed workflows. Refuses them as soon as they could not fit in one state."""
         states, size = {}, 0
-        for batch in runs.batches(
-            dict.fromkeys(workflow_ids, 0) | dict(runs.sizes_of(self.db, workflow_ids))
-        ):
+        for workflow_id, state in self._states_of(workflow_ids):
+            states[workflow_id] = codec.only_public(state)
+            size += len(states[workflow_id])
+            codec.check_size(size, "the states of the awaited workflows")
+        return states
+
+    def _states_of(self, workflow_ids: Collection[int]) -> Iterator[tuple[int, str]]:
+        yield from ((i, self.changes[i].state) for i in workflow_ids if i in self.changes)
+        unread = [i for i in workflow_ids if i not in self.changes]
+        for batch in runs.batches({**dict.fromkeys(unread, 0), **runs.sizes_of(self.db, unread)}):
             found = runs.states_of(self.db, batch)
             if missing := set(batch) - found.keys():
                 found |= runs.states_of(self.db, missing, Lock.LATEST)
-            for workflow_id, state in found.items():
-                change = self.changes.get(workflow_id)
-                states[workflow_id] = codec.only_public(change.state if change else state)
-                size += len(states[workflow_id])
-            codec.check_size(size, "the states of the awaited workflows")
-        return states
+            yield from found.items()
