@@ -38,6 +38,10 @@ def positive(value: Seconds, label: str) -> timedelta:
 
 def span(value: Seconds, label: str) -> timedelta:
     """Read a number of seconds or a timedelta, of either sign."""
+    if isinstance(value, str):
+        raise InvalidValue(
+            f"{label} must be a number of seconds or a timedelta, not {brief(value)}."
+        )
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     return _times(seconds, timedelta(seconds=1), label)
 

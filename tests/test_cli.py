@@ -94,7 +94,7 @@ EXAMPLES = {
     "job retry": ("{buried}", "Retried"),
     "job cancel": ("{pending}", "is buried"),
     "queue list": ("", "default"),
-    "queue pause": ("mail", "is paused"),
+    "queue pause": ("mail", "is paused. No job is ready on it"),
     "queue resume": ("mail", "is running"),
     "schedule list": ("", "2030-01-01 02:00:00"),
     "schedule run": ("nightly", ""),

@@ -93,8 +93,10 @@ def list_queues(terminal: Terminal) -> None:
 @verb("queue pause", QUEUE)
 def pause_queue(terminal: Terminal, name: str) -> None:
     """Start no more of a queue's jobs."""
+    is_known = any(q.name == name for q in queues.queues(health.workers(), exact=False))
     queuety.pause_queue(name)
-    terminal.done(f"Queue {name!r} is paused.", {"name": name, "is_paused": True})
+    doubt = "" if is_known else " No job is ready on it, so check its spelling."
+    terminal.done(f"Queue {name!r} is paused.{doubt}", {"name": name, "is_paused": True})
 
 
 @verb("queue resume", QUEUE)

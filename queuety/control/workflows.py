@@ -55,12 +55,17 @@ def signal(id: int, name: str, data: object = None) -> None:
 
 def approve(id: int, data: object = None) -> None:
     """Answer `wait_for_approval` or `wait_for_decision`."""
-    signal(id, APPROVAL, data)
+    _answer(id, APPROVAL, data)
 
 
 def reject(id: int, data: object = None) -> None:
     """Answer `wait_for_decision`, or fail a workflow at its `wait_for_approval`."""
-    signal(id, REJECTION, data)
+    _answer(id, REJECTION, data)
+
+
+def _answer(workflow_id: int, name: str, data: object) -> None:
+    encoded = codec.encode(data, "the answer's data")
+    apply(workflow_id, lambda change: commands.answer(change, name, encoded))
 
 
 def submit_input(id: int, data: object = None) -> None:

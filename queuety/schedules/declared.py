@@ -63,7 +63,10 @@ class DeclaredSchedule:
             if self.timing.next_after(clock.now(), clock.now()) is None:
                 return f"No date matches the cron expression {self.cron!r}."
         except CronSimError as error:
-            return f"The cron expression {self.cron!r} is not valid: {error}."
+            return (
+                f"The cron expression {self.cron!r} is not valid: {error}. "
+                "Write it like '0 2 * * *'."
+            )
         except InvalidValue as error:
             return str(error)
         except (ZoneInfoNotFoundError, ValueError, OSError):

@@ -14,6 +14,7 @@ from queuety.statuses import (
 from queuety.workflows import aftermath
 from queuety.workflows.change import Change
 from queuety.workflows.steps.base import StepFailed
+from queuety.workflows.steps.waits import ANSWERS
 from queuety.workflows.transitions import (
     RUNNING,
     Refusal,
@@ -115,6 +116,20 @@ def deliver(change: Change, name: str, data: str) -> None:
     except StepFailed as refusal:
         fail_for(change, refusal)
     proceed(change)
+
+
+def answer(change: Change, name: str, data: str) -> None:
+    """Only the first answer may come early. A repeat of it would be kept, and open a later gate."""
+    refuse_if(change, FINAL, "signal")
+    is_asking = change.run.step_started_at and change.step.accepts(change, name, data)
+    if change.unread_signals(ANSWERS, oldest_only=True) or (
+        change.memo.was_answered and not is_asking
+    ):
+        raise InvalidTransition(
+            f"Workflow {change.run.id} has had its answer, and is not waiting for another."
+        )
+    change.memo.was_answered = True
+    deliver(change, name, data)
 
 
 def rewind(change: Change, moment: "Moment") -> None:

@@ -33,6 +33,11 @@ def task(
     parameters: Sequence[str] = ("state",),
     returns: Returns = "dict",
 ) -> Task:
+    if isinstance(handler, JobFunction):
+        raise InvalidDefinition(
+            f"{handler.__name__} is a job, and would be given the whole state as its argument. "
+            "Call it from a handler that takes the state."
+        )
     path, given = handlers.path_of(handler, parameters), valid_options(options)
     if not isinstance(handler, str):
         handlers.check_options_suit(handler, handlers.declared_options(handler) | given)
@@ -100,6 +105,8 @@ def waiting(
 ) -> dict[str, Any]:
     if on_timeout is not None and timeout is None:
         raise InvalidDefinition("on_timeout= needs a timeout=.")
+    if callable(on_timeout):
+        raise InvalidDefinition("on_timeout= takes a step's name, not its handler.")
     return {
         "result_key": key(result_key, "result_key"),
         "timeout": None if timeout is None else positive(timeout, "timeout").total_seconds(),

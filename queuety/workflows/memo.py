@@ -10,6 +10,7 @@ class Memo:
     #: The rounds made so far by each loop under way, by "first index:last index".
     rounds: dict[str, int] = field(default_factory=dict)
     workflows_started: int = 0
+    was_answered: bool = False
     #: How long it was given at its dispatch, noted once its deadline has been moved.
     allowed_seconds: float | None = None
 

@@ -3,7 +3,9 @@
 import pytest
 
 import queuety
+from queuety.db import database
 from queuety.models import Job
+from queuety.workflows.check import DeadlineCheck
 from tests.support import trail
 from tests.support.driving import drain, error, events, flow, once, status
 from tests.support.handlers import (
@@ -92,6 +94,16 @@ def test_a_check_runs_the_failure_hook_after_the_deadline_handler(clock):
     clock.tick(5)
     queuety.check_deadlines()
     assert aftermath() == ["alert", "on_failure"]
+
+
+def test_nothing_follows_an_expiry_until_the_deadline_handler_has_ended(clock):
+    run = two_steps.wait_for_input().compensate_on_failure()
+    run = run.must_complete_within(5, even_while_waiting=True).dispatch()
+    drain()
+    clock.tick(5)
+    DeadlineCheck(database()).next_batch()
+    owed = Job.objects.filter(workflow_id=run, status="pending")
+    assert [job.role for job in owed] == ["on_deadline"]
 
 
 def test_a_failure_with_nothing_to_undo_can_be_retried():

@@ -9,7 +9,7 @@ import queuety
 from queuety import InvalidValue
 from queuety.models import Job, Step
 from queuety.workflows import registry
-from tests.support import handlers
+from tests.support import handlers, jobs
 from tests.support.driving import all_rows, drain, flow, state, status
 from tests.support.handlers import async_count, count, nothing
 
@@ -73,6 +73,8 @@ def closure():
     ("build", "said"),
     [
         (lambda: base.then(lambda state: None), "module-level function"),
+        (lambda: base.then(jobs.echo), "echo is a job"),
+        (lambda: base.wait_for_input(timeout=1, on_timeout=count), "takes a step's name"),
         (lambda: base.then(closure()), "defined inside a function"),
         (lambda: base.then(NoHandle), "handle(self, state)"),
         (lambda: base.then(NeedsArguments), "no arguments"),

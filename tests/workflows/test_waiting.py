@@ -250,6 +250,21 @@ def test_people_answer_approvals_input_and_decisions(wait, answer, merged):
     assert (status(run), state(run)) == ("completed", merged)
 
 
+@pytest.mark.parametrize("is_early", [True, False])
+@pytest.mark.parametrize("repeat", [queuety.approve, queuety.reject])
+def test_a_repeated_answer_does_not_open_a_later_gate(is_early, repeat):
+    run = flow(count).wait_for_approval("first").then(count).wait_for_decision("second").dispatch()
+    if not is_early:
+        drain()
+    queuety.approve(run, 1)
+    with pytest.raises(queuety.InvalidTransition, match="is not waiting for another"):
+        repeat(run, 1)
+    drain()
+    assert status(run) == "waiting_for_signal"
+    queuety.approve(run, 2)
+    assert state(run) == {"n": 2, "first": 1, "second": {"outcome": "approved", "data": 2}}
+
+
 def test_a_rejection_fails_a_wait_for_approval():
     run = flow().wait_for_approval().dispatch()
     queuety.reject(run)

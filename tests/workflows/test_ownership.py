@@ -1,0 +1,55 @@
+"""An outcome counts only for the claim that it came from."""
+
+import pytest
+from django.db import transaction
+
+from queuety.db import database
+from queuety.db.tables import JOBS
+from queuety.jobs.outcomes import Ending, Outcome
+from queuety.models import Job
+from queuety.statuses import Lane
+from queuety.worker.rota import Rota
+from queuety.worker.turn import Demand, Turn
+from queuety.workflows import settling, waking
+from tests.support.driving import flow, state, status
+from tests.support.handlers import nothing
+
+pytestmark = pytest.mark.django_db
+
+
+def claim(worker_id):
+    waking.offer_due_retries(database())
+    rota = Rota()
+    rota.update({"default": 0}, 0)
+    turn = Turn(database(), Demand(worker_id, Lane.SHARED, None, 1, 1, True), rota)
+    turn.take([])
+    return turn.claims[0].job
+
+
+def record(job, ending, **details):
+    assert settling.record(database(), [Outcome(job, ending, **details)]) == []
+
+
+@pytest.mark.parametrize("second_worker", [1, 2])
+def test_the_result_of_an_earlier_claim_is_dropped(second_worker):
+    run = flow(nothing).dispatch()
+    first = claim(1)
+    record(first, Ending.CRASHED)
+    second = claim(second_worker)
+    record(first, Ending.SUCCEEDED, output='{"from":"first"}')
+    with pytest.raises(settling.Unwanted), transaction.atomic():
+        settling.settle_with_its_writes(database(), Outcome(first, Ending.SUCCEEDED))
+    assert status(run) == "running"
+    record(second, Ending.SUCCEEDED, output='{"from":"second"}')
+    assert state(run) == {"from": "second"}
+
+
+def test_the_end_of_one_process_does_not_free_a_job_that_overran_in_another(clock):
+    flow(nothing).dispatch()
+    record(job := claim(1), Ending.OVERRAN)
+    [held_by_first] = database().get(JOBS, [job.id])
+    record(held_by_first, Ending.CRASHED)
+    clock.tick(60)
+    record(claim(2), Ending.OVERRAN)
+    record(held_by_first, Ending.CRASHED)
+    assert Job.objects.values_list("worker_id", "ready").get() == (2, None)
