@@ -3,6 +3,7 @@
 import pytest
 from django.db import transaction
 
+import queuety
 from queuety.db import database
 from queuety.db.tables import JOBS
 from queuety.jobs.outcomes import Ending, Outcome
@@ -53,3 +54,12 @@ def test_the_end_of_one_process_does_not_free_a_job_that_overran_in_another(cloc
     record(claim(2), Ending.OVERRAN)
     record(held_by_first, Ending.CRASHED)
     assert Job.objects.values_list("worker_id", "ready").get() == (2, None)
+
+
+def test_an_atomic_step_is_refused_once_its_workflow_has_expired(clock):
+    flow(nothing).must_complete_within(5).dispatch()
+    job = claim(1)
+    clock.tick(5)
+    assert queuety.check_deadlines() == 1
+    with pytest.raises(settling.Unwanted), transaction.atomic():
+        settling.settle_with_its_writes(database(), Outcome(job, Ending.SUCCEEDED))
