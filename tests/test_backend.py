@@ -11,12 +11,12 @@ import queuety
 from queuety.jobs.outcomes import Ending
 from queuety.models import Job
 from tests.conftest import START
-from tests.support import jobs
+from tests.support import handlers, jobs
 from tests.support.driving import claim, finish, once
 
 pytest.importorskip("django.tasks", reason="It came with Django 6.0")
 
-from django.tasks import default_task_backend, signals, task_backends
+from django.tasks import default_task_backend, signals, task, task_backends
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
 
 from queuety.backend import QueuetyBackend
@@ -209,3 +209,8 @@ def test_tasks_run_on_a_real_worker(workers):
     workers.drain()
     assert [finished(each).status for each in results] == ["SUCCESSFUL", "SUCCESSFUL", "FAILED"]
     assert results[0].return_value == [1, results[0].id, "RUNNING", 0, True]
+
+
+def test_extra_keywords_to_the_decorator_are_refused_and_not_ignored():
+    with pytest.raises(TypeError, match="max_attempts"):
+        task(max_attempts=3)(handlers.nothing)
