@@ -6,7 +6,7 @@ from django.urls import reverse
 from django.utils.html import format_html
 
 from queuety.admin import operations
-from queuety.admin.lists import CauseFilter, Filter, ListAdmin, error_line
+from queuety.admin.lists import CauseFilter, Filter, IdFilter, ListAdmin, error_line
 from queuety.control.audit import note_action
 from queuety.ids import as_id
 from queuety.models import Job
@@ -42,11 +42,8 @@ class QueueFilter(Filter):
         return queryset.filter(queue=self.value())
 
 
-class WorkflowFilter(Filter):
+class WorkflowFilter(IdFilter):
     title = parameter_name = "workflow"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(given, f"#{given}") for given in [self.value()] if given]
 
     def queryset(self, request: HttpRequest, queryset: Jobs) -> Jobs:
         return queryset.filter(workflow=as_id(self.value()) or 0).order_by("-visit", "-item")

@@ -56,6 +56,13 @@ class Filter(admin.SimpleListFilter):
         return (given := super().value()) and printable(given, 1000)
 
 
+class IdFilter(Filter):
+    """Is reached from another row's page, and shown only while it is in use."""
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(given, f"#{given}") for given in [self.value()] if given]
+
+
 class CauseFilter(Filter):
     """Is reached from the overview, and shown only while it is in use."""
 

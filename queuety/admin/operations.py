@@ -12,7 +12,7 @@ from queuety.db import database, workers
 from queuety.exceptions import InvalidValue, QueuetyError
 from queuety.models import Job, Workflow
 from queuety.reports import listing
-from queuety.reports.workflow import current_step, is_retryable, was_compensated
+from queuety.reports.workflow import is_retryable, was_compensated
 from queuety.statuses import ACTIVE, FINAL, WAITING, JobStatus, Role, WorkflowStatus
 from queuety.workflows.steps.machine import AwaitEvent
 from queuety.workflows.steps.waits import ANSWERS, APPROVAL, REJECTION, WaitForSignals
@@ -114,12 +114,12 @@ def _steps_behind(workflow: Workflow) -> list[str]:
 
 
 def _events(workflow: Workflow) -> list[str]:
-    step = current_step(workflow) if workflow.status in WAITING else None
+    step = listing.current_step(workflow) if workflow.status in WAITING else None
     return list(map(str, step.waiting_for({}))) if isinstance(step, AwaitEvent) else []
 
 
 def _awaits_an_answer(workflow: Workflow) -> bool:
-    step = current_step(workflow) if workflow.status in WAITING else None
+    step = listing.current_step(workflow) if workflow.status in WAITING else None
     return isinstance(step, WaitForSignals) and any(name in step.signals for name in ANSWERS)
 
 

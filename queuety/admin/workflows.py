@@ -14,7 +14,7 @@ from django.utils.html import format_html
 
 from queuety import clock
 from queuety.admin import charts, operations
-from queuety.admin.lists import CauseFilter, Filter, ListAdmin, error_line
+from queuety.admin.lists import CauseFilter, Filter, IdFilter, ListAdmin, error_line
 from queuety.admin.operations import Operation
 from queuety.control.audit import note_action
 from queuety.exceptions import QueuetyError
@@ -61,11 +61,8 @@ class DeadlineFilter(Filter):
         return listing.missed_deadline(queryset) if self.value() == "missed" else queryset
 
 
-class ParentFilter(Filter):
+class ParentFilter(IdFilter):
     title = parameter_name = "parent"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(given, f"#{given}") for given in [self.value()] if given]
 
     def queryset(self, request: HttpRequest, queryset: Workflows) -> Workflows:
         return queryset.filter(parent=as_id(self.value()) or 0)

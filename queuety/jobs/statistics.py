@@ -28,9 +28,6 @@ class Statistics:
     def __init__(self) -> None:
         self._counts = defaultdict[tuple[str, bool, int], list[float]](lambda: [0, 0.0])
 
-    def __bool__(self) -> bool:
-        return bool(self._counts)
-
     def note(self, outcomes: Iterable[Outcome]) -> None:
         for outcome in outcomes:
             if not (failed := outcome.ending is not Ending.SUCCEEDED) or outcome.ending in FAILURES:
@@ -43,6 +40,8 @@ class Statistics:
                 amount[1] += took
 
     def save(self, db: Database) -> None:
+        if not self._counts:
+            return
         now, amounts = clock.now(), dict[Cell, tuple[float, float]]()
         hour, period = (now - (now - tallies.ALWAYS) % length for length in (_HOUR, PACE_PERIOD))
         for (handler, failed, bucket), (count, seconds) in self._counts.items():

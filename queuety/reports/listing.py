@@ -14,6 +14,7 @@ from queuety.reports.counting import Count, rows
 from queuety.statuses import ACTIVE, JobStatus, Lane, Role, WorkflowStatus
 from queuety.text import digest_of, printable
 from queuety.workflows.definition import Definition
+from queuety.workflows.steps.base import Step
 from queuety.workflows.store import definition_of
 
 MOST_COUNTED = 200_000
@@ -37,9 +38,13 @@ def definition(workflow: Workflow) -> Definition | None:
         return None
 
 
-def step_name(workflow: Workflow) -> str | None:
+def current_step(workflow: Workflow) -> Step | None:
     steps = found.steps[workflow.step_index :] if (found := definition(workflow)) else None
-    return steps[0].name if steps else None
+    return steps[0] if steps else None
+
+
+def step_name(workflow: Workflow) -> str | None:
+    return step.name if (step := current_step(workflow)) else None
 
 
 def workflow_names() -> list[str]:

@@ -54,18 +54,13 @@ def is_retryable(workflow: Workflow) -> bool:
     return workflow.status == WorkflowStatus.FAILED and not was_compensated(workflow)
 
 
-def current_step(workflow: Workflow) -> base.Step | None:
-    definition = listing.definition(workflow)
-    return next(iter(definition.steps[workflow.step_index :]), None) if definition else None
-
-
 class WorkflowReport:
     """Each part is bounded, however long the workflow's history."""
 
     def __init__(self, workflow: Workflow) -> None:
         self.workflow = workflow
         self.definition: Definition | None = listing.definition(workflow)
-        self.step = current_step(workflow)
+        self.step = listing.current_step(workflow)
         self.is_retryable = is_retryable(workflow)
         self._events = rows(LogEvent).filter(workflow=workflow).defer("encoded_state")
         self._jobs = listing.jobs().filter(workflow=workflow)

@@ -95,8 +95,7 @@ class Engine:
 
     def save_statistics(self) -> None:
         self._save_statistics_at = time.monotonic() + STATISTICS_INTERVAL
-        if self._statistics:
-            self._statistics.save(self._db)
+        self._statistics.save(self._db)
 
     def _survey_and_act(self, room: int, now: float) -> float:
         """Returns the seconds until the next survey, if nothing happens meanwhile."""

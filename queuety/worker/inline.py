@@ -82,7 +82,7 @@ class InlineWorker:
                     yield
             finally:
                 with suppress(Error):
-                    self._save_statistics()
+                    self._statistics.save(self._db)
                     if recovery.free(db, Departure(self.id, Ending.UNSTARTED, "")):
                         workers.remove(db, [self.id])
 
@@ -112,12 +112,8 @@ class InlineWorker:
             for claim in [] if self.stop_signal else db.transact(partial(take, job.id)):
                 claim.start_by = time.monotonic() + CLAIM_LIFE
                 count += self.run(claim).ending is not Ending.KEYED
-        self._save_statistics()
+        self._statistics.save(self._db)
         return count
-
-    def _save_statistics(self) -> None:
-        if self._statistics:
-            self._statistics.save(self._db)
 
     def run(self, claim: Claim) -> Outcome:
         claim.refresh = self._refresh

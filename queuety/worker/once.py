@@ -46,16 +46,15 @@ def work_once(queues: jobs.Queues = None, batch_size: int = BATCH_SIZE) -> int:
                 tried |= {job.id for job in batch if job.limits}
                 # Jobs that were due from the start, and that a limit held back until now.
                 admitted = [job for job in _admit(db) if job.id <= newest and job.id not in tried]
-                batch = [job for job in admitted if _is_served(db, job, queues)][
-                    : batch_size - count
-                ]
+                batch = _served(db, admitted, queues)[: batch_size - count]
         _resolve_waits(db)
     retention.prune_for_a_moment(db)
     return count
 
 
-def _is_served(db: Database, job: JobRecord, queues: jobs.Queues) -> bool:
-    return (queues is None or job.queue in queues) and job.queue not in paused(db)
+def _served(db: Database, found: list[JobRecord], queues: jobs.Queues) -> list[JobRecord]:
+    on_hold = paused(db) if found else frozenset()
+    return [j for j in found if (queues is None or j.queue in queues) and j.queue not in on_hold]
 
 
 def wake_what_is_due(db: Database) -> None:
