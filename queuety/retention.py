@@ -15,9 +15,9 @@ from queuety.db.base import Lock
 from queuety.db.tables import JOBS, RUNS
 from queuety.statuses import ENDED, JobStatus
 from queuety.workflows.steps.base import StepFailed
-from queuety.workflows.steps.children import RunWorkflow, Starter, StartWorkflows
+from queuety.workflows.steps.children import RunWorkflow, StartWorkflows
 from queuety.workflows.steps.waits import WaitForWorkflows
-from queuety.workflows.store import Store, definition_of
+from queuety.workflows.store import Store, family_of
 
 
 class Pruning:
@@ -78,7 +78,7 @@ class Pruning:
         db, awaited = self._db, set[int]()
         kinds = (WaitForWorkflows.kind.removesuffix("s"), RunWorkflow.kind, StartWorkflows.kind)
         digests = {digest for kind in kinds for digest in pruning.definitions_with(db, kind)}
-        waits_in = {digest: found for digest in digests if (found := list(_waits(db, digest)))}
+        waits_in = {digest: found for digest in digests if (found := _waits(db, digest))}
         for digest, sizes in pruning.unfinished_with(db, waits_in).items():
             waits = waits_in[digest]
             for batch in runs.batches(sizes):
@@ -89,13 +89,10 @@ class Pruning:
         return awaited
 
 
-def _waits(db: Database, digest: str) -> Iterator[WaitForWorkflows]:
+def _waits(db: Database, digest: str) -> list[WaitForWorkflows]:
     """Its own, and those of the children that it will pass its state to."""
-    for step in definition_of(db, digest).steps:
-        if isinstance(step, WaitForWorkflows):
-            yield step
-        elif isinstance(step, Starter):
-            yield from _waits(db, step.child)
+    steps = (step for definition in family_of(db, digest) for step in definition.steps)
+    return [step for step in steps if isinstance(step, WaitForWorkflows)]
 
 
 def prune_for_a_moment(db: Database, seconds: float = 1) -> None:

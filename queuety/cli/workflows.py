@@ -13,7 +13,7 @@ from queuety import clock, durations
 from queuety.cli.terminal import Terminal
 from queuety.cli.verbs import LIMIT, argument, flag, read_json, valid_limit, verb
 from queuety.db import database, tallies
-from queuety.ids import as_id, no_workflow
+from queuety.ids import as_id
 from queuety.models import Workflow
 from queuety.reports import graph, listing, moments, values
 from queuety.reports.workflow import Node, WorkflowReport
@@ -43,13 +43,11 @@ def _line(workflow: Workflow) -> dict[str, object]:
 
 
 def _report(id: str) -> WorkflowReport:
-    if workflow := listing.workflows().filter(pk=as_id(id) or 0).first():
-        return WorkflowReport(workflow)
-    raise no_workflow(id)
+    return WorkflowReport(listing.find_workflow(id))
 
 
 def tell_status(terminal: Terminal, id: object) -> None:
-    workflow = _report(str(id)).workflow
+    workflow = listing.find_workflow(id)
     terminal.done(f"Workflow {workflow.pk} is {workflow.status}.", _line(workflow))
 
 
@@ -188,7 +186,7 @@ def retry(terminal: Terminal, id: Any, extend: str) -> None:
 def extend(terminal: Terminal, id: Any, duration: str) -> None:
     """Move a workflow's deadline."""
     queuety.extend_deadline(id, durations.parse(duration))
-    workflow = _report(id).workflow
+    workflow = listing.find_workflow(id)
     terminal.done(f"Its deadline is {moments.local(workflow.deadline_at)}.", _line(workflow))
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from queuety import clock, codec
 from queuety.control.workflows import apply
-from queuety.db import Database, catalogue, database, runs
+from queuety.db import catalogue, database, runs
 from queuety.db.records import UNSAVED, EventRecord, Run
 from queuety.db.tables import EVENTS, RUNS, SIGNALS, STEPS, Kind, R, Table
 from queuety.durations import valid_moment
@@ -25,9 +25,8 @@ from queuety.twins import async_twin
 from queuety.workflows.change import Change
 from queuety.workflows.definition import Definition
 from queuety.workflows.memo import Memo
-from queuety.workflows.steps.children import Starter
 from queuety.workflows.steps.waits import WaitForWorkflows
-from queuety.workflows.store import definition_of
+from queuety.workflows.store import family_of
 
 FORMAT = "queuety.workflow"
 VERSION = 1
@@ -59,7 +58,7 @@ def export_workflow(id: int, include_private: bool = False) -> dict[str, Any]:
             "id": run.id,
             "name": change.definition.name,
             "workflow": writer.write(RUNS, run),
-            "definitions": sorted({each.content for each in _with_children(db, change.definition)}),
+            "definitions": sorted({each.content for each in family_of(db, run.definition_digest)}),
             **{
                 part: [writer.write(table, each) for each in runs.rows_of(db, table, run.id)]
                 for part, table in _PARTS.items()
@@ -74,13 +73,6 @@ def export_workflow(id: int, include_private: bool = False) -> dict[str, Any]:
 def _portable(memo: Memo) -> str | None:
     kept = ("rounds", "workflows_started", "allowed_seconds", "payload_keys", "recent_keys")
     return Memo(**{name: getattr(memo, name) for name in (*kept, "undone_from_visit")}).written()
-
-
-def _with_children(db: Database, definition: Definition) -> Iterator[Definition]:
-    yield definition
-    for step in definition.steps:
-        if isinstance(step, Starter):
-            yield from _with_children(db, definition_of(db, step.child))
 
 
 class _Writer:

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 
 from queuety.control import workflows
-from queuety.db import Database, database, queues, unique_keys
+from queuety.db import Database, database, jobs, queues, unique_keys
 from queuety.db.base import Lock
 from queuety.db.records import EventRecord, JobRecord
-from queuety.db.tables import JOBS
 from queuety.exceptions import InvalidTransition, QueuetyError
-from queuety.ids import as_id, no_job
+from queuety.ids import no_job
 from queuety.jobs import transitions
 from queuety.statuses import Role
 from queuety.twins import async_twin
@@ -79,9 +78,7 @@ def _set_paused(name: str, paused: bool) -> None:
 def _find(db: Database, given_id: object) -> JobRecord:
     if db.in_transaction:
         db.reserve_writing()
-    for job in db.get(JOBS, [as_id(given_id) or 0]):
-        return job
-    raise no_job(given_id)
+    return jobs.find(db, given_id)
 
 
 def _apply(

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from queuety import codec
 from queuety.control.workflows import apply
 from queuety.db import database, runs
-from queuety.db.tables import RUNS
 from queuety.exceptions import InvalidTransition, InvalidValue
-from queuety.ids import as_id, no_workflow
 from queuety.statuses import ENDED, FINAL, WorkflowStatus
 from queuety.twins import async_twin
 from queuety.validation import valid_name
@@ -53,18 +51,17 @@ def machine_event(id: int, event: str, data: codec.State | None = None) -> None:
 
 def machine_status(id: int) -> MachineSnapshot:
     db = database()
-    for run in db.get(RUNS, [as_id(id) or 0]):
-        definition = definition_of(db, run.definition_digest)
-        states, index = _states(run.id, definition), run.step_index
-        if index == len(definition.steps):
-            last = runs.visit_record(db, run.id, run.visit - 1)
-            index = last.step_index if last else index - 1
-        step = definition.steps[index]
-        state = step if isinstance(step, machine.AwaitEvent) else states[step.name]
-        events = [] if run.status in ENDED else list(map(str, state.waiting_for({})))
-        data = codec.public(codec.decode(run.encoded_state))
-        return MachineSnapshot(run.id, definition.name, state.state, events, run.status, data)
-    raise no_workflow(id)
+    run = runs.find(db, id)
+    definition = definition_of(db, run.definition_digest)
+    states, index = _states(run.id, definition), run.step_index
+    if index == len(definition.steps):
+        last = runs.visit_record(db, run.id, run.visit - 1)
+        index = last.step_index if last else index - 1
+    step = definition.steps[index]
+    state = step if isinstance(step, machine.AwaitEvent) else states[step.name]
+    events = [] if run.status in ENDED else list(map(str, state.waiting_for({})))
+    data = codec.public(codec.decode(run.encoded_state))
+    return MachineSnapshot(run.id, definition.name, state.state, events, run.status, data)
 
 
 def _states(workflow_id: int, definition: Definition) -> dict[str, machine.AwaitEvent]:

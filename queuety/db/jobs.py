@@ -4,17 +4,17 @@ A probe for any one row has an ORDER BY, without which PostgreSQL may scan the t
 of an early match. No ORDER BY names a column that is fixed already: MariaDB would sort.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
 from queuety.db.base import PRIMARY, Database, Lock, placeholders
-from queuety.db.queues import paused, paused_sql
+from queuety.db.queues import READY, Queues, is_ready_sql, paused, paused_sql
 from queuety.db.records import JobRecord
-from queuety.db.tables import JOBS, RUNS, SLOTS, WAITS
+from queuety.db.tables import JOBS, RUNS, SLOTS, WAITS, Table
+from queuety.ids import as_id, no_job
 from queuety.statuses import HOOK_QUEUE, JobStatus, Lane, Role, WorkflowStatus
 
-READY = "queuety_job_ready"
 CLAIMED = "queuety_job_worker"
 MOST_EXPECTED = 20
 OF_WORKFLOW = "queuety_job_workflow"
@@ -24,9 +24,6 @@ HOOKS_OWED = {
     f"AND queue = '{HOOK_QUEUE}' ORDER BY lane",
     CLAIMED: f"worker_id IS NOT NULL AND queue = '{HOOK_QUEUE}' ORDER BY worker_id",
 }
-
-#: The queues that a worker serves. None stands for all of them.
-Queues = Sequence[str] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +46,12 @@ class Standing:
     workflow_status: WorkflowStatus | None
     visit: int | None
     deadline_at: datetime | None
+
+
+def find(db: Database, given_id: object, table: Table[JobRecord] = JOBS) -> JobRecord:
+    for job in db.get(table, [as_id(given_id) or 0]):
+        return job
+    raise no_job(given_id)
 
 
 def survey(db: Database, lane: Lane, queues: Queues, expected: Iterable[str] = ()) -> Survey:
@@ -96,8 +99,7 @@ def _probes(db: Database, lane: Lane, operators: list[str]) -> list[str]:
 
 def next_ready(db: Database, lane: Lane, queue: str, count: int, lock: Lock) -> list[JobRecord]:
     where = (
-        f"ready = TRUE AND lane = '{lane}' AND queue = %s "
-        f"ORDER BY priority DESC, run_at, id LIMIT {count:d}"
+        f"{is_ready_sql(lane)} AND queue = %s ORDER BY priority DESC, run_at, id LIMIT {count:d}"
     )
     return db.select(JOBS, READY, where, [queue], lock)
 
@@ -237,7 +239,7 @@ def _timers() -> list[tuple[str, str]]:
 
 
 def _ready(db: Database, lane: Lane) -> str:
-    return f"FROM {JOBS.name} {db.index_hint(READY)} WHERE ready = TRUE AND lane = '{lane}'"
+    return f"FROM {JOBS.name} {db.index_hint(READY)} WHERE {is_ready_sql(lane)}"
 
 
 def _due_wait() -> str:

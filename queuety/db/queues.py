@@ -1,14 +1,23 @@
 """Which queues are paused, and how much is waiting on each."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from datetime import datetime
 
 from queuety.db.base import Database
 from queuety.db.tables import JOBS, table_name
 from queuety.statuses import Lane
 
-_READY = "queuety_job_ready"
-_IS_READY = f"ready = TRUE AND lane = '{Lane.SHARED}'"
+READY = "queuety_job_ready"
+#: The queues that a worker serves. None stands for all of them.
+Queues = Sequence[str] | None
+
+
+def is_ready_sql(lane: Lane = Lane.SHARED) -> str:
+    return f"ready = TRUE AND lane = '{lane}'"
+
+
+def is_served(name: str, queues: Queues, on_hold: Container[str]) -> bool:
+    return name not in on_hold and (queues is None or name in queues)
 
 
 def paused_sql() -> str:
@@ -25,14 +34,14 @@ def set_paused(db: Database, name: str, is_paused: bool) -> None:
 
 
 def names_with_jobs_ready(db: Database) -> list[str]:
-    return db.distinct(JOBS.name, _READY, "queue", _IS_READY)
+    return db.distinct(JOBS.name, READY, "queue", is_ready_sql())
 
 
 def backlogs(
     db: Database, names: Sequence[str], most: int | None
 ) -> list[tuple[int, datetime | None]]:
     """For each queue, how many jobs are ready, and when the oldest of them fell due."""
-    source = f"{JOBS.name} {db.index_hint(_READY)} WHERE {_IS_READY} AND queue = %s"
+    source = f"{JOBS.name} {db.index_hint(READY)} WHERE {is_ready_sql()} AND queue = %s"
     limit = "" if most is None else f"ORDER BY priority DESC, run_at LIMIT {most:d}"
     # If the count stops early, the job that waits longest is likely to have the lowest priority.
     lowest = f"SELECT priority FROM {source} ORDER BY priority LIMIT 1"

@@ -7,7 +7,7 @@ from typing import Any
 
 from queuety.db.base import PRIMARY, Database, Lock
 from queuety.db.jobs import HOOKS_OWED
-from queuety.db.records import RunOutcome, SignalRecord, StepRecord, WaitRecord
+from queuety.db.records import Run, RunOutcome, SignalRecord, StepRecord, WaitRecord
 from queuety.db.tables import (
     EVENTS,
     JOBS,
@@ -20,6 +20,7 @@ from queuety.db.tables import (
     R,
     Table,
 )
+from queuety.ids import as_id, no_workflow
 from queuety.statuses import ACTIVE, WorkflowStatus
 
 BATCH_ROWS = 500
@@ -42,6 +43,12 @@ class StepInput:
 
     state: str | None
     deadline_at: datetime | None
+
+
+def find(db: Database, given_id: object, table: Table[Run] = RUNS) -> Run:
+    for run in db.get(table, [as_id(given_id) or 0]):
+        return run
+    raise no_workflow(given_id)
 
 
 def batches(sizes: Sizes) -> Iterator[list[int]]:

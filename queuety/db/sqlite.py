@@ -95,7 +95,10 @@ class SQLite(Database):
     def reserve_writing(self) -> None:
         # A transaction that reads first is refused the write lock at once, not after a wait.
         if getattr(self.connection, "transaction_mode", None) not in ("IMMEDIATE", "EXCLUSIVE"):
-            self.execute(f"DELETE FROM {RUNS.name} WHERE 0")
+            self._write_nothing()
+
+    def _write_nothing(self) -> None:
+        self.execute(f"DELETE FROM {RUNS.name} WHERE 0")
 
     def _snatch_write_lock(self) -> None:
         """SQLite itself tries ten times a second, and can miss every gap between busy writers."""
@@ -104,7 +107,7 @@ class SQLite(Database):
         try:
             while True:
                 try:
-                    return self.execute(f"DELETE FROM {RUNS.name} WHERE 0")
+                    return self._write_nothing()
                 except Error as error:
                     if not self.is_contention(error) or time.monotonic() > give_up_at:
                         raise

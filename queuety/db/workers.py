@@ -9,7 +9,8 @@ from datetime import timedelta
 
 from queuety.conf import settings
 from queuety.db.base import Database, Lock
-from queuety.db.jobs import CLAIMED, Queues
+from queuety.db.jobs import CLAIMED
+from queuety.db.queues import Queues
 from queuety.db.tables import JOBS, table_name
 
 

@@ -52,7 +52,7 @@ def put(job: JobRecord, key: str, content: Any) -> None:
     path = encoded = None
     if (is_file := hasattr(content, "read")) or isinstance(content, bytes | bytearray):
         file = File(content) if is_file else ContentFile(content)
-        path = storage().save(f"{job.workflow_id}/{uuid4().hex}", file)
+        path = _save(job.workflow_id, file)
     else:
         db.check_storable(encoded := codec.encode(content, "the artifact"))
     standing = jobs.standings(db, [job.id]).get(job.id)
@@ -72,6 +72,10 @@ def put(job: JobRecord, key: str, content: Any) -> None:
     return None
 
 
+def _save(workflow_id: int, file: "File[Any]") -> str:
+    return storage().save(f"{workflow_id}/{uuid4().hex}", file)
+
+
 @contextmanager
 def copied_from(workflow_id: object) -> Iterator[Callable[[int], None]]:
     """Copies the files first, under no lock. Yields a function that gives them to a workflow."""
@@ -86,7 +90,7 @@ def copied_from(workflow_id: object) -> Iterator[Callable[[int], None]]:
         for artifact in of(workflow_id).order_by("pk"):
             if artifact.path:
                 with open_file(artifact) as file:
-                    artifact.path = storage().save(f"{artifact.workflow_id}/{uuid4().hex}", file)
+                    artifact.path = _save(artifact.workflow_id, file)
             copies.append(artifact)
         yield give_to
     except BaseException:

@@ -18,6 +18,7 @@ from queuety.text import printable
 MESSAGE_LENGTH = 2000
 TRACEBACK_LENGTH = 20_000
 CRASHES_BEFORE_ISOLATION = 2
+STOPPED = "Its worker was stopped"
 
 
 class RetryLater(QueuetyError):

@@ -5,10 +5,9 @@ from datetime import datetime
 from typing import Any, Self
 
 from queuety import codec
-from queuety.db import database
+from queuety.db import database, jobs
 from queuety.db.records import JobRecord
 from queuety.db.tables import WHOLE_JOBS
-from queuety.ids import as_id, no_job
 from queuety.jobs import arguments
 from queuety.jobs.options import read_options
 from queuety.statuses import JobStatus, Role
@@ -57,9 +56,7 @@ class JobSnapshot:
 
 
 def job_status(id: int) -> JobSnapshot:
-    for job in database().get(WHOLE_JOBS, [as_id(id) or 0]):
-        return JobSnapshot.of(job)
-    raise no_job(id)
+    return JobSnapshot.of(jobs.find(database(), id, WHOLE_JOBS))
 
 
 ajob_status = async_twin(job_status)

@@ -8,7 +8,7 @@ from django.db.models import QuerySet
 from queuety import clock
 from queuety.db import database, runs
 from queuety.db.tables import JOBS, RUNS
-from queuety.ids import as_id
+from queuety.ids import as_id, no_workflow
 from queuety.models import IdempotencyKey, Job, Workflow
 from queuety.reports.counting import Count, rows
 from queuety.statuses import ACTIVE, JobStatus, Lane, Role, WorkflowStatus
@@ -28,6 +28,12 @@ Jobs = QuerySet[Job]
 
 def workflows() -> Workflows:
     return rows(Workflow).defer("encoded_state", "context")
+
+
+def find_workflow(given_id: object) -> Workflow:
+    if workflow := workflows().filter(pk=as_id(given_id) or 0).first():
+        return workflow
+    raise no_workflow(given_id)
 
 
 def definition(workflow: Workflow) -> Definition | None:

@@ -7,7 +7,6 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Literal
 
 from queuety import clock, codec
-from queuety.ids import as_id, no_workflow
 from queuety.statuses import ENDED, Event, JobStatus, Role, StepStatus
 from queuety.twins import async_twin
 from queuety.workflows.definition import Definition
@@ -49,8 +48,7 @@ def workflow_timeline(id: int) -> list[TimelineEntry]:
     """In the order in which they ended."""
     from queuety.reports import listing
 
-    if not (workflow := listing.workflows().filter(pk=as_id(id) or 0).first()):
-        raise no_workflow(id)
+    workflow = listing.find_workflow(id)
     alias = workflow._state.db
     return entries(
         workflow,

@@ -22,7 +22,7 @@ from queuety.exceptions import Fail, InvalidState, QueuetyError
 from queuety.jobs import calling, handlers, limits, middleware
 from queuety.jobs.arguments import Arguments, key_from, read
 from queuety.jobs.context import Claim, running_claim
-from queuety.jobs.outcomes import Ending, Outcome, RetryLater, describe
+from queuety.jobs.outcomes import STOPPED, Ending, Outcome, RetryLater, describe
 from queuety.statuses import Role
 from queuety.worker.watching import may_start
 from queuety.workflows import notices
@@ -186,7 +186,7 @@ def _returned(claim: Claim, result: object) -> Outcome:
 
 def _raised(job: JobRecord, error: BaseException) -> Outcome:
     if isinstance(error, Interrupted):
-        return Outcome(job, Ending.INTERRUPTED, "Its worker was stopped")
+        return Outcome(job, Ending.INTERRUPTED, STOPPED)
     if isinstance(error, RetryLater) and not job.is_hook and hasattr(error, "delay"):
         return Outcome(job, Ending.POSTPONED, delay=error.delay)
     deliberate = isinstance(error, Fail)

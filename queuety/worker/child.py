@@ -26,8 +26,8 @@ from queuety.worker.pool import Pool
 
 HOOK_THREADS = 4
 MOST_HOOK_THREADS = 64
-#: The poll interval of a process that is told when there is work.
-NOTIFIED_POLL_INTERVAL = 1.0
+#: For the lanes whose work the supervisor tells of.
+SUPERVISED_POLL_INTERVAL = 1.0
 #: A process for suspect jobs leaves after this long without one.
 ALONE_IDLE_SECONDS = 3.0
 TICK = 1.0
@@ -117,7 +117,7 @@ class Child:
     def _listen(self) -> None:
         """Subscribe each new connection. Only the shared lane is woken by the database."""
         if self._lane is not Lane.SHARED:
-            self._engine.poll_interval = NOTIFIED_POLL_INTERVAL
+            self._engine.poll_interval = SUPERVISED_POLL_INTERVAL
         elif self._listening_on is None or self._listening_on is not self._db.connection.connection:
             self._db.connection.ensure_connection()
             self._notices = self._db.listen(self._engine.look)

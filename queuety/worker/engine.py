@@ -2,58 +2,49 @@
 
 import math
 import time
-from dataclasses import replace
-from datetime import datetime
 
-from queuety import clock
-from queuety.db import Database, jobs
+from queuety.db import Database
 from queuety.db.connection import NOTICE_INTERVAL
-from queuety.jobs import admission
+from queuety.db.queues import Queues
 from queuety.jobs.context import Claim
 from queuety.jobs.outcomes import NEVER_CALLED, Ending, Outcome
 from queuety.jobs.statistics import Statistics
 from queuety.statuses import Lane
 from queuety.worker.logs import Progress
+from queuety.worker.lookout import RETRY_INTERVAL, Lookout
 from queuety.worker.pool import Pool
 from queuety.worker.rota import Rota
 from queuety.worker.turn import Demand, Turn
 from queuety.worker.watching import CLAIM_LIFE, WATCH_INTERVAL, refresh_claims
-from queuety.workflows import waking
 from queuety.workflows.settling import record
 
-#: How soon to look again at work that is due but locked.
-RETRY_INTERVAL = 0.05
 #: While claims are prefetched, results do not wait for the last of them longer than this.
 COLLECT_INTERVAL = 0.02
 STATISTICS_INTERVAL = 2.0
-#: A turn that follows closely on another goes by the same survey.
-SURVEY_LIFE = 0.005
 #: How often to look for work whose notice may have been left out.
 ECHO_INTERVAL = 0.005
 
 
 class Engine:
     def __init__(
-        self, db: Database, pool: Pool, worker_id: int, lane: Lane, queues: jobs.Queues
+        self, db: Database, pool: Pool, worker_id: int, lane: Lane, queues: Queues
     ) -> None:
         self._db = db
         self._pool = pool
         self._worker_id = worker_id
         self._lane = lane
         self._queues = queues
+        self._lookout = Lookout(db, lane, queues)
         self._rota = Rota()
         self._progress = Progress()
         self._statistics = Statistics()
-        self._save_statistics_at = 0.0
         self._unrecorded: list[Outcome] = []
-        self._survey_at = 0.0
-        self._watch_at = 0.0
-        self._wants_room = False
+        self._survey_at = self._watch_at = self._save_statistics_at = 0.0
+        self._noticed_at = -math.inf
+        self._may_have_work = False
+        #: Whether the last turn stopped at a job that is never prefetched.
+        self._meets_single_attempts = False
         self._slow_commits = 0
-        self._survey: jobs.Survey | None = None
-        self._surveyed_at = self._noticed_at = -math.inf
-        self._expected: list[str] = []
-        self._is_exhausted = self._left_work = self._meets_single_attempts = False
         self.poll_interval = db.POLL_INTERVAL
         self.jobs_run = 0
 
@@ -63,12 +54,12 @@ class Engine:
 
     @property
     def has_news(self) -> bool:
-        return self._wants_room and self._pool.room() > 0
+        return self._may_have_work and self._pool.room() > 0
 
     def look(self) -> None:
         """There may be new work. Any thread may say so."""
         self._noticed_at = time.monotonic()
-        self._wants_room = True
+        self._may_have_work = True
 
     def work(self, most_claims: float) -> float:
         """Do whatever is due. Returns the monotonic time at which to be called again."""
@@ -80,7 +71,7 @@ class Engine:
         self._progress.note(finished, now)
         self._statistics.note(finished)
         room = int(min(pool.room(), most_claims))
-        if finished or now >= self._survey_at or (room and self._wants_room):
+        if finished or now >= self._survey_at or (room and self._may_have_work):
             self._survey_at = 0  # If this fails, it is still due.
             self._survey_at = now + self._survey_and_act(room, now)
         if pool.has_running and now >= self._watch_at:
@@ -99,51 +90,33 @@ class Engine:
 
     def _survey_and_act(self, room: int, now: float) -> float:
         """Returns the seconds until the next survey, if nothing happens meanwhile."""
-        survey = self._survey
-        if (
-            not survey
-            or self._wants_room
-            or not self._unrecorded
-            or now > self._surveyed_at + SURVEY_LIFE
-        ):
-            self._wants_room, self._survey = False, None
-            survey = self._survey = jobs.survey(self._db, self._lane, self._queues, self._expected)
-            self._surveyed_at, self._expected = now, sorted(survey.heads) or self._expected
+        lookout, owed = self._lookout, len(self._unrecorded)
+        if self._may_have_work or not owed:
+            self._may_have_work = False
+            lookout.forget()
+        survey = lookout.survey(now)
         self._rota.update(survey.heads, now)
-        owed, self._is_exhausted = len(self._unrecorded), False
-        claimed = self._take_turn(room, survey.paused) if owed or (room and survey.heads) else 0
-        until_timer = self._wake(survey) if self._lane is not Lane.HOOKS else math.inf
-        if self._is_exhausted:
-            survey = self._survey = replace(survey, heads={})
-        if not until_timer or claimed < owed or self._left_work:
-            self._survey = None
+        turn = self._take_turn(room, survey.paused) if owed or (room and survey.heads) else None
+        until_timer, claimed = lookout.wake(survey), len(turn.claims) if turn else 0
+        any_ready = bool(survey.heads)
+        if turn and claimed and turn.took_all:
+            any_ready = False
+            lookout.note_all_claimed()
+        if claimed < owed or (turn and turn.left_work):
+            lookout.forget()
+
         if claimed or len(self._unrecorded) < owed:
             # Its threads will ring. Till then, only work that this turn left behind needs a look.
-            self._wants_room |= bool(survey.heads) or claimed < owed
+            self._may_have_work |= any_ready or claimed < owed
             return min(until_timer, RETRY_INTERVAL) if claimed else 0
-        self._wants_room |= bool(survey.heads) and not room
-        blocked = self._unrecorded or (survey.heads and room)
+        self._may_have_work |= any_ready and not room
+        blocked = self._unrecorded or (any_ready and room)
         if now < self._noticed_at + NOTICE_INTERVAL + ECHO_INTERVAL:
             return min(until_timer, ECHO_INTERVAL)
         return min(until_timer, RETRY_INTERVAL if blocked else self.poll_interval)
 
-    def _wake(self, survey: jobs.Survey) -> float:
-        """Act on timers that are due. Returns the seconds until the next needs attention."""
-        db, now = self._db, clock.now()
-        retry, timer = _until(survey.next_retry, now), _until(survey.next_timer, now)
-        slot = _until(survey.next_admission, now)
-        progress = [
-            retry <= 0 and waking.offer_due_retries(db),
-            timer <= 0 and waking.end_due_delays(db),
-            slot <= 0 and admission.admit(db) is not None,
-            survey.waits_due and waking.resolve_due_waits(db),
-        ]
-        if any(progress):
-            return 0
-        soonest = min(retry, timer, slot)
-        return RETRY_INTERVAL if soonest <= 0 or survey.waits_due else soonest
-
-    def _take_turn(self, room: int, paused: frozenset[str]) -> int:
+    def _take_turn(self, room: int, paused: frozenset[str]) -> Turn | None:
+        """None if it failed, and its outcomes were recorded apart."""
         pool = self._pool
         demand = Demand(
             self._worker_id,
@@ -165,12 +138,10 @@ class Engine:
             if self._db.is_transient(error) or not self._unrecorded:
                 raise
             self._unrecorded = record(self._db, self._unrecorded)
-            return 0
+            return None
         self._start(turn.claims, turn.committing_at)
-        self._is_exhausted = bool(turn.claims) and demand.room > 0 and turn.took_all
-        self._left_work = turn.left_work
         self._meets_single_attempts = demand.was_cut_short
-        return len(turn.claims)
+        return turn
 
     def _start(self, claims: list[Claim], committing_at: float) -> None:
         if not claims:
@@ -182,7 +153,3 @@ class Engine:
         for claim in claims:
             claim.start_by = start_by
         self._pool.add(claims)
-
-
-def _until(moment: datetime | None, now: datetime) -> float:
-    return math.inf if moment is None else (moment - now).total_seconds()

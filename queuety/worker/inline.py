@@ -20,6 +20,7 @@ from queuety import clock
 from queuety.conf import settings
 from queuety.db import Database, database, jobs, workers
 from queuety.db.base import Lock
+from queuety.db.queues import Queues
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
 from queuety.db.workers import WorkerRecord
@@ -61,7 +62,7 @@ def recover_dead_workers(db: Database) -> None:
 class InlineWorker:
     """After a stop signal it starts nothing more. A second one interrupts the handler."""
 
-    def __init__(self, db: Database, queues: jobs.Queues = ()) -> None:
+    def __init__(self, db: Database, queues: Queues = ()) -> None:
         self._queues = queues
         self.id = workers.new_id()
         self.stop_signal: int | None = None
@@ -170,7 +171,7 @@ class InlineWorker:
                 return outage.end()
 
 
-def ready_jobs(db: Database, lanes: Mapping[Lane, jobs.Queues], count: int) -> list[JobRecord]:
+def ready_jobs(db: Database, lanes: Mapping[Lane, Queues], count: int) -> list[JobRecord]:
     """The first that are ready now, hooks before steps. Takes no lock."""
     found = [
         job

@@ -4,7 +4,7 @@ import time
 
 from queuety import clock, retention
 from queuety.db import Database, jobs, tallies
-from queuety.db.queues import paused
+from queuety.db.queues import Queues, is_served, paused
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
 from queuety.jobs import admission
@@ -30,7 +30,7 @@ BATCH_SIZE = 100
 LOCK_RETRY_SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 
 
-def work_once(queues: jobs.Queues = None, batch_size: int = BATCH_SIZE) -> int:
+def work_once(queues: Queues = None, batch_size: int = BATCH_SIZE) -> int:
     """Run the jobs that are due now, and not their successors. Returns how many ran."""
     db = database_outside_transactions("queuety_work --once")
     recover_dead_workers(db)
@@ -52,9 +52,9 @@ def work_once(queues: jobs.Queues = None, batch_size: int = BATCH_SIZE) -> int:
     return count
 
 
-def _served(db: Database, found: list[JobRecord], queues: jobs.Queues) -> list[JobRecord]:
+def _served(db: Database, found: list[JobRecord], queues: Queues) -> list[JobRecord]:
     on_hold = paused(db) if found else frozenset()
-    return [j for j in found if (queues is None or j.queue in queues) and j.queue not in on_hold]
+    return [job for job in found if is_served(job.queue, queues, on_hold)]
 
 
 def wake_what_is_due(db: Database) -> None:

@@ -8,7 +8,7 @@ import django
 from django.conf import global_settings, settings
 from django.db import connections
 
-from queuety.db.jobs import Queues
+from queuety.db.queues import Queues
 from queuety.statuses import HOOK_QUEUE, Lane
 
 

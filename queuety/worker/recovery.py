@@ -10,7 +10,7 @@ from queuety.db import Database, jobs, slots, workers
 from queuety.db.base import Lock
 from queuety.db.records import JobRecord
 from queuety.jobs.context import ClaimKey
-from queuety.jobs.outcomes import Ending, Outcome
+from queuety.jobs.outcomes import STOPPED, Ending, Outcome
 from queuety.workflows.settling import record
 
 #: Someone who was not there to see an outage gives the others this long to reconnect after it.
@@ -30,7 +30,7 @@ class Departure:
 
     @classmethod
     def stopped(cls, worker_id: int, timed_out: frozenset[ClaimKey] = frozenset()) -> Self:
-        return cls(worker_id, Ending.INTERRUPTED, "Its worker was stopped", timed_out)
+        return cls(worker_id, Ending.INTERRUPTED, STOPPED, timed_out)
 
     @classmethod
     def crashed(

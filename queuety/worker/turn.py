@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from queuety.db import Database, jobs
 from queuety.db.base import Lock
+from queuety.db.queues import Queues, is_served
 from queuety.db.records import JobRecord
 from queuety.jobs.context import Claim
 from queuety.jobs.options import read_options
@@ -27,7 +28,7 @@ class Demand:
 
     worker_id: int
     lane: Lane
-    queues: jobs.Queues
+    queues: Queues
     room: int
     free_threads: int
     #: With slow handlers, saving a claim is not worth overtaking jobs that were due first.
@@ -36,8 +37,10 @@ class Demand:
     #: Whether a job was left for want of a free thread, so that reading many is a waste.
     was_cut_short: bool = False
 
-    def serves(self, queue: str) -> bool:
-        return queue not in self.paused and (self.queues is None or queue in self.queues)
+    @property
+    def is_unmet(self) -> bool:
+        """Whether it would have taken another job."""
+        return self.room > 0 and not self.was_cut_short
 
     def admits(self, job: JobRecord) -> bool:
         """Takes up room if it does. A job that may run only once is never prefetched."""
@@ -71,12 +74,11 @@ class Turn:
             claimant = Claimant(self._demand.worker_id, store.now)
             carried = settle(store, outcomes, Lock.SKIP) if outcomes else []
             claims = self._hand_off(store, claimant)
-            store.wants_job_ids = bool(claims)
-            store.write()
+            store.write(job_ids=bool(claims))
             self.left_work = store.has_news
             taken = claimant.take(self._db, ready := self._lock_ready_jobs())
             self.claims = claims + taken
-            self.took_all &= len(taken) == len(ready) and not self._demand.was_cut_short
+            self.took_all &= len(taken) == len(ready) and self._demand.is_unmet
             self.committing_at = time.monotonic()
         announce(store)
         return carried
@@ -94,7 +96,7 @@ class Turn:
                     and job.ready
                     and job.lane is demand.lane
                     and job.priority >= bar
-                    and demand.serves(job.queue)
+                    and is_served(job.queue, demand.queues, demand.paused)
                     and not (others_wait and _must_queue(job))
                     and demand.admits(job)
                 ):

@@ -12,7 +12,6 @@ from django.dispatch import Signal
 
 from queuety.durations import Seconds, duration
 from queuety.exceptions import InvalidDefinition
-from queuety.ids import as_id
 from queuety.jobs.handlers import Handler
 from queuety.jobs.options import StepOptions, valid_options
 from queuety.statuses import Role
@@ -23,14 +22,13 @@ from queuety.workflows import drafting, launching, registry
 from queuety.workflows.definition import Definition, Task
 from queuety.workflows.steps import waits
 from queuety.workflows.steps.base import END, Step
-from queuety.workflows.steps.calls import Call, Repeat
+from queuety.workflows.steps.calls import Call
 from queuety.workflows.steps.children import RunWorkflow, Starter, StartWorkflows
 from queuety.workflows.steps.fan_out import ForEach, Parallel
 from queuety.workflows.steps.quorum import Mode, Quorum
 from queuety.workflows.triggers import Reader, Trigger
 
 HOOK_TIMEOUT = 600
-MOST_PARALLEL = 10_000
 
 
 def workflow(name: str) -> "WorkflowBuilder":
@@ -118,9 +116,7 @@ class WorkflowBuilder:
             valid_name(items_key, "items_key"),
             [task],
             drafting.key(result_key, "result_key"),
-            None
-            if max_parallel is None
-            else valid_count(max_parallel, "max_parallel", MOST_PARALLEL),
+            drafting.window(max_parallel),
             # The other modes allow for failures by themselves.
             valid_flag(allow_failures, "allow_failures") and mode == "all",
             None if reducer is None else drafting.task(reducer, placement, ("state", "outcomes")),
@@ -154,7 +150,8 @@ class WorkflowBuilder:
         name: str | None = None,
     ) -> Self:
         """Go back to an earlier step until the condition holds."""
-        return self.with_step(self._loop("until", step_name, condition, max_iterations), name)
+        loop = drafting.loop(self.draft, "until", step_name, condition, max_iterations)
+        return self.with_step(loop, name)
 
     def repeat_while(
         self,
@@ -165,17 +162,8 @@ class WorkflowBuilder:
         name: str | None = None,
     ) -> Self:
         """Go back to an earlier step while the condition holds."""
-        return self.with_step(self._loop("while", step_name, condition, max_iterations), name)
-
-    def _loop(self, word: str, target: str, condition: Handler, most: int | None) -> Repeat:
-        if not isinstance(target, str) or target not in self.draft.positions:
-            raise InvalidDefinition(
-                f"repeat_{word} goes back to {brief(target)}, but the steps before it are "
-                f"{', '.join(self.draft.positions) or 'none'}."
-            )
-        limit = None if most is None else valid_count(most, "max_iterations")
-        test = drafting.condition(condition, {})
-        return Repeat(f"repeat_{word}", target, test, word == "while", limit)
+        loop = drafting.loop(self.draft, "while", step_name, condition, max_iterations)
+        return self.with_step(loop, name)
 
     # Waiting
 
@@ -205,9 +193,8 @@ class WorkflowBuilder:
     ) -> Self:
         """Park until `queuety.signal(id, signal, data)`. A `name` alone names the signal too."""
         awaited = valid_name(name if signal is None else signal, "A signal's name")
-        given = drafting.waiting(result_key, timeout, on_timeout) | drafting.matching(
-            match, correlate
-        )
+        given = drafting.waiting(result_key, timeout, on_timeout)
+        given |= drafting.matching(match, correlate)
         step = waits.WaitForSignal(f"wait_for_{awaited}"[:NAME_LENGTH], [awaited], **given)
         return self.with_step(step, None if signal is None else name)
 
@@ -228,9 +215,8 @@ class WorkflowBuilder:
         signals = [valid_name(each, "A signal's name") for each in drafting.several(names, "names")]
         if len(set(signals)) < len(signals):
             raise InvalidDefinition(f"A signal is named twice in {brief(signals)}.")
-        given = drafting.waiting(result_key, timeout, on_timeout) | drafting.matching(
-            match, correlate
-        )
+        given = drafting.waiting(result_key, timeout, on_timeout)
+        given |= drafting.matching(match, correlate)
         rule = Quorum.of(mode, quorum, len(signals))
         step = waits.WaitForSignals(waits.WaitForSignals.kind, signals, quorum=rule, **given)
         return self.with_step(step, name)
@@ -245,10 +231,7 @@ class WorkflowBuilder:
     ) -> Self:
         """Park until `queuety.approve(id, data)`. `queuety.reject(id)` fails the workflow."""
         given = drafting.waiting(result_key, timeout, on_timeout)
-        return self.with_step(
-            waits.WaitForApproval("wait_for_approval", waits.ANSWERS, quorum=Quorum(1), **given),
-            name,
-        )
+        return self.with_step(waits.WaitForApproval.of(**given), name)
 
     def wait_for_decision(
         self,
@@ -260,10 +243,7 @@ class WorkflowBuilder:
     ) -> Self:
         """Park until `queuety.approve` or `queuety.reject`, and go on either way."""
         given = drafting.waiting(result_key, timeout, on_timeout)
-        return self.with_step(
-            waits.WaitForDecision("wait_for_decision", waits.ANSWERS, quorum=Quorum(1), **given),
-            name,
-        )
+        return self.with_step(waits.WaitForDecision.of(**given), name)
 
     def wait_for_input(
         self,
@@ -288,7 +268,7 @@ class WorkflowBuilder:
         name: str | None = None,
     ) -> Self:
         """Park until another workflow completes, and take its public state."""
-        targets = _targets(
+        targets = drafting.targets(
             id_or_state_key if isinstance(id_or_state_key, str) else [id_or_state_key]
         )
         given = drafting.waiting(result_key, timeout, on_timeout)
@@ -308,7 +288,7 @@ class WorkflowBuilder:
         name: str | None = None,
     ) -> Self:
         """Park until enough other workflows complete, and list their public states."""
-        targets = _targets(ids_or_state_key)
+        targets = drafting.targets(ids_or_state_key)
         rule = Quorum.of(mode, quorum, None if isinstance(targets, str) else len(set(targets)))
         given = drafting.waiting(result_key, timeout, on_timeout)
         step = waits.WaitForWorkflows(waits.WaitForWorkflows.kind, targets, quorum=rule, **given)
@@ -501,14 +481,3 @@ def _valid_child(child: object) -> WorkflowBuilder:
         raise InvalidDefinition(f"A child must come from queuety.workflow(), not {brief(child)}.")
     drafting.check_whole(child.draft)
     return child
-
-
-def _targets(given: object) -> Sequence[int] | str:
-    if isinstance(given, str):
-        return valid_name(given, "The key of the awaited workflows")
-    ids = [as_id(each) for each in given] if isinstance(given, list | tuple) else [None]
-    if None in ids:
-        raise InvalidDefinition(
-            f"A wait for workflows takes an id or a key of the state, not {brief(given)}."
-        )
-    return [workflow_id for workflow_id in ids if workflow_id]

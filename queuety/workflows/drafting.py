@@ -13,16 +13,19 @@ from typing import Any
 from queuety import codec
 from queuety.durations import Seconds, positive
 from queuety.exceptions import HandlerNotFound, InvalidDefinition
+from queuety.ids import as_id
 from queuety.jobs import handlers, limits
 from queuety.jobs.function import AS_FUNCTION, DISPATCH_OPTIONS, JobFunction, for_steps
 from queuety.jobs.handlers import Handler
 from queuety.jobs.options import DEFAULT_QUEUE, Returns, valid_options, write_options
 from queuety.statuses import Role
 from queuety.text import NAME_LENGTH, brief
-from queuety.validation import valid_name
+from queuety.validation import valid_count, valid_name
 from queuety.workflows.definition import Definition, Part, Task
 from queuety.workflows.steps.base import END
-from queuety.workflows.steps.calls import Condition
+from queuety.workflows.steps.calls import Condition, Repeat
+
+MOST_PARALLEL = 10_000
 
 logger = logging.getLogger("queuety.workflows")
 
@@ -36,7 +39,8 @@ def task(
     if isinstance(handler, JobFunction):
         raise InvalidDefinition(
             f"{handler.__name__} is a job, and would be given the whole state as its argument. "
-            "Call it from a handler that takes the state."
+            "Call it from a handler that takes the state or, after a chain or a batch, pass "
+            f"{handler.__name__}.call(...)."
         )
     path, given = handlers.path_of(handler, parameters), valid_options(options)
     if not isinstance(handler, str):
@@ -79,6 +83,31 @@ def condition(given: Handler, options: Mapping[str, object]) -> Condition:
     ):
         return valid_name(given, "A condition's key")
     return task(given, placement(options), returns="bool")
+
+
+def loop(draft: Definition, word: str, target: str, test: Handler, most: int | None) -> Repeat:
+    if not isinstance(target, str) or target not in draft.positions:
+        raise InvalidDefinition(
+            f"repeat_{word} goes back to {brief(target)}, but the steps before it are "
+            f"{', '.join(draft.positions) or 'none'}."
+        )
+    limit = None if most is None else valid_count(most, "max_iterations")
+    return Repeat(f"repeat_{word}", target, condition(test, {}), word == "while", limit)
+
+
+def window(given: int | None) -> int | None:
+    return None if given is None else valid_count(given, "max_parallel", MOST_PARALLEL)
+
+
+def targets(given: object) -> Sequence[int] | str:
+    if isinstance(given, str):
+        return valid_name(given, "The key of the awaited workflows")
+    ids = [as_id(each) for each in given] if isinstance(given, list | tuple) else [None]
+    if None in ids:
+        raise InvalidDefinition(
+            f"A wait for workflows takes an id or a key of the state, not {brief(given)}."
+        )
+    return [workflow_id for workflow_id in ids if workflow_id]
 
 
 def placement(options: Mapping[str, object]) -> dict[str, object]:

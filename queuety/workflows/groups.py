@@ -13,14 +13,14 @@ from django.db.models import Model
 from queuety.durations import Seconds
 from queuety.exceptions import InvalidDefinition
 from queuety.jobs import arguments
-from queuety.jobs.function import JobCall, JobFunction
+from queuety.jobs.function import JobCall
 from queuety.jobs.handlers import Handler
 from queuety.statuses import Role
 from queuety.text import brief
 from queuety.twins import async_twin
-from queuety.validation import valid_count, valid_flag
+from queuety.validation import valid_flag
 from queuety.workflows import drafting
-from queuety.workflows.builder import HOOK_TIMEOUT, MOST_PARALLEL, WorkflowBuilder, workflow
+from queuety.workflows.builder import HOOK_TIMEOUT, WorkflowBuilder, workflow
 from queuety.workflows.definition import Task
 from queuety.workflows.steps.calls import Call
 from queuety.workflows.steps.fan_out import Batch
@@ -59,7 +59,7 @@ def batch(
         "_calls",
         distinct,
         "results",
-        None if max_parallel is None else valid_count(max_parallel, "max_parallel", MOST_PARALLEL),
+        drafting.window(max_parallel),
         valid_flag(allow_failures, "allow_failures"),
         quorum=Quorum(),
     )
@@ -81,7 +81,7 @@ class JobGroup:
     def then(self, follower: JobCall | Handler) -> Self:
         """Run this next, if all has gone well so far."""
         if not isinstance(follower, JobCall):
-            return replace(self, builder=self.builder.then(_not_a_job(follower)))
+            return replace(self, builder=self.builder.then(follower))
         task, state = self._task(follower)
         builder = self.builder.with_step(Call(drafting.name_of(task), task), None)
         return replace(self, builder=builder, state=state)
@@ -122,19 +122,13 @@ class JobGroup:
         if isinstance(follower, JobCall):
             task, state = self._task(follower)
         else:
-            task, state = drafting.hook(_not_a_job(follower), HOOK_TIMEOUT), self.state
+            task, state = drafting.hook(follower, HOOK_TIMEOUT), self.state
         return replace(self, builder=self.builder.with_hook(role, task), state=state)
 
     def _task(self, call: JobCall) -> tuple[Task, Mapping[str, Any]]:
         key = f"_call_{len(self.state)}"
         state = {**self.state, key: arguments.as_dict(call.args, call.kwargs)}
         return drafting.job_task(call.function, key), state
-
-
-def _not_a_job(handler: Handler) -> Handler:
-    if isinstance(handler, JobFunction):
-        raise InvalidDefinition(f"Give the job its arguments: {handler.__name__}.call(...).")
-    return handler
 
 
 def _valid_calls(calls: object) -> list[JobCall]:

@@ -7,7 +7,6 @@ from queuety.db import Database, database, runs
 from queuety.db.records import Run, StepRecord
 from queuety.db.tables import SLIM_RUNS
 from queuety.exceptions import InvalidValue
-from queuety.ids import as_id, no_workflow
 from queuety.statuses import StepStatus
 from queuety.text import brief
 from queuety.twins import async_twin
@@ -36,9 +35,7 @@ class Moment:
 def workflow_state_at(id: int, step: str | int) -> codec.State:
     """The public state after the latest visit to a step, which is given by name or index."""
     db = database()
-    for run in db.get(SLIM_RUNS, [as_id(id) or 0]):
-        return codec.public(moment_after(db, run, step).state)
-    raise no_workflow(id)
+    return codec.public(moment_after(db, runs.find(db, id, SLIM_RUNS), step).state)
 
 
 def moment_after(db: Database, run: Run, step: object) -> Moment:

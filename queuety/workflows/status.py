@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from queuety import codec
-from queuety.db import database
-from queuety.db.tables import RUNS
-from queuety.ids import as_id, no_workflow
+from queuety.db import database, runs
 from queuety.statuses import WAITING, WorkflowStatus
 from queuety.twins import async_twin
 from queuety.workflows.store import definition_of
@@ -32,9 +30,7 @@ class WorkflowSnapshot:
 def workflow_status(id: int) -> WorkflowSnapshot:
     """A snapshot with the public state. Once completed, `current_step` is `total_steps`."""
     db = database()
-    if not (found := db.get(RUNS, [as_id(id) or 0])):
-        raise no_workflow(id)
-    [run] = found
+    run = runs.find(db, id)
     state = codec.decode(run.encoded_state)
     definition = definition_of(db, run.definition_digest)
     step = definition.steps[run.step_index] if run.step_index < len(definition.steps) else None

@@ -30,6 +30,7 @@ from queuety.workflows.change import Change
 from queuety.workflows.definition import Definition
 from queuety.workflows.facts import StoredFacts
 from queuety.workflows.notices import Notice
+from queuety.workflows.steps.children import Starter
 
 LAUNCH_ROWS = 5000
 
@@ -50,6 +51,14 @@ def definition_of(db: Database, digest: str) -> Definition:
     return definition
 
 
+def family_of(db: Database, digest: str) -> Iterator[Definition]:
+    """A definition, and those of all the workflows that it may start."""
+    yield (definition := definition_of(db, digest))
+    for step in definition.steps:
+        if isinstance(step, Starter):
+            yield from family_of(db, step.child)
+
+
 class Store(StoredFacts):
     """Lives for one transaction, in which each row is read once and written once."""
 
@@ -61,7 +70,7 @@ class Store(StoredFacts):
         self._notices: list[Notice] = []
         self._unsaved: list[Change] = []
         self._patience = Lock.SKIP
-        self.wants_job_ids = self.has_news = False
+        self.has_news = False
 
     def lock(self, workflow_ids: Iterable[int], lock: Lock) -> dict[int, Change]:
         """Leaves out workflows that do not exist and, with SKIP, those that another holds."""
@@ -111,7 +120,8 @@ class Store(StoredFacts):
             self._unsaved = changes
         self.write()
 
-    def write(self) -> None:
+    def write(self, *, job_ids: bool = False) -> None:
+        """New jobs are given their ids only with `job_ids`, since that costs a round trip."""
         db, changes = self.db, self.changes.values()
         added, removed = defaultdict[type, list[Any]](list), defaultdict(list)
         added[EventRecord] = self.events
@@ -136,7 +146,7 @@ class Store(StoredFacts):
         db.save(JOINS, filter(None, self.joins.values()))
         for table in _CHILD_TABLES:
             db.delete(table, removed[table.record])
-            db.insert(table, added[table.record], ids=table is JOBS and self.wants_job_ids)
+            db.insert(table, added[table.record], ids=table is JOBS and job_ids)
         runs.tell_waiters(db, ended)
         jobs = [*added[JobRecord], *self.jobs.values()]
         offered = admission.keep_slots_in_step(db, jobs, self.now)

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from queuety.exceptions import InvalidDefinition
 from queuety.text import brief
+from queuety.validation import valid_count
 from queuety.workflows.definition import Part
 
 Mode = Literal["all", "any", "quorum"]
@@ -24,8 +25,7 @@ class Quorum(Part):
             if quorum is not None:
                 raise InvalidDefinition("quorum= needs mode='quorum'.")
             return cls(1 if mode == "any" else None)
-        if type(quorum) is not int or quorum < 1:
-            raise InvalidDefinition(f"quorum must be a positive whole number, not {brief(quorum)}.")
+        quorum = valid_count(quorum, "quorum")
         if total is not None and quorum > total:
             raise InvalidDefinition(f"A quorum of {quorum} cannot be met by {total}.")
         return cls(quorum)

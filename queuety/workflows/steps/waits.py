@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from queuety import codec
 from queuety.db.records import RunOutcome, SignalRecord
@@ -119,7 +119,15 @@ class WaitForSignal(WaitForSignals):
         return codec.public(received)
 
 
-class WaitForApproval(WaitForSignal):
+class WaitForAnswer(WaitForSignal):
+    """Ends at the first approval or rejection."""
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        return cls(cls.kind, ANSWERS, quorum=Quorum(1), **options)
+
+
+class WaitForApproval(WaitForAnswer):
     kind = "wait_for_approval"
 
     def _output(self, received: codec.State) -> codec.State:
@@ -131,7 +139,7 @@ class WaitForApproval(WaitForSignal):
         return [APPROVAL]
 
 
-class WaitForDecision(WaitForSignal):
+class WaitForDecision(WaitForAnswer):
     kind = "wait_for_decision"
 
     def _output(self, received: codec.State) -> codec.State:
