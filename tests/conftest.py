@@ -1,6 +1,5 @@
 import logging
 from contextlib import ExitStack
-from datetime import UTC, datetime
 from unittest import mock
 
 import pytest
@@ -11,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from queuety.schedules import declared
 from queuety.testing import Simulator
 from tests.support import handlers, servers, trail
+from tests.support.driving import START
 from tests.support.processes import Workers
 
 settings.register_profile(
@@ -21,8 +21,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-START = datetime(2030, 1, 1, tzinfo=UTC)
 
 
 def pytest_addoption(parser):

@@ -10,9 +10,8 @@ from django.db import transaction
 import queuety
 from queuety.jobs.outcomes import Ending
 from queuety.models import Job
-from tests.conftest import START
 from tests.support import handlers, jobs
-from tests.support.driving import claim, finish, once
+from tests.support.driving import START, claim, finish, once
 
 pytest.importorskip("django.tasks", reason="It came with Django 6.0")
 

@@ -22,7 +22,7 @@ from tests.support.driving import (
     status,
     wait_until,
 )
-from tests.workflows.test_machines import ticket
+from tests.support.machines import ticket
 
 built = (
     queuety.workflow("cli")

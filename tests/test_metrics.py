@@ -14,8 +14,7 @@ import queuety
 from queuety.contrib import otel
 from queuety.contrib.prometheus import QueuetyCollector
 from tests.support import handlers, jobs
-from tests.support.driving import flow
-from tests.test_retention import prune
+from tests.support.driving import flow, prune
 
 
 def scrape():

@@ -8,20 +8,12 @@ from queuety.db import database, pruning
 from queuety.models import Job, Workflow
 from queuety.retention import Pruning
 from tests.support import handlers
-from tests.support.driving import all_rows, claim, flow, once, state
+from tests.support.driving import all_rows, claim, flow, once, prune, state
 from tests.support.jobs import echo, explode
 
 DAY = timedelta(days=1)
-EVERYTHING = dict.fromkeys(["completed", "failed", "cancelled", "buried"], DAY)
 quick = flow(handlers.count)
 failing = flow(handlers.explode, max_attempts=1)
-
-
-def prune(ages=EVERYTHING, **options):
-    one_pass = Pruning(database(), ages, **options)
-    while one_pass.next_batch():
-        pass
-    return +one_pass.deleted
 
 
 def workflows():

@@ -12,14 +12,12 @@ from queuety.db import database
 from queuety.models import Job, Schedule
 from queuety.schedules import declared, ticking
 from queuety.testing import Simulator
-from tests.conftest import START
 from tests.support import handlers, trail
-from tests.support.driving import all_at_once, flow, once, wait_until
+from tests.support.driving import HOUR, START, all_at_once, flow, once, wait_until
 from tests.support.jobs import echo
 
 pytestmark = pytest.mark.django_db
 
-HOUR = timedelta(hours=1)
 waiting = queuety.workflow("waiting").wait_for_input()
 
 
@@ -245,7 +243,7 @@ def test_five_workers_dispatch_each_of_100_ticks_once_under_kills_and_pruning(wo
         workers.start(env={"QUEUETY_TEST_SCHEDULE": "0.05", "QUEUETY_TEST_PRUNE_AT_ONCE": "1"})
         for _ in range(5)
     ]
-    wait_until(lambda: all("is ready" in worker.output for worker in started))
+    wait_until(lambda: all(worker.is_ready for worker in started))
     os.kill(started[0].pid, signal.SIGKILL)
     count = len(trail.read("job"))
     wait_until(lambda: len(trail.read("job")) >= count + 100 > Job.objects.count() + 20)

@@ -10,9 +10,8 @@ from django.utils import timezone
 import queuety
 from queuety.models import Job, LogEvent, Step, Workflow
 from queuety.testing import Simulator
-from tests.conftest import START
 from tests.support import handlers, jobs, trail
-from tests.support.driving import all_jobs_finished, error, flow, state, status, wait_until
+from tests.support.driving import START, all_jobs_finished, error, flow, state, status, wait_until
 from tests.support.jobs import echo
 
 patient = (

@@ -16,7 +16,7 @@ from example_project.shop import workflows as shop
 from example_project.shop.models import Order, Stock
 from queuety.models import Job, Workflow
 from tests.admin import pages
-from tests.admin.test_safety import HOSTILE
+from tests.admin.pages import HOSTILE
 from tests.support.driving import status, wait_until
 
 pytestmark = pytest.mark.any_database

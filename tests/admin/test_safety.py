@@ -13,14 +13,23 @@ import queuety.admin
 from queuety.models import Definition, Job, Step, Workflow
 from queuety.workflows import store
 from tests.admin import pages
-from tests.admin.pages import JOBS, LISTS, ROOT, WORKFLOWS, do, every_page, failed_workflow, offered
+from tests.admin.pages import (
+    HOSTILE,
+    JOBS,
+    LISTS,
+    ROOT,
+    WORKFLOWS,
+    do,
+    every_page,
+    failed_workflow,
+    offered,
+)
 from tests.support import handlers, jobs
 from tests.support.driving import all_rows, drain, flow
-from tests.workflows.test_machines import ticket
+from tests.support.machines import ticket
 
 pytestmark = pytest.mark.django_db
 
-HOSTILE = "\"'></svg><script>alert(1)</script>%s{{7}}"
 VIEW = [f"view_{name}" for name in LISTS if name != "overview"]
 
 

@@ -19,12 +19,10 @@ from tests.admin.pages import (
     words,
 )
 from tests.support import handlers, trail
-from tests.support.driving import claim, drain, flow, state, status
+from tests.support.driving import PAST, claim, drain, flow, state, status
 from tests.support.handlers import alert_and_explode, count, explode, explode_until_mended, scripted
 
 pytestmark = pytest.mark.django_db
-
-PAST = datetime(2020, 1, 1, tzinfo=UTC)
 
 
 def test_the_list_has_filters(admin_client):

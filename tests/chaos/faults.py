@@ -38,7 +38,7 @@ class Fleet:
     def inflict(self, fault):
         """Returns False if there was no worker in a state to suffer it."""
         awake = [m for m in self.members if m not in self._thawing or self._thawing[m].done()]
-        if not (ready := [member for member in awake if "is ready" in member.output]):
+        if not (ready := [member for member in awake if member.is_ready]):
             return False
         with suppress(psutil.NoSuchProcess, IndexError):
             getattr(self, fault)(self._chance.choice(ready))

@@ -13,9 +13,7 @@ from queuety.db.base import Lock
 from queuety.jobs.outcomes import Ending, Outcome
 from queuety.models import Job, Workflow
 from queuety.statuses import Lane
-from queuety.worker.rota import Rota
-from queuety.worker.turn import Demand, Turn
-from tests.support.driving import flow
+from tests.support.driving import flow, turn
 from tests.support.handlers import nothing
 
 SCANS = {
@@ -71,15 +69,10 @@ def test_polling_claiming_and_recovery_neither_scan_nor_sort(full_tables):
 def test_a_turn_takes_as_many_statements_for_200_jobs_as_for_2():
     def statements(size):
         flow(nothing, nothing, queue=str(size)).dispatch_many([{}] * size)
-        rota = Rota()
-        rota.update({str(size): 0}, 0)
-        first, second = (
-            Turn(database(), Demand(1, Lane.SHARED, None, size, size, True), rota) for _ in range(2)
-        )
         with CaptureQueriesContext(connection) as queries:
-            first.take([])
-            second.take([Outcome(claim.job, Ending.SUCCEEDED) for claim in first.claims])
-        assert len(second.claims) == size
+            first = turn([], size, queue=str(size))
+            done = [Outcome(claim.job, Ending.SUCCEEDED) for claim in first]
+            assert len(turn(done, size, queue=str(size))) == size
         return sum("SAVEPOINT" not in query["sql"] for query in queries)
 
     round_trips = 8 if database().DEFERS_WRITES else 10

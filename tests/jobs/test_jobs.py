@@ -10,9 +10,18 @@ import queuety
 from queuety.db import runs
 from queuety.jobs.outcomes import Ending
 from queuety.models import Job, LogEvent
-from tests.conftest import START
 from tests.support import handlers, jobs, trail
-from tests.support.driving import all_rows, claim, drain, finish, flow, job_state, once, status
+from tests.support.driving import (
+    START,
+    all_rows,
+    claim,
+    drain,
+    finish,
+    flow,
+    job_state,
+    once,
+    status,
+)
 from tests.support.jobs import echo, explode, flaky, scripted, values
 from tests.support.models import Write
 

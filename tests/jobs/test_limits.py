@@ -16,9 +16,9 @@ from queuety.jobs import admission
 from queuety.jobs.outcomes import Ending
 from queuety.models import Job, Limit, Slot, Workflow
 from queuety.worker import recovery
-from tests.conftest import START
 from tests.support import handlers, jobs, trail
 from tests.support.driving import (
+    START,
     all_completed,
     all_jobs_finished,
     claim,

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 from threading import Barrier
 
 import pytest
@@ -11,14 +12,22 @@ from django.db import connection, connections
 
 import queuety
 from queuety import clock
+from queuety.conf import PRUNABLE
 from queuety.db import database, workers
 from queuety.jobs.outcomes import FAILURES, Ending, Outcome
 from queuety.models import Job, LogEvent, Workflow
+from queuety.retention import Pruning
 from queuety.statuses import Lane
 from queuety.worker.claiming import Claimant
 from queuety.worker.inline import ready_jobs
 from queuety.worker.once import wake_what_is_due, work_once
+from queuety.worker.rota import Rota
+from queuety.worker.turn import Demand, Turn
 from queuety.workflows.settling import record
+
+START = datetime(2030, 1, 1, tzinfo=UTC)
+PAST = datetime(2020, 1, 1, tzinfo=UTC)
+HOUR = timedelta(hours=1)
 
 
 def flow(*handlers, **options):
@@ -132,3 +141,24 @@ def claim(count=1000):
 def finish(claim, ending=Ending.SUCCEEDED):
     error = "boom" if ending in (*FAILURES, Ending.CRASHED) else ""
     assert record(database(), [Outcome(claim.job, ending, error)]) == []
+
+
+def prune(ages=None, **options):
+    one_pass = Pruning(database(), ages or dict.fromkeys(PRUNABLE, timedelta(days=1)), **options)
+    while one_pass.next_batch():
+        pass
+    return +one_pass.deleted
+
+
+def turn(outcomes, room, *, worker_id=1, lane=Lane.SHARED, queue="default"):
+    """Settles and claims at once, with hand-off, as a worker does. Returns the claims."""
+    rota = Rota()
+    rota.update({queue: 0}, 0)
+    one_turn = Turn(database(), Demand(worker_id, lane, None, room, room, True), rota)
+    assert one_turn.take(outcomes) == []
+    return one_turn.claims
+
+
+def query(sql):
+    """Its one value."""
+    return database().fetch(sql)[0][0]

@@ -270,3 +270,11 @@ def count_out(state):
 async def async_count_out(state):
     for chunk in count_out(state):
         yield chunk
+
+
+def reached_three(state):
+    return state["n"] >= 3
+
+
+def never_finish(state):
+    raise queuety.RetryLater(0.001)

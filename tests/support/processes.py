@@ -57,6 +57,10 @@ class Process:
     def is_running(self):
         return self.popen.poll() is None
 
+    @property
+    def is_ready(self):
+        return "is ready" in self.output
+
     def children(self):
         """The processes that run handlers, oldest first."""
         found = []
@@ -106,7 +110,7 @@ class Workers:
 
     def start_and_wait(self, *flags, **options):
         worker = self.start(*flags, **options)
-        wait_until(lambda: "is ready" in worker.output)
+        wait_until(lambda: worker.is_ready)
         return worker
 
     def drain(self, *flags, **options):

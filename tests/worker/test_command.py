@@ -118,13 +118,9 @@ def test_higher_priorities_go_first_across_queues(workers):
     assert [entry.workflow for entry in trail.read()] == [runs[n] for n in (1, 2, 3, 0)]
 
 
-def flood(state):
-    raise queuety.RetryLater(0.001)
-
-
 @pytest.mark.any_database
 def test_a_flood_on_one_queue_does_not_starve_another(workers):
-    flow(flood, priority=100, queue="flood").dispatch_many([{}] * 3000)
+    flow(handlers.never_finish, priority=100, queue="flood").dispatch_many([{}] * 3000)
     run = flow(count, count).dispatch()
     workers.start()
     wait_until(lambda: status(run) == "completed")

@@ -2,7 +2,7 @@
 
 import random
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from threading import Barrier
 
 import pytest
@@ -13,6 +13,7 @@ from queuety.models import Job, LogEvent, Workflow
 from queuety.worker.once import work_once
 from tests.support import handlers, trail
 from tests.support.driving import (
+    PAST,
     all_at_once,
     error,
     flow,
@@ -26,7 +27,6 @@ from tests.support.models import Write
 
 OFTEN = {"DEADLINE_CHECK_INTERVAL": 0.2}
 SOON = timedelta(seconds=1)
-PAST = datetime(2020, 1, 1, tzinfo=UTC)
 
 
 def expiries():
@@ -66,12 +66,8 @@ def test_rule_03_the_check_runs_although_a_step_holds_the_gil(workers):
     wait_until(lambda: trail.alerts() == [run])
 
 
-def again(state):
-    raise queuety.RetryLater(0.001)
-
-
 def test_rule_08_a_backlog_that_never_empties_delays_no_alert(workers):
-    flow(again, priority=100).dispatch_many([{}] * 2000)
+    flow(handlers.never_finish, priority=100).dispatch_many([{}] * 2000)
     workers.start_and_wait(**OFTEN)
     run = flow(count, priority=-100).delay(600).on_deadline(alert).dispatch(deadline=SOON)
     wait_until(lambda: trail.alerts() == [run])
@@ -90,7 +86,7 @@ def test_a_step_a_delay_and_an_unserved_queue_all_expire_with_every_thread_busy(
 
 def test_rule_08_no_alert_is_lost_when_one_of_four_workers_is_killed_during_its_check(workers):
     started = [workers.start(WORKER_TIMEOUT=3, **OFTEN) for _ in range(4)]
-    wait_until(lambda: all("is ready" in worker.output for worker in started))
+    wait_until(lambda: all(worker.is_ready for worker in started))
     runs = flow().delay(600).on_deadline(gated_alert).dispatch_many([{}] * 200, deadline=SOON)
     pid = wait_until(lambda: trail.read("alert started"))[0].pid
     workers.owner_of(pid).kill()

@@ -161,7 +161,7 @@ def hog_the_write_lock(state):
 def test_three_workers_and_a_web_process_share_one_sqlite_file(workers, stock):
     options = {"DATABASES": {"default": database_settings(OPTIONS={})}} if stock else {}
     trio = [workers.start(settings=options, WORKER_TIMEOUT=2) for _ in range(3)]
-    wait_until(lambda: all("is ready" in worker.output for worker in trio))
+    wait_until(lambda: all(worker.is_ready for worker in trio))
     built = flow(count).then(write, atomic=True)
     for n in range(1000):
         with transaction.atomic():

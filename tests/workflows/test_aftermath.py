@@ -14,6 +14,7 @@ from tests.support.handlers import (
     count,
     explode,
     failure_hook,
+    reached_three,
     scripted,
     undo,
     write,
@@ -126,10 +127,6 @@ def test_compensation_waits_for_a_step_in_flight_and_includes_it_if_it_succeeds(
     drain()
     late = [("scripted", {"n": 3, "late": 1})] * succeeds
     assert aftermath() == ["still running", *late, *UNDONE, "on_cancel"]
-
-
-def reached_three(state):
-    return state["n"] >= 3
 
 
 def test_each_round_of_a_loop_is_undone():

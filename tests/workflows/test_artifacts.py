@@ -10,8 +10,7 @@ import queuety
 from queuety.models import Artifact, Workflow
 from tests.admin.pages import WORKFLOWS
 from tests.support import handlers, jobs
-from tests.support.driving import error, flow, state
-from tests.test_retention import prune
+from tests.support.driving import error, flow, prune, state
 
 
 @pytest.fixture

@@ -1,16 +1,11 @@
-from datetime import timedelta
-
 import pytest
 
 import queuety
 from queuety.models import Job, Join, Workflow
-from tests.conftest import START
 from tests.support import handlers, trail
-from tests.support.driving import claim, error, events, finish, flow, state, status
+from tests.support.driving import HOUR, START, claim, error, events, finish, flow, state, status
 from tests.support.handlers import count, undo
-from tests.workflows import test_grid as grid
-
-HOUR = timedelta(hours=1)
+from tests.workflows import grid
 
 
 def price_wrongly(state):

@@ -13,9 +13,10 @@ from queuety.db import database
 from queuety.models import Job, LogEvent, Step, Workflow
 from queuety.worker.chores import Chores
 from queuety.worker.plan import Plan
-from tests.conftest import START
 from tests.support import trail
 from tests.support.driving import (
+    HOUR,
+    START,
     drain,
     error,
     events,
@@ -29,8 +30,6 @@ from tests.support.driving import (
 from tests.support.handlers import alert, alert_and_explode, count, explode, scripted
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("clock")]
-
-HOUR = timedelta(hours=1)
 
 
 def within_an_hour(built):

@@ -16,6 +16,7 @@ from tests.support.driving import (
     events,
     flow,
     in_thread,
+    query,
     state,
     status,
     wait_until,
@@ -28,10 +29,6 @@ pytestmark = pytest.mark.django_db
 committing = pytest.mark.django_db(transaction=True)
 
 one_step = flow(count)
-
-
-class Rollback(Exception):
-    pass
 
 
 def test_a_new_workflow_is_running_on_its_first_step(clock):
@@ -199,9 +196,7 @@ def transactions_waiting_for_locks():
         "mysql": "SELECT count(*) FROM information_schema.processlist WHERE db = database() "
         "AND (state = 'User lock' OR info LIKE 'INSERT INTO queuety_idempotencykey%')",
     }
-    with connection.cursor() as cursor:
-        cursor.execute(sql[connection.vendor])
-        return cursor.fetchone()[0]
+    return query(sql[connection.vendor])
 
 
 @committing

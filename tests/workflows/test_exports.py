@@ -11,12 +11,11 @@ import queuety
 from queuety.control import exports
 from queuety.models import Workflow
 from queuety.workflows import store
-from tests.conftest import START
 from tests.support import handlers, trail
-from tests.support.driving import all_rows, flow, state, status
+from tests.support.driving import START, all_rows, flow, state, status
 from tests.support.handlers import count, double, explode_until_mended
 from tests.support.jobs import echo
-from tests.workflows import test_grid as grid
+from tests.workflows import grid
 
 #: Written on PostgreSQL. Every later release has to go on reading it.
 VERSION_1 = Path(__file__).with_name("export_v1.json")

@@ -3,9 +3,8 @@ import random
 import pytest
 
 import queuety
-from tests.conftest import START
 from tests.support import handlers, trail
-from tests.support.driving import flow, state
+from tests.support.driving import START, flow, state
 
 
 def test_the_timeline_has_every_event_attempt_and_wait_in_order(sim):

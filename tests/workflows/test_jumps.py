@@ -11,13 +11,9 @@ from queuety import codec
 from queuety.models import Job, Step, Workflow
 from tests.support import trail
 from tests.support.driving import drain, error, flow, once, state, status
-from tests.support.handlers import count, double, nothing, scripted
+from tests.support.handlers import count, double, nothing, reached_three, scripted
 
 pytestmark = pytest.mark.django_db
-
-
-def reached_three(state):
-    return state["n"] >= 3
 
 
 async def below_three(state):

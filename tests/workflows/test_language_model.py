@@ -16,16 +16,15 @@ from hypothesis.stateful import initialize, invariant, precondition, rule, run_s
 import queuety
 from queuety.clock import now
 from queuety.db import database
-from queuety.db.jobs import HOOK_QUEUE
 from queuety.jobs.outcomes import Ending, Outcome
 from queuety.models import ItemPage, Job, Join, Step, Workflow
-from queuety.statuses import Lane
+from queuety.statuses import HOOK_QUEUE, Lane
 from queuety.worker.attempt import attempt
 from queuety.workflows import waking
 from tests.support import trail
-from tests.support.driving import flow
+from tests.support.driving import flow, turn
 from tests.support.handlers import cancel_hook, undo
-from tests.workflows.test_model import ENDED, InOneTransaction, picks
+from tests.workflows.stateful import ENDED, InOneTransaction, picks
 
 ITEMS = [1, 2, 3, 4]
 
@@ -131,7 +130,7 @@ class Language(InOneTransaction):
         return queuety.workflow_status(self.run).status
 
     def take_turn(self, outcomes, room):
-        for claim in self.turn(outcomes, room) + self.turn([], room, Lane.HOOKS, HOOK_QUEUE):
+        for claim in turn(outcomes, room) + turn([], room, lane=Lane.HOOKS, queue=HOOK_QUEUE):
             job, workflow = claim.job, Workflow.objects.get(pk=claim.job.workflow_id)
             assert job.id not in self.succeeded
             if job.role == "step":

@@ -7,27 +7,8 @@ from tests.admin.pages import do, page
 from tests.support import handlers, trail
 from tests.support.driving import all_at_once, all_rows, drain, error, events, status, wait_until
 from tests.support.handlers import count
+from tests.support.machines import has_owner, ticket
 
-
-def has_owner(state):
-    return bool(state.get("owner"))
-
-
-def triage(state):
-    return count(state) | {"_event": state.get("then")}
-
-
-ticket = (
-    queuety.machine("ticket")
-    .state("open")
-    .on("assign", "working", guard=has_owner)
-    .on("drop", "dropped")
-    .state("working", action=triage)
-    .on("close", "done")
-    .on("release", "open")
-    .state("done", action=count, final=True)
-    .state("dropped", final=True)
-)
 counter = queuety.machine("counter").state("on", count).on("tick", "on").on("stop", "off")
 counter = counter.state("off", final=True)
 

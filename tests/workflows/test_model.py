@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 import pytest
-from django.db import transaction
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
-    RuleBasedStateMachine,
     initialize,
     invariant,
     precondition,
@@ -21,19 +19,16 @@ from hypothesis.stateful import (
 
 import queuety
 from queuety import codec
-from queuety.db import database, workers
+from queuety.db import database
 from queuety.jobs.outcomes import Ending, Outcome
 from queuety.models import Job, Step, Workflow
-from queuety.statuses import Lane
-from queuety.worker.rota import Rota
-from queuety.worker.turn import Demand, Turn
 from queuety.workflows import waking
-from tests.conftest import START
 from tests.support import trail
+from tests.support.driving import turn
 from tests.support.handlers import alert, nothing
+from tests.workflows.stateful import ENDED, InOneTransaction, picks
 
 DELAY, BACKOFF, ATTEMPTS = 10, 5, 2
-ENDED = ("completed", "failed", "cancelled")
 WAITING = ("waiting_for_signal", "waiting_for_workflows")
 
 
@@ -120,33 +115,8 @@ class Model:
 kinds = st.lists(
     st.sampled_from(["call", "call", "call", "delay", "signal", "workflow"]), min_size=1, max_size=5
 )
-picks = st.integers(0, 99)
 endings = st.sampled_from([Ending.SUCCEEDED] * 3 + [Ending.FAILED] * 2 + [Ending.INTERRUPTED])
 shapes = {"steps": kinds, "deadline": st.sampled_from([None, 4, 12, 30]), "strict": st.booleans()}
-
-
-class InOneTransaction(RuleBasedStateMachine):
-    def __init__(self, clock):
-        super().__init__()
-        self.clock = clock
-        clock.move_to(START)
-        (trail.folder() / "trail").unlink(missing_ok=True)
-        self.transaction = transaction.atomic()
-        self.transaction._from_testcase = True
-        self.transaction.__enter__()
-        workers.beat(database(), [workers.WorkerRecord(1, 1)])
-
-    def teardown(self):
-        transaction.set_rollback(True)
-        self.transaction.__exit__(None, None, None)
-
-    def turn(self, outcomes, room, lane=Lane.SHARED, queue="default"):
-        """Settles and claims at once, with hand-off, as a worker does."""
-        rota = Rota()
-        rota.update({queue: 0}, 0)
-        turn = Turn(database(), Demand(1, lane, None, room, room, True), rota)
-        assert turn.take(outcomes) == []
-        return turn.claims
 
 
 class Histories(InOneTransaction):
@@ -200,7 +170,7 @@ class Histories(InOneTransaction):
 
     @rule()
     def claim(self):
-        self.note(self.turn([], room=100))
+        self.note(turn([], room=100))
         assert not any(model.is_claimable(self.now) for model in self.models.values())
 
     @precondition(lambda self: self.claims)
@@ -210,14 +180,14 @@ class Histories(InOneTransaction):
         error = "" if ending is Ending.SUCCEEDED else "boom"
         outcome = Outcome(job, ending, error, output=codec.encode({f"visit {job.visit}": True}))
         self.spent.append(outcome)
-        claims = self.turn([outcome], room)
+        claims = turn([outcome], room)
         self.models[job.workflow_id].finish(ending, self.now)
         self.note(claims)
 
     @precondition(lambda self: self.spent)
     @rule(n=picks)
     def deliver_an_outcome_again(self, n):
-        self.turn([Outcome(self.spent[n % len(self.spent)].job, Ending.SUCCEEDED)], room=0)
+        turn([Outcome(self.spent[n % len(self.spent)].job, Ending.SUCCEEDED)], room=0)
 
     @rule(seconds=st.sampled_from([1, 5, 10]))
     def pass_time(self, seconds):

@@ -8,11 +8,8 @@ from queuety.db import database
 from queuety.db.tables import JOBS
 from queuety.jobs.outcomes import Ending, Outcome
 from queuety.models import Job
-from queuety.statuses import Lane
-from queuety.worker.rota import Rota
-from queuety.worker.turn import Demand, Turn
 from queuety.workflows import settling, waking
-from tests.support.driving import flow, state, status
+from tests.support.driving import flow, state, status, turn
 from tests.support.handlers import nothing
 
 pytestmark = pytest.mark.django_db
@@ -20,11 +17,7 @@ pytestmark = pytest.mark.django_db
 
 def claim(worker_id):
     waking.offer_due_retries(database())
-    rota = Rota()
-    rota.update({"default": 0}, 0)
-    turn = Turn(database(), Demand(worker_id, Lane.SHARED, None, 1, 1, True), rota)
-    turn.take([])
-    return turn.claims[0].job
+    return turn([], 1, worker_id=worker_id)[0].job
 
 
 def record(job, ending, **details):

@@ -2,7 +2,7 @@ import logging
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from django.db import IntegrityError, connection, transaction
+from django.db import IntegrityError, transaction
 
 import queuety
 from queuety.models import Job, LogEvent, Step, Workflow
@@ -15,6 +15,7 @@ from tests.support.driving import (
     job_statuses,
     once,
     only_on,
+    query,
     state,
     status,
 )
@@ -171,9 +172,7 @@ def test_a_result_that_makes_the_state_too_large_fails_once(settings, script, at
 @only_on("mysql")
 @pytest.mark.parametrize("atomic", [False, True])
 def test_a_result_above_the_packet_limit_fails_once_naming_it(settings, script, atomic):
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT @@max_allowed_packet")
-        [limit] = cursor.fetchone()
+    limit = query("SELECT @@max_allowed_packet")
     settings.QUEUETY = {"MAX_STATE_BYTES": 2 * limit}
     large = {"a": "'" * (limit // 2)}
     script(lambda state: large)

@@ -1,9 +1,9 @@
 import pytest
-from django.db import connection, transaction
+from django.db import transaction
 
 import queuety
 from queuety.models import Job, Signal, Wait, Workflow
-from tests.support.driving import all_rows, drain, error, flow, once, only_on, state, status
+from tests.support.driving import all_rows, drain, error, flow, once, only_on, query, state, status
 from tests.support.handlers import count, explode
 
 pytestmark = pytest.mark.django_db
@@ -173,9 +173,7 @@ def test_a_workflow_that_ends_during_its_waiters_pause_is_found_at_the_resume():
 
 @only_on("mysql")
 def test_a_wake_up_above_the_packet_limit_fails_the_waiter_naming_it(settings):
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT @@max_allowed_packet")
-        [limit] = cursor.fetchone()
+    limit = query("SELECT @@max_allowed_packet")
     settings.QUEUETY = {"MAX_STATE_BYTES": 2 * limit}
     half = "'" * (limit // 4)
     waiter = flow().wait_for_workflow(flow(count).dispatch({"a": half})).dispatch({"b": half})
