@@ -9,6 +9,7 @@ from functools import cached_property
 from inspect import iscoroutinefunction
 from typing import Any, TypeAlias
 
+from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core import checks
 from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus
@@ -131,7 +132,8 @@ def runner(found: Any, job: JobRecord) -> Callable[..., Any]:
             value = _returned(result, await task.acall(*context, *args, **kwargs))
         except BaseException as error:
             if _has_failed(result, job, error):
-                await task_finished.asend_robust(sender, task_result=result)
+                # Django 6.0's asend would hide the exception from the receiver that logs it.
+                await sync_to_async(task_finished.send_robust)(sender, task_result=result)
             raise
         if not current().is_unwanted:
             await task_finished.asend_robust(sender, task_result=result)

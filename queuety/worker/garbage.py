@@ -12,6 +12,7 @@ ROUNDS_BETWEEN_FULL_COLLECTIONS = 20
 class Collector:
     def __init__(self) -> None:
         self._due_at = 0.0
+        self._rounds = 0  # Python 3.14 does not count them for us.
 
     def __enter__(self) -> None:
         self._usual = gc.get_threshold()
@@ -25,4 +26,5 @@ class Collector:
     def collect_if_due(self) -> None:
         if (now := time.monotonic()) > self._due_at:
             self._due_at = now + INTERVAL
-            gc.collect(2 if gc.get_count()[2] >= ROUNDS_BETWEEN_FULL_COLLECTIONS else 1)
+            self._rounds += 1
+            gc.collect(1 if self._rounds % ROUNDS_BETWEEN_FULL_COLLECTIONS else 2)

@@ -110,11 +110,11 @@ def test_max_memory_replaces_the_child_which_still_finishes_its_long_handler(wor
 def test_memory_is_flat_with_debug_on(workers):
     worker = workers.start_and_wait(settings={"DEBUG": True})
     sizes = []
-    for _ in range(4):
+    for _ in range(6):  # In the first few, the prefetch and SQLite's page cache are still growing.
         flow(nothing, nothing, nothing).dispatch_many([{"padding": "x" * 1000}] * 2500)
         wait_until(all_completed, seconds=90)
         sizes.append(worker.children()[0].memory_info().rss)
-    assert sizes[-1] - sizes[1] < 10 * 2**20  # Keeping the statements would take 30 MB.
+    assert sizes[-1] - sizes[-3] < 10 * 2**20  # Keeping the statements would take 30 MB.
 
 
 def test_reload_restarts_the_worker_when_a_handler_changes(workers, tmp_path):
