@@ -212,8 +212,24 @@ class Database(Connection):
 
     def _parts(self, count: int, columns: list[Column]) -> Iterator[tuple[int, int]]:
         """The ranges of rows that fit in one statement each."""
+        texts = [column for column in columns if column.kind is Kind.TEXT]
         for start in range(0, count, self.ROWS_PER_STATEMENT):
-            yield start, min(start + self.ROWS_PER_STATEMENT, count)
+            yield from self._fitting(texts, start, min(start + self.ROWS_PER_STATEMENT, count))
+
+    def _fitting(self, texts: list[Column], start: int, stop: int) -> Iterator[tuple[int, int]]:
+        parts = [column.part(start, stop) for column in texts]
+        characters = sum(
+            sum(map(len, filter(None, part.values))) * (stop - start if part.is_constant else 1)
+            for part in parts
+        )
+        if characters > self.CHARACTERS_PER_STATEMENT:
+            if stop - start > 1:
+                middle = (start + stop) // 2
+                yield from self._fitting(texts, start, middle)
+                yield from self._fitting(texts, middle, stop)
+                return
+            self.check_storable("".join(part.values[0] or "" for part in parts))
+        yield start, stop
 
     # For vendors to fill in
 

@@ -39,6 +39,8 @@ class Connection(ABC):
     CAN_NOTIFY: ClassVar[bool] = True
     #: Whether a statement with no result travels with the next one, and so costs no round trip.
     DEFERS_WRITES: ClassVar[bool] = False
+    #: Of text, unless one row has more. PostgreSQL refuses a message of 1 GB, escapes included.
+    CHARACTERS_PER_STATEMENT: ClassVar[int] = 2**25
 
     def __init__(
         self, connection: BaseDatabaseWrapper, *, dedicated: bool = False, urgent: bool = False

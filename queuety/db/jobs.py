@@ -17,6 +17,8 @@ from queuety.statuses import HOOK_QUEUE, JobStatus, Lane, Role, WorkflowStatus
 
 CLAIMED = "queuety_job_worker"
 MOST_EXPECTED = 20
+#: Each takes three columns, and a result on PostgreSQL has at most 1,664.
+MOST_PROBED = 100
 OF_WORKFLOW = "queuety_job_workflow"
 
 HOOKS_OWED = {
@@ -163,7 +165,7 @@ def existing(db: Database, job_ids: Collection[int]) -> Collection[int]:
 
 
 def held_by(db: Database, worker_id: int) -> Iterator[list[JobRecord]]:
-    """A few at a time, since hooks carry whole states."""
+    """A few at a time, since settling one may read its workflow's whole state."""
     sql = f"SELECT id FROM {JOBS.name} {db.index_hint(CLAIMED)} WHERE worker_id = {worker_id:d}"
     ids = sorted(job_id for (job_id,) in db.fetch(sql))
     for start in range(0, len(ids), 50):
@@ -197,10 +199,13 @@ def anything_left(db: Database, queues: Queues, now: datetime) -> bool:
     on_hold = paused(db)
     # With every queue served, the first of all and the one after each that is paused will tell.
     starts = [(">=", HOOK_QUEUE), *((">", name) for name in on_hold)]
+    unpaused = ""
     if names:
         starts = [("=", name) for name in names]
+    elif len(on_hold) > MOST_PROBED:
+        starts, unpaused = starts[:1], f"AND queue NOT IN ({paused_sql()})"
     heads = [
-        f"SELECT queue {_ready(db, lane)} AND queue {operator} %s "
+        f"SELECT queue {_ready(db, lane)} AND queue {operator} %s {unpaused} "
         f"ORDER BY {'priority DESC' if names else 'queue'}"
         for lane in Lane
         for operator, _ in starts
@@ -219,10 +224,13 @@ def anything_left(db: Database, queues: Queues, now: datetime) -> bool:
     return any(value is not None and value not in on_hold for value in found)
 
 
-def read_arguments(db: Database, job: JobRecord) -> str:
-    """Fill in large arguments."""
-    [(job.arguments,)] = db.fetch(f"SELECT arguments FROM {JOBS.name} WHERE id = {job.id:d}")
-    return job.arguments or ""
+def read_the_rest(db: Database, job: JobRecord) -> int:
+    """Fill in large arguments or a large payload. Returns their size."""
+    if job.is_whole:
+        return 0
+    sql = f"SELECT arguments, payload FROM {JOBS.name} WHERE id = {job.id:d}"
+    [(job.arguments, job.payload)] = db.fetch(sql)
+    return len(job.arguments or "") + len(job.payload or "")
 
 
 def save_progress(db: Database, reports: Mapping[int, str]) -> None:

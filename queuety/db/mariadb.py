@@ -8,10 +8,10 @@ from itertools import chain
 from typing import Any
 
 from django.db import Error
+from django.db.backends.utils import CursorWrapper
 
 from queuety.conf import settings
 from queuety.db.base import PRIMARY, Column, Database, Lock, placeholders
-from queuety.db.tables import Kind
 from queuety.exceptions import InvalidState
 
 _DEADLOCKS = (1020, 1213)
@@ -21,6 +21,7 @@ _LOCK_WAIT = 1205
 _CONNECTION_ERRORS = (*range(1152, 1162), *range(2000, 3000))
 _SMALLEST_PACKET = 2**20  # What any server in real use allows.
 _ROW_MARGIN = 2**17  # For all of a row but its one large value.
+_SHORTEST_CONVERTED = 2000
 
 
 class MariaDB(Database):
@@ -30,6 +31,13 @@ class MariaDB(Database):
     JOINED = "CONCAT({}, ' ', {})"
     CAN_NOTIFY = False
     ROWS_PER_STATEMENT = 250  # FIELD() searches its arguments for each row.
+    CHARACTERS_PER_STATEMENT = (_SMALLEST_PACKET - _ROW_MARGIN) // 4
+
+    def _run(self, sql: str, params: Sequence[Any]) -> CursorWrapper:
+        if len(sql) > _SHORTEST_CONVERTED and not sql.startswith("SET "):
+            # It would turn a list of 1,000 ids into a join, which may scan and lock the table.
+            sql = f"SET STATEMENT in_predicate_conversion_threshold = 0 FOR {sql}"
+        return super()._run(sql, params)
 
     def locking(self, lock: Lock) -> str:
         if lock is Lock.LATEST:
@@ -75,28 +83,8 @@ class MariaDB(Database):
             [value for column in columns for value in column.values],
         )
 
-    def _parts(self, count: int, columns: list[Column]) -> Iterator[tuple[int, int]]:
-        texts = [column for column in columns if column.kind is Kind.TEXT]
-        for start, stop in super()._parts(count, columns):
-            yield from self._fitting(texts, start, stop)
-
-    def _fitting(self, texts: list[Column], start: int, stop: int) -> Iterator[tuple[int, int]]:
-        parts = [column.part(start, stop) for column in texts]
-        characters = sum(
-            sum(map(len, filter(None, part.values))) * (stop - start if part.is_constant else 1)
-            for part in parts
-        )
-        if 4 * characters + _ROW_MARGIN > _SMALLEST_PACKET:
-            if stop - start > 1:
-                middle = (start + stop) // 2
-                yield from self._fitting(texts, start, middle)
-                yield from self._fitting(texts, middle, stop)
-                return
-            self.check_storable("".join(part.values[0] or "" for part in parts))
-        yield start, stop
-
     def check_storable(self, text: str) -> None:
-        if 4 * len(text) + _ROW_MARGIN <= _SMALLEST_PACKET:
+        if len(text) <= self.CHARACTERS_PER_STATEMENT:
             return
         # The server would close the connection, and with it the caller's transaction.
         [(limit,)] = self.fetch("SELECT @@max_allowed_packet")

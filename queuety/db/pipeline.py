@@ -28,6 +28,8 @@ class Pipeline(Connection):
     def execute(self, sql: str, params: Sequence[Any] = ()) -> None:
         if self._unsent is None:
             super().execute(sql, params)
+        elif sum(len(p) for p in params if type(p) is str) > self.CHARACTERS_PER_STATEMENT // 32:
+            self._send((sql, params)).close()  # Or the large ones of a batch would add up.
         else:
             self._unsent.append((sql, params))
 

@@ -109,11 +109,13 @@ def definitions_with(db: Database, kind: str) -> set[str]:
 def unfinished_with(db: Database, digests: Collection[str]) -> dict[str, dict[int, int]]:
     """The sizes of their states, by definition and id. A failed workflow may be retried."""
     found = defaultdict[str, dict[int, int]](dict)
-    if digests:
+    listed = list(digests)
+    for start in range(0, len(listed), db.ROWS_PER_STATEMENT):
+        some = listed[start : start + db.ROWS_PER_STATEMENT]
         for digest, workflow_id, size in db.fetch(
             f"SELECT definition_digest, id, state_size FROM {RUNS.name} "
-            f"WHERE status IN {_UNFINISHED} AND definition_digest IN {placeholders(digests)}",
-            [*digests],
+            f"WHERE status IN {_UNFINISHED} AND definition_digest IN {placeholders(some)}",
+            some,
         ):
             found[digest][workflow_id] = size
     return found

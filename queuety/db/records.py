@@ -46,7 +46,7 @@ class Run:
 
 @dataclass(slots=True)
 class JobRecord:
-    """A job's row. Large arguments are empty here until the job is claimed."""
+    """A job's row. Large `arguments` and a large `payload` are empty until it is claimed."""
 
     id: int
     workflow_id: int | None
@@ -85,6 +85,10 @@ class JobRecord:
     def is_item(self) -> bool:
         """Whether it is one item of a `for_each`, and so takes its state from the join."""
         return self.arguments is not None and self.item not in (None, ASIDE)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.arguments != "" and self.payload != ""
 
     @property
     def is_hook(self) -> bool:

@@ -150,7 +150,10 @@ JOBS = Table(
     JobRecord,
     fixed="workflow_id visit step_name role handler options queue priority created_at item "
     "arguments context unique_digest payload",
-    arguments=f"CASE WHEN LENGTH(arguments) > {SMALL_STATE} THEN '' ELSE arguments END",
+    **{
+        name: f"CASE WHEN LENGTH({name}) > {SMALL_STATE} THEN '' ELSE {name} END"
+        for name in ("arguments", "payload")
+    },
 )
 WHOLE_JOBS = Table("Job", JobRecord)
 SLOTS = Table("Slot", SlotRecord)

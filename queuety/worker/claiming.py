@@ -33,10 +33,10 @@ class Claimant:
             given = found[job.is_item].get(job.workflow_id) if job.workflow_id else _NO_WORKFLOW
             if not given:
                 orphans.append(job)
-            elif (state := job.payload or given.state) and (job.arguments != "" or room > 0):
-                if job.arguments == "":
-                    room -= len(jobs.read_arguments(db, job))
+            elif (given.state or job.payload is not None) and (job.is_whole or room > 0):
+                room -= jobs.read_the_rest(db, job)
                 self.mark(job)
+                state = job.payload or given.state or ""
                 claims.append(Claim(job, read_options(job.options), state, given.deadline_at))
         db.delete(JOBS, orphans)
         admission.free_slots_of_deleted(db, orphans, self._now)

@@ -118,12 +118,12 @@ def _expire_all(check: DeadlineCheck) -> None:
 
 def _run_claimed_hooks(db: Database, worker: InlineWorker) -> None:
     for hooks in jobs.held_by(db, worker.id):
-        standings = jobs.standings(db, [hook.id for hook in hooks]) if hooks else {}
-        for hook in hooks:
-            if worker.stop_signal:
-                return
-            deadline_at = standings[hook.id].deadline_at if hook.id in standings else None
-            worker.run(Claim(hook, read_options(hook.options), hook.payload or "", deadline_at))
+        while hooks and not worker.stop_signal:
+            hook = hooks.pop(0)  # So that only one large state is in memory at a time.
+            if standing := jobs.standings(db, [hook.id]).get(hook.id):
+                jobs.read_the_rest(db, hook)
+                options = read_options(hook.options)
+                worker.run(Claim(hook, options, hook.payload or "", standing.deadline_at))
 
 
 acheck_deadlines = async_twin(check_deadlines)
