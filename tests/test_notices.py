@@ -10,7 +10,7 @@ import queuety
 from queuety import signals
 from queuety.models import Job, LogEvent, Workflow
 from tests.support import handlers, jobs, trail
-from tests.support.driving import all_rows, flow, status, wait_until
+from tests.support.driving import all_rows, drain, flow, status, wait_until
 from tests.support.receiver import SECRET, Receiver
 
 late = queuety.workflow("late").delay(days=1).must_complete_within(0.2).on_deadline(handlers.alert)
@@ -72,6 +72,29 @@ def test_a_signal_waits_for_the_callers_commit(transactional_db, heard):
         (second, 0),
         (at_once, 0),
     ]
+
+
+def test_an_atomic_steps_on_commit_callback_that_raises_fails_nothing(
+    transactional_db, heard, script
+):
+    script(lambda state: transaction.on_commit(lambda: 1 / 0))
+    run = flow(handlers.scripted, atomic=True).dispatch()
+    drain()
+    assert status(run) == "completed"
+    assert names(heard) == ["job.started", "job.completed", "workflow.completed"]
+
+
+def test_with_autocommit_off_a_worker_sends_the_signal(transactional_db, heard):
+    run = queuety.workflow("w").wait_for_input().dispatch()
+    transaction.set_autocommit(False)
+    try:
+        queuety.submit_input(run)
+        assert connection.run_on_commit == []
+        transaction.commit()
+    finally:
+        transaction.set_autocommit(True)
+    drain()
+    assert names(heard) == ["workflow.completed"]
 
 
 @pytest.mark.any_database

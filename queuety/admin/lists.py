@@ -108,7 +108,8 @@ class ListAdmin(OperatorAdmin):
 
     def detail_view(self, request: HttpRequest, id: str) -> HttpResponse:
         self.require_view(request)
-        if not (row := self.get_queryset(request).filter(pk=as_id(id) or 0).first()):
+        whole = self.rows().defer(None)  # A deferred field would be read from a replica.
+        if not (row := whole.filter(pk=as_id(id) or 0).first()):
             raise Http404(f"There is no such {self.opts.verbose_name}.")
         context = self.details(request, row) | {"offers": self.offers(request, row, row.pk)}
         return self.page(request, str(self.opts.model_name), str(row), is_detail=True, **context)

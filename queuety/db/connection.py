@@ -116,6 +116,13 @@ class Connection(ABC):
         blocks = self.connection.atomic_blocks
         return self.in_transaction and not (blocks and getattr(blocks[-1], "_from_testcase", False))
 
+    @property
+    def commits_by_hand(self) -> bool:
+        """Whether autocommit was turned off, so that Django will not tell of the commit."""
+        if self.connection.in_atomic_block:
+            return not self.connection.commit_on_exit
+        return not self.connection.get_autocommit()
+
     def is_transient(self, error: BaseException) -> bool:
         """Whether the trouble is the database's, so that the same work may succeed later."""
         if isinstance(error, InterfaceError):
@@ -182,12 +189,8 @@ class Connection(ABC):
     def notify(self) -> None:
         """Wake idle workers once this transaction has committed, where the database can."""
         blocks = self.connection.atomic_blocks
-        may_commit = (
-            not getattr(blocks[0], "_from_testcase", False)
-            if blocks
-            else self.connection.autocommit
-        )
-        if self.CAN_NOTIFY and may_commit:
+        in_a_test = blocks and getattr(blocks[0], "_from_testcase", False)
+        if self.CAN_NOTIFY and not in_a_test and not self.commits_by_hand:
             self.after_commit(self._notify_now)
 
     def _notify_now(self) -> None:

@@ -1,8 +1,8 @@
 """Large outputs. Bytes and files go to a storage, and other values to the database."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
@@ -44,8 +44,11 @@ def of(workflow_id: object) -> QuerySet["Artifact"]:
     return model.objects.using(database().alias).filter(workflow=as_id(workflow_id) or 0)
 
 
-def put(job: JobRecord, key: str, content: Any) -> None:
-    """It takes no lock on the workflow, so an atomic step that calls it delays no expiry."""
+def put(job: JobRecord, key: str, content: Any) -> str | None:
+    """Returns the path of its file, if it has one.
+
+    It takes no lock on the workflow, so an atomic step that calls it delays no expiry.
+    """
     if not job.workflow_id:
         raise InvalidContext("Only a workflow has artifacts. A job can return its result.")
     db, key = database(), valid_name(key, "An artifact's key")
@@ -58,7 +61,8 @@ def put(job: JobRecord, key: str, content: Any) -> None:
     standing = jobs.standings(db, [job.id]).get(job.id)
     is_fenced_off = not standing or standing.token != job.token
     if is_fenced_off or (standing and job.role is Role.STEP and standing.visit != job.visit):
-        return storage().delete(path) if path else None
+        discard([path])
+        return None
     stored = of(job.workflow_id).create(
         workflow_id=job.workflow_id,
         key=key,
@@ -69,7 +73,14 @@ def put(job: JobRecord, key: str, content: Any) -> None:
         encoded_value=encoded,
     )
     of(job.workflow_id).filter(key=key, pk__lt=stored.pk).defer("encoded_value").delete()
-    return None
+    return path
+
+
+def discard(paths: Iterable[str | None]) -> None:
+    """Delete files that no row has. One that is left behind does less harm than an error here."""
+    for path in filter(None, paths):
+        with suppress(Exception):
+            storage().delete(path)
 
 
 def _save(workflow_id: int, file: "File[Any]") -> str:
@@ -94,8 +105,7 @@ def copied_from(workflow_id: object) -> Iterator[Callable[[int], None]]:
             copies.append(artifact)
         yield give_to
     except BaseException:
-        for path in filter(None, (each.path for each in copies)):
-            storage().delete(path)
+        discard(each.path for each in copies)
         raise
 
 

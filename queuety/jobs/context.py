@@ -43,6 +43,8 @@ class Claim:
     progress: tuple[float, float | None, str] | None = None
     progress_saved_at: float = -math.inf
     chunks: Sequence[Any] = ()
+    #: The paths of the artifacts that it has put in the storage.
+    files: Sequence[str] = ()
 
     @property
     def key(self) -> ClaimKey:
@@ -134,7 +136,8 @@ class Current:
 
     def put_artifact(self, key: str, content: object) -> None:
         """Keep bytes, a file or any value that the state could hold, apart from the state."""
-        artifacts.put(self._claim.job, key, content)
+        if path := artifacts.put(self._claim.job, key, content):
+            self._claim.files = (*self._claim.files, path)
 
     aput_artifact = async_twin(put_artifact)
 

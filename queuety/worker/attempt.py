@@ -4,8 +4,8 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
@@ -16,10 +16,10 @@ from django.db import transaction
 
 from queuety import clock, codec, signals
 from queuety.conf import settings
-from queuety.db import database
+from queuety.db import Database, database
 from queuety.db.records import JobRecord
 from queuety.exceptions import Fail, InvalidState, QueuetyError
-from queuety.jobs import calling, handlers, limits, middleware
+from queuety.jobs import artifacts, calling, handlers, limits, middleware
 from queuety.jobs.arguments import Arguments, key_from, read
 from queuety.jobs.context import Claim, running_claim
 from queuety.jobs.outcomes import STOPPED, Ending, Outcome, RetryLater, describe
@@ -136,7 +136,7 @@ def _atomically(claim: Claim, call: Callable[[], object], started_at: datetime) 
     """If a commit raises but went through, the token is spent and the failure will be ignored."""
     db, job, called = database(), claim.job, False
     try:
-        with transaction.atomic(db.alias):
+        with _transaction(db, claim):
             db.reserve_writing()
             if not may_start(claim):
                 return Outcome(job, Ending.UNSTARTED)
@@ -167,6 +167,25 @@ def _atomically(claim: Claim, call: Callable[[], object], started_at: datetime) 
     announce(store)
     outcome.recorded = True
     return outcome
+
+
+@contextmanager
+def _transaction(db: Database, claim: Claim) -> Iterator[None]:
+    """An `on_commit` callback that raises does not undo the commit, and so is no failure."""
+    committed, is_outermost = [], not db.in_transaction
+    try:
+        with transaction.atomic(db.alias):
+            if is_outermost:
+                transaction.on_commit(lambda: committed.append(True), db.alias)
+            try:
+                yield
+            except Exception:
+                artifacts.discard(claim.files)
+                raise
+    except Exception as error:
+        if not committed:
+            raise
+        _log(claim.job, "has committed, but an on_commit callback failed", describe(error), error)
 
 
 def _returned(claim: Claim, result: object) -> Outcome:

@@ -159,7 +159,7 @@ class Store(StoredFacts):
         changes = self.changes | {change.run.id: change for change in self._unsaved}
         found = list(notices.collect(self.events, changes, self.jobs))
         jobs = list(notices.webhook_jobs(found, changes, self.now))
-        if self.db.dedicated:
+        if self.db.dedicated or self.db.commits_by_hand:
             return [*jobs, *notices.signal_jobs(notices.with_receivers(found), self.now)]
         self._notices = notices.with_receivers(found)
         return jobs

@@ -101,8 +101,9 @@ ROUTED_PROGRAM = """
 import queuety
 from django.contrib import admin
 from django.core.management import call_command
-from queuety.models import Workflow
-from queuety.reports.workflow import WorkflowReport
+from django.contrib.auth.models import User
+from django.test import RequestFactory
+from queuety.models import Job, Overview, Workflow
 from tests.support.driving import flow
 from tests.support.handlers import alert, count
 from tests.support.jobs import echo
@@ -116,13 +117,18 @@ call_command("queuety_work", "--drain")
 queuety.extend_deadline(run, 1e-6)
 assert queuety.check_deadlines() == 1
 assert queuety.workflow_status(run).state == {"n": 2}
-report = WorkflowReport(admin.site.get_model_admin(Workflow).get_queryset(None).get())
-assert len(report.nodes) == 4 and report.events and report.timeline
 assert queuety.workflow_timeline(run) and queuety.workflow_state_at(run, 0)
 queuety.schedule("s", echo.using(unique_key="k", concurrency=queuety.Concurrency(1)), every=60)
 job = queuety.run_schedule("s")
 call_command("queuety_work", "--once")
 assert queuety.job_status(job).status == "completed"
+request = RequestFactory().get("/")
+request.user = User(is_superuser=True, is_staff=True)
+pages = admin.site.get_model_admin
+assert b"&quot;n&quot;: 2" in pages(Workflow).detail_view(request, run).render().content
+assert pages(Job).detail_view(request, job).render().status_code == 200
+for model in (Overview, Workflow, Job):
+    assert pages(model).changelist_view(request).render().status_code == 200
 for verb in ("status", "metrics", "log", "job list", "schedule list", "prune --failed 1d"):
     call_command("queuety", *verb.split())
 """

@@ -83,6 +83,17 @@ def test_a_step_that_was_rewound_past_overwrites_nothing(sim, script, files):
     assert (files(), Artifact.objects.count()) == ([], 0)
 
 
+def test_an_atomic_step_that_is_rolled_back_leaves_no_file_and_spares_the_last(sim, script, files):
+    @script
+    def put_and_fail_the_second_time(state):
+        queuety.current().put_artifact("report", queuety.current().step_name.encode())
+        assert queuety.current().step_name == "scripted"
+
+    run = flow(handlers.scripted, handlers.scripted, atomic=True, max_attempts=1).dispatch()
+    sim.drain()
+    assert (queuety.get_artifact(run, "report"), len(files())) == (b"scripted", 1)
+
+
 def test_mistakes_are_explained(put, sim):
     run = put(("report", {1}))
     assert "of type set" in error(run)
