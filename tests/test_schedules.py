@@ -91,11 +91,20 @@ def test_a_daily_time_runs_once_a_day_across_a_clock_change(zone, start, cron):
 
 
 @pytest.mark.parametrize(("zone", "start"), CLOCK_CHANGES)
-@pytest.mark.parametrize("cron", ["0 * * * *", "45 * * * *"])
+@pytest.mark.parametrize("cron", ["0 * * * *", "45 */1 * * *", "@hourly"])
 def test_an_hourly_time_runs_in_every_real_hour_across_a_clock_change(zone, start, cron):
     found = ticks_around(zone, start + 30 * HOUR, cron, 1)
     gaps = {b - a for a, b in pairwise(found)}
     assert gaps == {HOUR} if "York" in zone else gaps == {HOUR, HOUR / 2}
+
+
+@pytest.mark.parametrize(
+    ("cron", "first"),
+    [("@daily", "01-02"), (" @Weekly", "01-06"), ("@monthly", "02-01"), ("0 0 */2 * 3", "01-09")],
+)
+def test_an_expression_means_what_it_does_in_a_crontab(cron, first):
+    queuety.schedule("s", echo, cron)
+    assert f"{declared.find('s').timing.next_after(START, START):%m-%d}" == first
 
 
 def test_seven_is_sunday_and_either_day_field_may_match(sim):

@@ -14,7 +14,7 @@ from queuety import clock, codec
 from queuety.durations import Seconds, positive
 from queuety.exceptions import InvalidDefinition, InvalidValue
 from queuety.jobs.function import JobCall, JobFunction
-from queuety.schedules.timing import Cron, Interval
+from queuety.schedules.timing import NICKNAMES, Cron, Interval
 from queuety.text import brief
 from queuety.validation import valid_flag, valid_name
 from queuety.workflows.builder import WorkflowBuilder
@@ -100,7 +100,7 @@ def schedule(
     declared = DeclaredSchedule(
         valid_name(name, "A schedule's name"),
         _with_payload(job_or_workflow, payload),
-        cron and " ".join(cron.split()),
+        cron and NICKNAMES.get(cron.strip().lower(), " ".join(cron.split())),
         None if every is None else _interval(every),
         timezone,
         overlap,

@@ -7,6 +7,17 @@ from cronsim import CronSim
 
 HOUR = timedelta(hours=1)
 LONGEST_SHIFT = 2 * HOUR
+EVERY_HOUR = ("*", "*/1", "0-23")
+#: What crontab accepts and cronsim does not.
+NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +37,7 @@ class Cron:
         walls = CronSim(self.expression, earliest)
         ticks = (wall.replace(tzinfo=self.zone).astimezone(UTC) for wall in walls)
         tick = next((tick for tick in ticks if tick > moment), None)
-        if tick and self.expression.split()[-4] == "*":  # Every hour, however the clock changes.
+        if tick and self.expression.split()[-4] in EVERY_HOUR:  # However the clock changes.
             local = _naive(moment) + offset
             if (wall := next(CronSim(self.expression, local), None)) and wall - local <= HOUR:
                 return min(tick, moment + (wall - local))
