@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from queuety.conf import settings
 from queuety.db import dedicated_database, workers
 from queuety.statuses import Lane
-from queuety.worker import messages, recovery
+from queuety.worker import messages, recovery, systemd
 from queuety.worker.doorbell import Doorbell
 from queuety.worker.engine import Engine
 from queuety.worker.garbage import Collector
@@ -38,6 +38,7 @@ logger = logging.getLogger("queuety.worker")
 def main(project: Project, plan: Plan, lane: Lane, worker_id: int, link: Connection) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_DFL)  # It holds nothing yet, and leaves no traceback.
+    systemd.hide()
     project.set_up()
     speak_up(plan.verbosity)
     Child(plan, lane, worker_id, link).run()

@@ -30,6 +30,8 @@ MOST_ALONE = 4
 LONGEST_BACKOFF = 10.0
 #: How long the last jobs may take to be given back. After that, other workers will free them.
 CLOSING_SECONDS = 3.0
+#: What a stop may take beyond the grace.
+STOPPING_MARGIN = 10.0
 
 logger = logging.getLogger("queuety.worker")
 
@@ -182,11 +184,13 @@ class Supervisor:
             any(ward.is_ready for ward in self._serving(lane)) for lane in (Lane.SHARED, Lane.HOOKS)
         )
         if self._stop_by < math.inf:
-            self._set_status("Stopping", "STOPPING=1")
+            needed = round((self._plan.grace + STOPPING_MARGIN) * 1e6)
+            self._set_status("Stopping", "STOPPING=1", f"EXTEND_TIMEOUT_USEC={needed}")
         elif staffed and connected:
-            if not self._status:
-                logger.info("Worker %s is ready.", os.getpid())
+            is_starting = not self._status
             self._set_status("Working", "READY=1")
+            if is_starting and self._status:
+                logger.info("Worker %s is ready.", os.getpid())
         elif self._status:
             self._set_status("Replacing a process" if connected else "Waiting for the database")
         if now >= self._feed_at:
@@ -199,6 +203,5 @@ class Supervisor:
         return self._feed_at
 
     def _set_status(self, status: str, *assignments: str) -> None:
-        if status != self._status:
+        if status != self._status and systemd.notify(*assignments, f"STATUS={status}"):
             self._status = status
-            systemd.notify(*assignments, f"STATUS={status}")

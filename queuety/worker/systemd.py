@@ -6,14 +6,24 @@ import socket
 from contextlib import suppress
 
 
-def notify(*assignments: str) -> None:
+def notify(*assignments: str) -> bool:
+    """Returns False if systemd has no room for it now, as may happen during a boot."""
     if not (address := os.environ.get("NOTIFY_SOCKET")):
-        return
+        return True
     if address.startswith("@"):
         address = "\0" + address[1:]
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, suppress(OSError):
-        sender.setblocking(False)
-        sender.sendto("\n".join(assignments).encode(), address)
+        try:
+            sender.sendto("\n".join(assignments).encode(), socket.MSG_DONTWAIT, address)
+        except BlockingIOError:
+            return False
+    return True
+
+
+def hide() -> None:
+    """For a child. The programs that its handlers run would take these for their own."""
+    for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"):
+        os.environ.pop(name, None)
 
 
 def watchdog_interval() -> float:

@@ -1,3 +1,4 @@
+import os
 import re
 import signal
 import socket
@@ -10,8 +11,9 @@ from contextlib import suppress
 import pytest
 
 from queuety.worker.plan import Plan
+from queuety.worker.systemd import notify
 from tests.support import handlers, trail
-from tests.support.driving import all_completed, flow, wait_until, with_row_locks
+from tests.support.driving import PAST, all_completed, flow, wait_until, with_row_locks
 from tests.support.processes import ROOT, is_alive
 from tests.support.servers import program
 
@@ -59,8 +61,26 @@ def test_a_worker_reports_its_life_to_systemd(workers, systemd):
         "READY=1",
         "STATUS=Working",
         "STOPPING=1",
+        "EXTEND_TIMEOUT_USEC=35000000",
         "STATUS=Stopping",
     ]
+
+
+def look_for_systemd(state):
+    trail.leave("step", found=os.environ.get("NOTIFY_SOCKET"))
+
+
+def test_readiness_reaches_a_systemd_that_was_too_busy_and_handlers_cannot(workers, systemd):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NOTIFY_SOCKET", systemd.env["NOTIFY_SOCKET"])
+        while notify("STATUS=From another service"):
+            pass
+    worker = workers.start(env=systemd.env)
+    flow(look_for_systemd).dispatch()
+    flow().delay(600).on_deadline(look_for_systemd).dispatch(deadline=PAST)
+    wait_until(lambda: len(trail.read()) == 2)
+    assert (worker.is_ready, [entry.found for entry in trail.read()]) == (False, [None, None])
+    wait_until(lambda: systemd.heard("READY=1"))
 
 
 @pytest.mark.parametrize("fault", ["hang", "die"])
