@@ -100,7 +100,7 @@ class QueuetyBackend(BaseTaskBackend):
         given = {name.lower(): value for name, value in self.options.items()}
         if given.keys() & {"queue", "priority"}:
             raise InvalidDefinition("The queue and the priority belong on each @task.")
-        return {"max_attempts": 1, "atomic": False} | valid_options(given)
+        return {"max_attempts": 1} | valid_options(given)
 
     @cached_property
     def _written(self) -> str:

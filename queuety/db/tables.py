@@ -148,8 +148,8 @@ SLIM_RUNS = Table("Workflow", Run, encoded_state=IF_SMALL)
 JOBS = Table(
     "Job",
     JobRecord,
-    fixed="workflow_id visit step_name role handler options queue priority created_at item "
-    "arguments context unique_digest payload",
+    fixed="workflow_id visit step_name role handler created_at item arguments "
+    "context unique_digest payload",
     **{
         name: f"CASE WHEN LENGTH({name}) > {SMALL_STATE} THEN '' ELSE {name} END"
         for name in ("arguments", "payload")

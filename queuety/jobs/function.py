@@ -154,7 +154,7 @@ class JobFunction(Generic[P, R]):
     @cached_property
     def _columns(self) -> tuple[str, str, str, int]:
         options = for_steps(self.options)
-        written = write_options({"atomic": False} | options | AS_FUNCTION)
+        written = write_options(options | AS_FUNCTION)
         return self.path, written, options.get("queue", DEFAULT_QUEUE), options.get("priority", 0)
 
 

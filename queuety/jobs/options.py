@@ -44,13 +44,15 @@ class Options:
     max_attempts: int = 3
     backoff: Sequence[float] = ()
     timeout: float | None = None
-    atomic: bool | None = None  # None leaves it to the handler's own `@step`.
+    atomic: bool = False
     concurrency: Rule | None = None
     rate_limit: Rule | None = None
     takes: Literal["state", "call"] = "state"
     returns: Returns = "dict"
     #: The path of a function that is given the handler and the job, and returns what to call.
     runner: str | None = None
+    #: Only if the dispatcher could not import the handler: the options that win over its own.
+    given: Sequence[str] | None = None
     unreadable: bool = False  # Damaged, or written by a later version.
 
     @property

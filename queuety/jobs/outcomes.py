@@ -39,13 +39,13 @@ class Ending(Enum):
     OVERRAN = auto()
     POSTPONED = auto()
     UNSTARTED = auto()
-    KEYED = auto()  # Only the key functions of its limits ran. The output is its `limits`.
+    PREPARED = auto()  # Only its row was completed, from the code of its handler.
     INTERRUPTED = auto()  # Stopped or undone through no fault of its own.
     CRASHED = auto()  # Its process died, whether or not it was the cause.
 
 
 FAILURES = frozenset({Ending.FAILED, Ending.FAILED_FOR_GOOD, Ending.OVERRAN})
-NEVER_CALLED = frozenset({Ending.UNSTARTED, Ending.KEYED})
+NEVER_CALLED = frozenset({Ending.UNSTARTED, Ending.PREPARED})
 
 
 @dataclass(slots=True, eq=False)
@@ -61,6 +61,7 @@ class Outcome:
     started_at: datetime | None = None
     finished_at: datetime | None = None
     error_type: str | None = None
+    prepared: JobRecord | None = None
     recorded: bool = False  # An atomic step records its own success.
 
     @classmethod
@@ -148,8 +149,9 @@ def _conclude(job: JobRecord, outcome: Outcome, now: datetime) -> None:
         _give_back(job, now + outcome.delay, now)
     elif ending in NEVER_CALLED:
         job.started_at = None
-        if ending is Ending.KEYED:
-            job.limits = outcome.output
+        if row := outcome.prepared:
+            job.options, job.limits = row.options, row.limits
+            job.queue, job.priority = row.queue, row.priority
         if job.attempt_log:
             job.attempt_log = "".join(job.attempt_log.splitlines(keepends=True)[:-1])
         _give_back(job, job.run_at, now)

@@ -19,11 +19,12 @@ from queuety.conf import settings
 from queuety.db import Database, database
 from queuety.db.records import JobRecord
 from queuety.exceptions import Fail, InvalidState, QueuetyError
-from queuety.jobs import artifacts, calling, handlers, limits, middleware
-from queuety.jobs.arguments import Arguments, key_from, read
+from queuety.jobs import artifacts, calling, handlers, middleware
+from queuety.jobs.arguments import Arguments, read
 from queuety.jobs.context import Claim, running_claim
 from queuety.jobs.outcomes import STOPPED, Ending, Outcome, RetryLater, describe
 from queuety.statuses import Role
+from queuety.worker import preparing
 from queuety.worker.watching import may_start
 from queuety.workflows import notices
 from queuety.workflows.announcements import announce
@@ -59,10 +60,10 @@ def attempt(claim: Claim, now: Callable[[], datetime]) -> Outcome | Unfinished:
             raise QueuetyError(f"This worker cannot read the job's options: {job.options}")
         handler, options = handlers.find(job.handler), claim.options
         arguments = _arguments(claim)
-        if (options.concurrency or options.rate_limit) and not job.limits:
-            return Outcome(job, Ending.KEYED, output=_limits(claim, handler, arguments))
-        atomic = options.atomic
-        if atomic or (atomic is None and handlers.declared_options(handler).get("atomic")):
+        if preparing.is_needed(job, options):
+            row = preparing.prepared(job, handler, arguments)
+            return Outcome(job, Ending.PREPARED, prepared=row)
+        if options.atomic:
             outcome = _atomically(claim, partial(_call, claim, handler, arguments), started_at)
         elif not may_start(claim):
             return Outcome(job, Ending.UNSTARTED)
@@ -84,21 +85,6 @@ def _arguments(claim: Claim) -> Arguments:
     state = codec.decode(claim.state)
     given = [state if job.role is Role.STEP else codec.public(state)]
     return given + codec.decode(job.arguments) if job.arguments else given, {}
-
-
-def _limits(claim: Claim, handler: Callable[..., Any], arguments: Arguments) -> str:
-    rules = claim.options.rules
-
-    def key_for(option: str) -> object:
-        if path := rules[option]["key"]["function"]:
-            function = handlers.find(path)
-        else:
-            function = handlers.declared_options(handler)[option]["key"]
-        if claim.options.takes == "call":
-            return key_from(function, handler, *arguments)
-        return function(*arguments[0])
-
-    return limits.write(claim.job.handler, rules, key_for) or ""
 
 
 def _call(claim: Claim, handler: Callable[..., Any], arguments: Arguments) -> Any:

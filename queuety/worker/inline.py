@@ -104,15 +104,18 @@ class InlineWorker:
         """One claim at a time, so that others can take the rest. Returns how many it ran."""
         db = self._db
 
-        def take(job_id: int) -> list[Claim]:
-            ready = [job for job in db.get(JOBS, [job_id], Lock.SKIP) if job.ready]
+        def take(seen: JobRecord) -> list[Claim]:
+            found = db.get(JOBS, [seen.id], Lock.SKIP)
+            ready = [job for job in found if job.ready and job.queue == seen.queue]
             return Claimant(self.id, clock.now()).take(db, ready)
 
         count = 0
         for job in candidates:
-            for claim in [] if self.stop_signal else db.transact(partial(take, job.id)):
-                claim.start_by = time.monotonic() + CLAIM_LIFE
-                count += self.run(claim).ending is not Ending.KEYED
+            while not self.stop_signal and (claims := db.transact(partial(take, job))):
+                claims[0].start_by = time.monotonic() + CLAIM_LIFE
+                if self.run(claims[0]).ending is not Ending.PREPARED:
+                    count += 1
+                    break
         self._statistics.save(self._db)
         return count
 

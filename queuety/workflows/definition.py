@@ -42,10 +42,10 @@ class Task(Part):
 
     @cached_property
     def limits(self) -> str | None:
-        """None if a key is a function. Only a job may run that, so the first claim is for it."""
-        rules = read_options(self.options).rules
-        fixed = all(map(limits.has_fixed_key, rules.values()))
-        return limits.write(self.handler, rules, str) if fixed else None
+        """None if they depend on the user's code, in which case the job's first claim is for it."""
+        options = read_options(self.options)
+        is_known = options.given is None and all(map(limits.has_fixed_key, options.rules.values()))
+        return limits.write(self.handler, options.rules, str) if is_known else None
 
 
 @dataclass(frozen=True)

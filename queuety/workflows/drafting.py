@@ -189,19 +189,21 @@ def finished(value: Any, defaults: Mapping[str, Any]) -> Any:
 
 def _unlimited(hook: Task) -> Task:
     """An alert must not wait for a limit that its handler has as a step."""
-    options = {k: v for k, v in json.loads(hook.options).items() if k not in limits.OPTIONS}
+    unwanted = (*limits.OPTIONS, "given")
+    options = {k: v for k, v in json.loads(hook.options).items() if k not in unwanted}
     return hook if hook.call else replace(hook, options=write_options(options))
 
 
 def _finished_task(draft: Task, defaults: Mapping[str, Any]) -> Task:
-    handler = None
+    handler, given = None, json.loads(draft.options)
     try:
         handler = handlers.find(draft.handler)
-    except HandlerNotFound as missing:  # It may still exist on the workers.
-        logger.warning("%s It is dispatched without any @queuety.step options.", missing)
+    except HandlerNotFound as missing:
+        logger.warning("%s It is dispatched for workers that can import it.", missing)
+        given["given"] = sorted(given)
     else:
         handlers.check_callable(handler, draft.handler, draft.parameters)
-    options = {**defaults, **handlers.declared_options(handler), **json.loads(draft.options)}
+    options = {**defaults, **handlers.declared_options(handler), **given}
     handlers.check_options_suit(handler, options)
     queue, priority = options.get("queue", DEFAULT_QUEUE), options.get("priority", 0)
     return replace(draft, options=write_options(options), queue=queue, priority=priority)

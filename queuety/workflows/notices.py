@@ -34,7 +34,7 @@ _OF_WORKFLOWS = {
 _FAILED_ATTEMPTS = (Event.ATTEMPT_FAILED, Event.HOOK_FAILED, Event.COMPENSATION_FAILED)
 _SEND_SIGNALS = f"{__name__}.send_signals"
 _OWN_HANDLERS = (_SEND_SIGNALS, endpoints.SENDER)
-_SIGNAL_OPTIONS = write_options({"timeout": 600, "backoff": [0], "atomic": False} | AS_FUNCTION)
+_SIGNAL_OPTIONS = write_options({"timeout": 600, "backoff": [0]} | AS_FUNCTION)
 
 
 @dataclass(frozen=True, slots=True)

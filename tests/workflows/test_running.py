@@ -335,6 +335,26 @@ def test_a_handler_that_the_dispatcher_could_not_import_is_still_atomic(settings
     assert not Write.objects.exists()
 
 
+@queuety.step(queue="own", priority=5, max_attempts=1, concurrency=queuety.Concurrency(1))
+def declared_once(state):
+    explode(state)
+
+
+@pytest.mark.parametrize(
+    ("given", "row"),
+    [({}, ("own", 5, 1)), ({"queue": "given", "max_attempts": 2}, ("given", 5, 2))],
+)
+def test_a_handler_that_the_dispatcher_could_not_import_keeps_its_options(
+    sim, settings, given, row
+):
+    flow("elsewhere.handler", **given).max_attempts(9).dispatch()
+    settings.QUEUETY = {"RENAMED": {"elsewhere.handler": f"{__name__}.declared_once"}}
+    assert sim.advance(hours=1) == len(trail.steps()) == row[-1]
+    assert (
+        Job.objects.exclude(limits=None).values_list("queue", "priority", "attempts").get() == row
+    )
+
+
 def test_once_runs_one_batch_and_no_successors():
     run = flow(count, count, count).dispatch()
     for n in (1, 2, 3):
