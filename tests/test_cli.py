@@ -147,6 +147,7 @@ def test_each_verb_speaks_json_and_has_help(verb, ids, capsys):
         ),
         ("workflow signal {waiting} go {{", "not valid JSON"),
         ("workflow approve {waiting} @/no/such/file", "Cannot read"),
+        ("workflow reject {waiting} --step count", "It is at 'wait_for_approval'"),
         ("workflow approve {waiting} NaN", "is nan"),
         ("workflow dispatch cli [1]", "must be a dict"),
         ("workflow dispatch nope", "Registered: cli"),

@@ -93,7 +93,7 @@ class OperatorAdmin(ModelAdmin):
 
     def offers(self, request: HttpRequest, row: object, target: object) -> list[Offer]:
         return [
-            Offer(each, self.url(each.name), target, each.form_for(row))
+            Offer(each, self.url(each.name), target, each.form_for([row]))
             for each in self.operations
             if each.allows(row) and self.may(request, *each.permissions({}))
         ]

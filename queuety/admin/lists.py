@@ -143,7 +143,7 @@ class ListAdmin(OperatorAdmin):
                 self.message_user(request, text, messages.WARNING)
             if chosen and operation.asks_first:
                 target = ",".join(str(row.pk) for row in chosen)
-                return self.ask(request, operation, chosen, target, operation.form())
+                return self.ask(request, operation, chosen, target, operation.form_for(chosen))
             if chosen:
                 self.perform(request, operation, chosen, {})
             return None

@@ -34,14 +34,16 @@ class Operation:
     caution: str = ""
     #: For one row, the values that some fields of the form can have.
     choices: Callable[[Any], Mapping[str, Sequence[str]]] = lambda row: {}
+    #: For the chosen rows, the values that the form starts with.
+    initial: Callable[[Sequence[Any]], dict[str, object]] = lambda rows: {}
 
     @property
     def asks_first(self) -> bool:
         return bool(self.caution or self.form.base_fields)
 
-    def form_for(self, row: object) -> forms.Form:
-        form = self.form(auto_id=f"{self.name}_%s")
-        for name, values in self.choices(row).items():
+    def form_for(self, rows: Sequence[object]) -> forms.Form:
+        form = self.form(auto_id=f"{self.name}_%s", initial=self.initial(rows))
+        for name, values in (self.choices(rows[0]) if len(rows) == 1 else {}).items():
             form.fields[name].widget = forms.Select(
                 choices=[(v, v or "Where it is") for v in values]
             )
@@ -80,16 +82,25 @@ def _as_public_state(text: str) -> object:
     return state
 
 
-class AnswerForm(forms.Form):
+class DataForm(forms.Form):
     given = Parsed(_as_json, '{"note": "ok"}', label="Data, as JSON", required=False)
 
 
-class SignalForm(AnswerForm):
+class AnswerForm(DataForm):
+    """Remembers the steps that were shown, so that a second click cannot answer the next."""
+
+    steps = forms.JSONField(required=False, widget=forms.HiddenInput)
+
+    def clean_steps(self) -> dict[str, str]:
+        return steps if isinstance(steps := self.cleaned_data["steps"], dict) else {}
+
+
+class SignalForm(DataForm):
     name = forms.CharField(label="Signal")
     field_order = ["name"]  # noqa: RUF012
 
 
-class EventForm(AnswerForm):
+class EventForm(DataForm):
     event = forms.CharField()
     field_order = ["event"]  # noqa: RUF012
 
@@ -123,6 +134,10 @@ def _awaits_an_answer(workflow: Workflow) -> bool:
     return isinstance(step, WaitForSignals) and any(name in step.signals for name in ANSWERS)
 
 
+def _steps_shown(workflows: Sequence[Workflow]) -> dict[str, object]:
+    return {"steps": {each.pk: listing.step_name(each) for each in workflows}}
+
+
 def _is_open(workflow: Workflow) -> bool:
     return workflow.status not in FINAL
 
@@ -142,17 +157,19 @@ FOR_WORKFLOWS = (
         "approve",
         "Approve",
         "approved",
-        lambda id, given: queuety.approve(id, given),
+        lambda id, given, steps: queuety.approve(id, given, step=steps.get(str(id))),
         _awaits_an_answer,
         AnswerForm,
+        initial=_steps_shown,
     ),
     Operation(
         "reject",
         "Reject",
         "rejected",
-        lambda id, given: queuety.reject(id, given),
+        lambda id, given, steps: queuety.reject(id, given, step=steps.get(str(id))),
         _awaits_an_answer,
         AnswerForm,
+        initial=_steps_shown,
     ),
     Operation(
         "event",

@@ -206,13 +206,14 @@ def _declare_plain(name: str, function: Callable[[Any], None]) -> None:
     verb(f"workflow {name}", ID)(act)
 
 
-def _declare_answer(function: Callable[[Any, Any], None]) -> None:
-    def answer(terminal: Terminal, id: str, data: str) -> None:
-        function(id, read_json(data, "The data"))
+def _declare_answer(function: Callable[..., None]) -> None:
+    def answer(terminal: Terminal, id: str, data: str, step: str | None) -> None:
+        function(id, read_json(data, "The data"), step=step)
         tell_status(terminal, id)
 
     answer.__doc__ = function.__doc__
-    verb(f"workflow {function.__name__}", ID, DATA)(answer)
+    at_step = argument("--step", "Only if it is waiting at this step.")
+    verb(f"workflow {function.__name__}", ID, DATA, at_step)(answer)
 
 
 _declare_plain("pause", queuety.pause_workflow)

@@ -53,19 +53,19 @@ def signal(id: int, name: str, data: object = None) -> None:
     apply(id, lambda change: commands.deliver(change, name, encoded))
 
 
-def approve(id: int, data: object = None) -> None:
+def approve(id: int, data: object = None, *, step: str | None = None) -> None:
     """Answer `wait_for_approval` or `wait_for_decision`."""
-    _answer(id, APPROVAL, data)
+    _answer(id, APPROVAL, data, step)
 
 
-def reject(id: int, data: object = None) -> None:
+def reject(id: int, data: object = None, *, step: str | None = None) -> None:
     """Answer `wait_for_decision`, or fail a workflow at its `wait_for_approval`."""
-    _answer(id, REJECTION, data)
+    _answer(id, REJECTION, data, step)
 
 
-def _answer(workflow_id: int, name: str, data: object) -> None:
+def _answer(workflow_id: int, name: str, data: object, step: str | None) -> None:
     encoded = codec.encode(data, "the answer's data")
-    apply(workflow_id, lambda change: commands.answer(change, name, encoded))
+    apply(workflow_id, lambda change: commands.answer(change, name, encoded, step))
 
 
 def submit_input(id: int, data: object = None) -> None:

@@ -11,6 +11,7 @@ from queuety.statuses import (
     StepStatus,
     WorkflowStatus,
 )
+from queuety.text import brief
 from queuety.workflows import aftermath
 from queuety.workflows.change import Change
 from queuety.workflows.steps.base import StepFailed
@@ -118,10 +119,15 @@ def deliver(change: Change, name: str, data: str) -> None:
     proceed(change)
 
 
-def answer(change: Change, name: str, data: str) -> None:
+def answer(change: Change, name: str, data: str, step: str | None) -> None:
     """Only the first answer may come early. A repeat of it would be kept, and open a later gate."""
     refuse_if(change, FINAL, "signal")
     is_asking = change.run.step_started_at and change.step.accepts(change, name, data)
+    if step is not None and not (is_asking and step == change.step_name):
+        raise InvalidTransition(
+            f"Workflow {change.run.id} is not waiting for an answer at {brief(step)}. "
+            f"It is at {change.step_name!r}."
+        )
     if change.unread_signals(ANSWERS, oldest_only=True) or (
         change.memo.was_answered and not is_asking
     ):

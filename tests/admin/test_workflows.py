@@ -1,3 +1,4 @@
+import html
 import re
 from datetime import UTC, datetime, timedelta
 
@@ -234,6 +235,18 @@ def test_a_retry_after_a_missed_deadline_warns_or_is_given_more_time(admin_clien
     assert "its status is running" in do(admin_client, "workflow", "retry", run).text
 
 
+@pytest.mark.parametrize("from_the_list", [False, True])
+def test_a_second_click_does_not_answer_the_next_gate(admin_client, from_the_list):
+    run = flow().wait_for_approval(name="manager").wait_for_approval(name="finance").dispatch()
+    shown = admin_client.get(f"{WORKFLOWS}{run}/change/")
+    shown = in_bulk(admin_client, "approve", run) if from_the_list else shown
+    steps = html.unescape(re.search(r'name="steps" value="(.*?)"', shown.text)[1])
+    first, second = (words(do(admin_client, "workflow", "approve", run, steps=steps)) for _ in "12")
+    assert "was approved" in first
+    assert "is not waiting for an answer at 'manager'. It is at 'finance'." in second
+    assert status(run) == "waiting_for_signal"
+
+
 def test_a_signal_carries_its_data_unless_that_is_not_json(admin_client):
     run = queuety.workflow("w").wait_for_signal("go").dispatch()
     assert (
@@ -250,8 +263,8 @@ def test_a_buried_compensation_is_shown_and_can_be_retried(admin_client):
     drain()
     text = page(admin_client, run)
     assert ("Undoing count failed" in text, "spring-2030" in text) == (True, True)
-    html = admin_client.get(f"{WORKFLOWS}{run}/change/").text
-    assert (f"{WORKFLOWS}do/retry/" in html, f"{ROOT}job/do/retry/" in html) == (False, True)
+    source = admin_client.get(f"{WORKFLOWS}{run}/change/").text
+    assert (f"{WORKFLOWS}do/retry/" in source, f"{ROOT}job/do/retry/" in source) == (False, True)
     trail.open_gate("mended")
     do(admin_client, "job", "retry", Job.objects.get(role="compensation").pk)
     drain()
