@@ -46,6 +46,10 @@ class Interrupted(BaseException):
     """Raised into a handler by a worker that cannot wait for it any longer."""
 
 
+class TimedOut(Interrupted):
+    """The same, at its `timeout`."""
+
+
 class _Undo(Exception):
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -190,6 +194,10 @@ def _returned(claim: Claim, result: object) -> Outcome:
 
 
 def _raised(job: JobRecord, error: BaseException) -> Outcome:
+    if isinstance(error, TimedOut):
+        outcome = Outcome.of_timeout(job, Ending.FAILED)
+        _log(job, "failed", outcome.error)
+        return outcome
     if isinstance(error, Interrupted):
         return Outcome(job, Ending.INTERRUPTED, STOPPED)
     if isinstance(error, RetryLater) and not job.is_hook and hasattr(error, "delay"):

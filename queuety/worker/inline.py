@@ -30,6 +30,7 @@ from queuety.jobs.outcomes import Ending, Outcome
 from queuety.jobs.statistics import Statistics
 from queuety.statuses import Lane
 from queuety.worker import recovery
+from queuety.worker.alarm import alarm
 from queuety.worker.attempt import Interrupted, Unfinished, attempt
 from queuety.worker.claiming import Claimant
 from queuety.worker.connections import HandlerConnections
@@ -71,11 +72,13 @@ class InlineWorker:
         self._progress = Progress()
         self._statistics = Statistics()
         self._running: Claim | None = None
+        self._keeps_time = False  # Not in a test, which may stand at a breakpoint.
 
     @contextmanager
     def alive(self) -> Iterator[None]:
         """Be registered, with a heartbeat, so that others leave this worker's claims alone."""
         db, me = self._db, WorkerRecord(self.id, os.getpid(), None, self._queues)
+        self._keeps_time = not db.in_transaction
         with on_stop_signals(self._stop):
             workers.beat(db, [me])
             try:
@@ -139,7 +142,8 @@ class InlineWorker:
         return outcome
 
     def _attempt(self, claim: Claim) -> Outcome:
-        result = attempt(claim, clock.now)
+        with alarm(claim.options.timeout if self._keeps_time else None):
+            result = attempt(claim, clock.now)
         return result if isinstance(result, Outcome) else async_to_sync(self._await)(claim, result)
 
     async def _await(self, claim: Claim, unfinished: Unfinished) -> Outcome:

@@ -6,12 +6,23 @@ from datetime import timedelta
 
 import pytest
 from django.core.management import call_command
+from django.db import connection
 
 import queuety
-from queuety.models import Job, Worker
+from queuety.models import Job, LogEvent, Worker
 from tests.support import handlers, trail
-from tests.support.driving import all_completed, error, flow, job_statuses, status, wait_until
+from tests.support.driving import (
+    PAST,
+    all_completed,
+    error,
+    flow,
+    job_statuses,
+    query,
+    status,
+    wait_until,
+)
 from tests.support.handlers import alert, count, gated
+from tests.support.models import Write
 from tests.support.processes import ROOT
 
 
@@ -24,6 +35,31 @@ def test_the_example_crontab_runs_jobs_and_checks_deadlines_quietly(workers):
     assert (working.wait(), working.output, status(done)) == (0, "", "completed")
     assert workers.command(*check).wait() == 0
     assert (error(late), trail.alerts()) == ("Deadline exceeded", [late])
+
+
+def test_a_deadline_handler_that_hangs_keeps_no_other_from_its_turn(workers):
+    late = flow().delay(600)
+    late.on_deadline(handlers.read_a_silent_socket, timeout=0.3).dispatch(deadline=PAST)
+    behind = late.on_deadline(alert).dispatch(deadline=PAST)
+    assert workers.command("queuety", "deadlines", "check").wait() == 0
+    assert trail.alerts() == [behind]
+    assert "timeout of 0.3 s" in LogEvent.objects.get(event="hook_failed").message
+
+
+def write_and_query_slowly(state):
+    handlers.write(state)
+    if connection.vendor == "postgresql":
+        query("SELECT pg_sleep(5)")
+    trail.wait_at_gate()
+
+
+@pytest.mark.parametrize("atomic", [False, True])
+def test_once_fails_a_sync_step_at_its_timeout_and_goes_on(workers, atomic):
+    slow = flow(write_and_query_slowly, timeout=1, max_attempts=1, atomic=atomic).dispatch()
+    behind = flow(handlers.write).dispatch()
+    assert workers.start("--once").wait() == 0
+    assert error(slow) == "TimeoutError: The handler ran past its timeout of 1 s"
+    assert (status(behind), Write.objects.count()) == ("completed", 1 if atomic else 2)
 
 
 def test_overlapping_runs_claim_one_job_at_a_time(workers):
