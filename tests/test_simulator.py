@@ -138,6 +138,8 @@ def test_misuse_is_explained(db, monkeypatch):
     with Simulator() as sim:
         with pytest.raises(queuety.InvalidValue, match="cannot go back"):
             sim.advance_to(sim.now - timedelta(seconds=1))
+        with pytest.raises(queuety.InvalidValue, match="the workflow or the job itself"):
+            sim.dispatched("invoice")
         with transaction.atomic(), pytest.raises(queuety.InvalidContext, match="transaction"):
             sim.drain()
     monkeypatch.setitem(sys.modules, "freezegun", None)

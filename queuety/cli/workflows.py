@@ -14,8 +14,9 @@ from queuety.cli.terminal import Terminal
 from queuety.cli.verbs import LIMIT, argument, flag, read_json, valid_limit, verb
 from queuety.db import database, tallies
 from queuety.ids import as_id
-from queuety.models import Workflow
+from queuety.models import Signal, Workflow
 from queuety.reports import graph, listing, moments, values
+from queuety.reports.counting import rows
 from queuety.reports.workflow import Node, WorkflowReport
 from queuety.statuses import ENDED, WorkflowStatus
 from queuety.text import one_line
@@ -195,6 +196,10 @@ def signal(terminal: Terminal, id: Any, name: str, data: str) -> None:
     """Send a signal to a workflow."""
     queuety.signal(id, name, read_json(data, "The data"))
     tell_status(terminal, id)
+    if rows(Signal).filter(workflow=as_id(id), name=name).exists():
+        awaited = " or ".join(map(repr, queuety.workflow_status(id).waiting_for))
+        now = f" It is waiting for {awaited}." if awaited else ""
+        terminal.warn(f"No wait has taken {name!r} yet, so it is kept.{now}")
 
 
 def _declare_plain(name: str, function: Callable[[Any], None]) -> None:

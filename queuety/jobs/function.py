@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property, update_wrapper
-from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, overload
 from uuid import UUID
 
 from asgiref.sync import markcoroutinefunction, sync_to_async
@@ -24,6 +24,7 @@ R = TypeVar("R")
 
 #: The stored options that tell a worker to call a handler as a job function.
 AS_FUNCTION = {"takes": "call", "returns": "value"}
+_OTHERS_VERBS = ("delay", "delay_on_commit", "apply_async", "enqueue", "defer", "send")
 
 
 class JobOptions(StepOptions, total=False):
@@ -89,6 +90,12 @@ class JobFunction(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
+
+    if not TYPE_CHECKING:  # Or a type checker would allow every attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            advice = " Call .dispatch(...) to queue it." if name in _OTHERS_VERBS else ""
+            raise AttributeError(f"A job has no attribute {name!r}.{advice}", name=name, obj=self)
 
     def using(self, **options: Unpack[JobOptions]) -> "JobFunction[P, R]":
         """The same job with other options."""

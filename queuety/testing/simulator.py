@@ -134,6 +134,8 @@ class Simulator:
         db = database()
         if isinstance(flow_or_job, WorkflowBuilder | JobGroup):
             return [workflow_status(i) for i in runs.named(db, flow_or_job.name)]
+        if isinstance(flow_or_job, str) and "." not in flow_or_job:
+            raise InvalidValue(f"Pass the workflow or the job itself, not {brief(flow_or_job)}.")
         where = "handler = %s ORDER BY id"
         found = db.select(WHOLE_JOBS, PRIMARY, where, [_path_of(flow_or_job)])
         return [JobSnapshot.of(job) for job in found]

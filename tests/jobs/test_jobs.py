@@ -50,6 +50,11 @@ def test_calling_a_job_runs_it_inline(script):
     assert (scripted(self=4), scripted.__name__, Job.objects.count()) == (8, "scripted", 0)
 
 
+def test_another_librarys_verb_gets_a_pointer_to_ours():
+    with pytest.raises(AttributeError, match=r"Call \.dispatch"):
+        echo.delay(1)
+
+
 def test_an_async_job_is_awaited_and_has_no_workflow(script):
     job = async_to_sync(jobs.async_echo.adispatch)(3)
     script(lambda: [queuety.current().workflow_id, queuety.current().handler])
