@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import queuety
 from django.apps import apps
@@ -55,3 +56,10 @@ def keep(state: State) -> None:
 
 def goes_on(state: State) -> bool:
     return state["n"] < state["rounds"]
+
+
+def five(handler: Callable[..., object] = step, **options: Any) -> queuety.WorkflowBuilder:
+    flow = queuety.workflow("five")
+    for _ in range(5):
+        flow = flow.then(handler, **options)
+    return flow

@@ -4,16 +4,13 @@ Usage: DATABASE_URL=<an empty database> python benchmarks/language.py
 """
 
 import statistics
-import subprocess
-import sys
 import time
 from itertools import pairwise
 
-import psutil
 import queuety
-from django.apps import apps
 
-from project import ROOT, set_up_empty_database
+from handlers import double, five
+from project import megabytes, model, set_up_empty_database, worker
 from worker import measure_idleness
 
 ROUNDS = 10_000
@@ -23,39 +20,26 @@ def step(state: dict[str, int]) -> dict[str, int]:
     return {"n": state["n"] + 1, "more": state["n"] + 1 < ROUNDS}
 
 
-def double(state: dict[str, int], item: int, index: int) -> int:
-    return item * 2
-
-
 def run(flow: queuety.WorkflowBuilder, states: list[dict[str, object]]) -> tuple[int, float, float]:
     """Returns the last workflow's id, the seconds from dispatch to end, and the peak in MB."""
-    command = [sys.executable, ROOT / "manage.py", "queuety_work", "-v", "0"]
-    with subprocess.Popen(command) as worker:
-        try:
-            time.sleep(2)
-            family = psutil.Process(worker.pid).children()
-            began, peak = time.monotonic(), 0
-            last = flow.dispatch_many(states)[-1]
-            running = apps.get_model("queuety", "Workflow").objects.filter(status="running")
-            while running.exists():
-                peak = max(peak, *(process.memory_info().rss for process in family))
-                time.sleep(0.02)
-            return last, time.monotonic() - began, peak / 2**20
-        finally:
-            worker.terminate()
+    with worker() as process:
+        time.sleep(2)
+        began, peak = time.monotonic(), 0.0
+        last = flow.dispatch_many(states)[-1]
+        while model("Workflow").objects.filter(status="running").exists():
+            peak = max(peak, megabytes(process))
+            time.sleep(0.02)
+        return last, time.monotonic() - began, peak
 
 
 def measure_plain_steps() -> None:
-    flow = queuety.workflow("plain")
-    for _ in range(5):
-        flow = flow.then("benchmarks.language.step")
-    _, seconds, _ = run(flow, [{"n": 0}] * 10_000)
+    _, seconds, _ = run(five(), [{"n": 0}] * 10_000)
     print(f"plain steps: {50_000 / seconds:,.0f}/s")
 
 
 def measure_for_each(count: int) -> None:
     # The delay leaves the fanning out to the worker, whose memory is watched.
-    flow = queuety.workflow("fan").delay(0.001).for_each("xs", "benchmarks.language.double", "ys")
+    flow = queuety.workflow("fan").delay(0.001).for_each("xs", double, "ys")
     last, seconds, peak = run(flow, [{"xs": list(range(count))}])
     if queuety.workflow_status(last).state["ys"] != list(range(0, 2 * count, 2)):
         raise SystemExit("The results are wrong.")
@@ -65,7 +49,7 @@ def measure_for_each(count: int) -> None:
 def measure_a_loop() -> None:
     flow = queuety.workflow("loop").then("benchmarks.language.step")
     last, _, _ = run(flow.repeat_while("step", "more", ROUNDS), [{"n": 0}])
-    steps = apps.get_model("queuety", "Step").objects.filter(workflow=last, name="step")
+    steps = model("Step").objects.filter(workflow=last, name="step")
     ends = steps.values_list("finished_at", flat=True)
     rounds = [(after - before).total_seconds() * 1000 for before, after in pairwise(ends)]
     first, final = statistics.median(rounds[:100]), statistics.median(rounds[-100:])

@@ -8,11 +8,9 @@ thousand, 20 have failed, 10 missed their deadline, 50 wait and 50 are queued.
 
 import io
 import logging
-import statistics
 import sys
-import time
-from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from importlib import import_module
 
 import queuety
@@ -24,7 +22,7 @@ from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
 from handlers import double, fail, step, tick
-from project import copy_rows, model, set_up_empty_database, wait_until, worker
+from project import copy_rows, median_milliseconds, model, set_up_empty_database, wait_until, worker
 
 SEED = 1000
 SPREAD = 10_000  # More than the seed has rows in any table.
@@ -96,15 +94,6 @@ def addresses() -> list[str]:
     ]
 
 
-def milliseconds(function: Callable[[], object]) -> float:
-    times = []
-    for _ in range(3):
-        began = time.perf_counter()
-        function()
-        times.append(1000 * (time.perf_counter() - began))
-    return statistics.median(times)
-
-
 def time_the_pages() -> None:
     settings.ALLOWED_HOSTS, settings.DEBUG = ["testserver"], False
     client = Client()
@@ -114,11 +103,9 @@ def time_the_pages() -> None:
         with CaptureQueriesContext(connection) as queries:
             if client.get(url).status_code != 200:
                 raise SystemExit(f"{url} did not load.")
-        count = len(queries)
-        print(
-            f"{milliseconds(lambda url=url: client.get(url)):6.0f} ms {count:3} queries  {address}"
-        )
-    took = milliseconds(lambda: call_command("queuety", "status", stdout=io.StringIO()))
+        count, took = len(queries), median_milliseconds(partial(client.get, url), 3)
+        print(f"{took:6.0f} ms {count:3} queries  {address}")
+    took = median_milliseconds(lambda: call_command("queuety", "status", stdout=io.StringIO()), 3)
     print(f"{took:6.0f} ms              queuety status")
 
 

@@ -1,6 +1,7 @@
 """The example project, for the benchmarks that measure queuety alone."""
 
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import django
+import psutil
 from django.apps import apps
 from django.core.management import call_command
 from django.core.management.color import no_style
@@ -34,12 +36,32 @@ def set_up_empty_database(usage: str | None) -> None:
 @contextmanager
 def worker(*flags: str, **environment: str) -> Iterator[subprocess.Popen[bytes]]:
     command = [sys.executable, str(ROOT / "manage.py"), "queuety_work", "-v", "0", *flags]
-    process = subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        command, env=os.environ | environment, stderr=subprocess.DEVNULL, start_new_session=True
+    )
     try:
         yield process
     finally:
         process.terminate()
         process.wait()
+
+
+def megabytes(process: subprocess.Popen[bytes]) -> float:
+    """Of the largest of a worker's processes, now."""
+    supervisor = psutil.Process(process.pid)
+    return max(each.memory_info().rss for each in [supervisor, *supervisor.children()]) / 2**20
+
+
+def median_milliseconds(
+    function: Callable[[], object], runs: int, undo: Callable[[], object] = lambda: None
+) -> float:
+    times = []
+    for _ in range(runs):
+        began = time.perf_counter()
+        function()
+        times.append(1000 * (time.perf_counter() - began))
+        undo()
+    return statistics.median(times)
 
 
 def wait_until(condition: Callable[[], object], seconds: float = 300) -> None:

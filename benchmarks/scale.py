@@ -4,28 +4,21 @@ Usage: DATABASE_URL=<an empty database> python benchmarks/scale.py [WORKFLOWS]
 """
 
 import statistics
-import subprocess
 import sys
 import time
 
-import psutil
 import queuety
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from project import ROOT, set_up_empty_database
+from handlers import five
+from project import megabytes, model, set_up_empty_database, worker
 
 WORK_SECONDS = 20
 
 
-def step(state: dict[str, int]) -> dict[str, int]:
-    return {"n": state["n"] + 1}
-
-
 def fill(count: int) -> None:
-    flow = queuety.workflow("backlog").must_complete_within(days=1)
-    for _ in range(5):
-        flow = flow.then("benchmarks.scale.step")
+    flow = five().must_complete_within(days=1)
     began = time.monotonic()
     for start in range(0, count, 10_000):
         flow.dispatch_many([{"n": 0}] * min(10_000, count - start))
@@ -45,23 +38,16 @@ def time_the_check() -> None:
 
 
 def watch_a_worker() -> None:
-    from queuety.models import Step
-
-    worker = subprocess.Popen([sys.executable, ROOT / "manage.py", "queuety_work", "-v", "0"])
-    peak, began = 0, time.monotonic()
-    try:
+    peak, began, steps = 0.0, time.monotonic(), model("Step").objects
+    with worker() as process:
         while time.monotonic() - began < WORK_SECONDS:
-            supervisor = psutil.Process(worker.pid)
-            peak = max(peak, *(p.memory_info().rss for p in [supervisor, *supervisor.children()]))
+            peak = max(peak, megabytes(process))
             time.sleep(0.1)
-    finally:
-        worker.terminate()
-        worker.wait()
-    first, last = Step.objects.first(), Step.objects.last()
+    first, last = steps.first(), steps.last()
     if not first or not last:
         raise SystemExit("The worker ran no step.")
-    pace = Step.objects.count() / (last.finished_at - first.finished_at).total_seconds()
-    print(f"worker: {pace:,.0f} steps/s, largest process {peak / 2**20:.0f} MB")
+    pace = steps.count() / (last.finished_at - first.finished_at).total_seconds()
+    print(f"worker: {pace:,.0f} steps/s, largest process {peak:.0f} MB")
 
 
 if __name__ == "__main__":

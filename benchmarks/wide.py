@@ -1,42 +1,44 @@
 """A worker with default flags on work that is unlike the side-by-side benchmark's.
 
 Usage: DATABASE_URL=<an empty database> python benchmarks/wide.py [SECTION ...]
-The sections are shapes, dispatchers, functions, distant, stale, finished and sustained. By default
-the first three run. `distant` and `stale` are for PostgreSQL.
+The sections are shapes, outlets, dispatchers, functions, distant, stale, finished and sustained. By
+default the first four run. `distant` and `stale` are for PostgreSQL.
 """
 
 import asyncio
 import logging
 import multiprocessing
 import os
-import statistics
 import sys
 import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import urlsplit
 
 import django
-import psutil
 import queuety
 from django.db import connection, transaction
 from django.db.models import Max
+from django.dispatch import Signal
 
 import handlers
-from handlers import nap, step, tick
-from project import copy_rows, empty, model, set_up_empty_database, wait_until, worker
+from handlers import five, nap, step, tick
+from project import (
+    copy_rows,
+    empty,
+    median_milliseconds,
+    megabytes,
+    model,
+    set_up_empty_database,
+    wait_until,
+    worker,
+)
 
 STATE = {"n": 0}
-
-
-def five(handler: Any = step, **options: Any) -> queuety.WorkflowBuilder:
-    flow = queuety.workflow("five")
-    for _ in range(5):
-        flow = flow.then(handler, **options)
-    return flow
 
 
 def timed(label: str, units: int, dispatch: Callable[[], object]) -> None:
@@ -140,6 +142,33 @@ def shapes() -> None:
         timed("chunks", 2000, lambda: speaking.dispatch({"chunks": 2000}))
 
 
+def outlets() -> None:
+    """Artifacts, triggers and webhooks."""
+
+    class Receiver(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            self.rfile.read(int(self.headers["content-length"]))
+            self.send_response_only(204)
+            self.end_headers()
+
+    keeping, one = (queuety.workflow("w").then(each) for each in (handlers.keep, step))
+    with worker():
+        time.sleep(1.5)
+        timed("artifacts of 1 kB", 500, lambda: keeping.dispatch_many([{"size": 1000}] * 500))
+        timed("artifacts of 10 MB", 20, lambda: keeping.dispatch_many([{"size": 10**7}] * 20))
+    model("Artifact").objects.all().delete()
+    one.trigger_on(signal := Signal(), state=lambda n: {"n": n})
+    print(f"{median_milliseconds(lambda: signal.send(None, n=0), 500):10.2f} ms        a trigger")
+    empty()
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Receiver)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    url = f"http://127.0.0.1:{server.server_port}/"
+    with worker(DJANGO_SETTINGS_MODULE="webhook_settings", WEBHOOK_URL=url):
+        time.sleep(1.5)
+        timed("workflows with a webhook each", 500, lambda: one.dispatch_many([STATE] * 500))
+    empty()
+
+
 def dispatch_for_a_while(start: Any, seconds: float, counts: Any) -> None:
     django.setup()
     connection.ensure_connection()
@@ -165,13 +194,7 @@ def functions() -> None:
     """Each on a small workflow, and on one with a state of 1 MB and a thousand visits."""
 
     def call(name: str, function: Callable[[], object], undo: Callable[[], object] = int) -> None:
-        times = []
-        for _ in range(9):
-            began = time.perf_counter()
-            function()
-            times.append(1000 * (time.perf_counter() - began))
-            undo()
-        print(f"{statistics.median(times):10.2f} ms        {name}", flush=True)
+        print(f"{median_milliseconds(function, 9, undo):10.2f} ms        {name}", flush=True)
 
     for size, rounds, label in [(100, 5, "small"), (1_000_000, 1000, "large")]:
         flow = queuety.workflow("w").then(handlers.keep).then(handlers.speak)
@@ -304,11 +327,9 @@ def sustained(minutes: int = 10) -> None:
                 ids = five().dispatch_many([STATE] * 2000)
                 wait_until(runs.filter(pk=ids[0], status="completed").exists)
             pace = (steps.aggregate(id=Max("id"))["id"] - before) / 60
-            memory = max(
-                child.memory_info().rss for child in psutil.Process(process.pid).children()
-            )
+            memory = megabytes(process)
             print(
-                f"{pace:10,.0f} a second  steps in minute {minute}, in {memory / 2**20:.0f} MB",
+                f"{pace:10,.0f} a second  steps in minute {minute}, in {memory:.0f} MB",
                 flush=True,
             )
 
@@ -316,5 +337,5 @@ def sustained(minutes: int = 10) -> None:
 if __name__ == "__main__":
     set_up_empty_database(__doc__)
     logging.disable(logging.ERROR)
-    for section in sys.argv[1:] or ("shapes", "dispatchers", "functions"):
+    for section in sys.argv[1:] or ("shapes", "outlets", "dispatchers", "functions"):
         globals()[section]()

@@ -7,7 +7,6 @@ import os
 import signal
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ import psutil
 import queuety
 from django.db import connection
 
-from project import ROOT, set_up_empty_database
+from project import set_up_empty_database, worker
 
 IDLE_SECONDS = 30
 KILLS = 5
@@ -32,14 +31,13 @@ def hang(state: dict[str, str]) -> None:
 
 @contextmanager
 def running_worker() -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, ROOT / "manage.py", "queuety_work"]
-    worker = subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True)
-    try:
-        yield worker
-    finally:
-        if worker.poll() is None:
-            os.killpg(worker.pid, signal.SIGKILL)
-            worker.wait()
+    """Killed at the end, since its handler would use up the grace."""
+    with worker() as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def server_count() -> int | None:
@@ -57,9 +55,9 @@ def server_count() -> int | None:
 
 
 def measure_idleness() -> None:
-    with running_worker() as worker:
+    with running_worker() as process:
         time.sleep(5)
-        supervisor = psutil.Process(worker.pid)
+        supervisor = psutil.Process(process.pid)
         family = [supervisor, *supervisor.children()]
         cpu, queries = sum(sum(p.cpu_times()[:2]) for p in family), server_count()
         time.sleep(IDLE_SECONDS)
