@@ -28,7 +28,7 @@ screenshot: $(INSTALLED) $(VENV)/.group-test
 	cp build/screenshots/readme.png docs/admin.png
 
 test: $(INSTALLED) $(VENV)/.group-test
-	$(BIN)/pytest -q --numprocesses 4 $(ARGS)
+	$(BIN)/pytest -q --numprocesses 4 --dist worksteal $(ARGS)
 
 chaos: $(INSTALLED) $(VENV)/.group-test
 	$(BIN)/pytest -q --long -rP --show-capture=stdout tests/chaos tests/worker/test_outages.py -k "chaos or crash" $(ARGS)

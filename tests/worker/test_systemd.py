@@ -17,8 +17,6 @@ from tests.support.driving import PAST, all_completed, flow, wait_until, with_ro
 from tests.support.processes import ROOT, is_alive
 from tests.support.servers import program
 
-pytestmark = pytest.mark.any_database
-
 UNIT = ROOT / "example_project/deploy/queuety.service"
 
 
@@ -49,6 +47,7 @@ def systemd(request):
             yield listener
 
 
+@pytest.mark.any_database
 @pytest.mark.parametrize("systemd", ["", "@"], indirect=True)
 def test_a_worker_reports_its_life_to_systemd(workers, systemd):
     worker = workers.start(env=systemd.env)
@@ -70,6 +69,7 @@ def look_for_systemd(state):
     trail.leave("step", found=os.environ.get("NOTIFY_SOCKET"))
 
 
+@pytest.mark.any_database
 def test_readiness_reaches_a_systemd_that_was_too_busy_and_handlers_cannot(workers, systemd):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NOTIFY_SOCKET", systemd.env["NOTIFY_SOCKET"])
@@ -83,6 +83,7 @@ def test_readiness_reaches_a_systemd_that_was_too_busy_and_handlers_cannot(worke
     wait_until(lambda: systemd.heard("READY=1"))
 
 
+@pytest.mark.any_database
 @pytest.mark.parametrize("fault", ["hang", "die"])
 def test_a_child_whose_turns_stop_is_replaced_and_the_watchdog_is_not_fed(workers, systemd, fault):
     workers.start(env=systemd.env, WORKER_TIMEOUT=6)
@@ -102,6 +103,7 @@ def test_a_child_whose_turns_stop_is_replaced_and_the_watchdog_is_not_fed(worker
     systemd.wait_to_be_fed()
 
 
+@pytest.mark.any_database
 def test_the_watchdog_is_fed_while_handlers_are_merely_stuck(workers, systemd):
     flow(handlers.hold_the_gil).dispatch({"seconds": 600})
     workers.start(env=systemd.env, WORKER_TIMEOUT=2)
@@ -121,6 +123,7 @@ def test_the_watchdog_is_fed_while_the_database_is_away(workers, own_server, sys
         systemd.wait_to_be_fed()
 
 
+@pytest.mark.any_database
 def test_the_example_unit_is_valid_and_fits_the_defaults(tmp_path):
     text = UNIT.read_text()
     unit = tmp_path / UNIT.name
