@@ -17,6 +17,7 @@ from example_project.shop.models import Order, Stock
 from queuety.models import Job, Workflow
 from tests.admin import pages
 from tests.admin.pages import HOSTILE
+from tests.support import jobs
 from tests.support.driving import status, wait_until
 
 pytestmark = pytest.mark.any_database
@@ -122,7 +123,8 @@ def test_an_operator_approves_a_waiting_order(browser, workers):
 
 def test_hostile_text_runs_nothing_and_widens_no_page(browser, admin_user):
     pages.fill_with(HOSTILE * 3, admin_user)
-    urls = pages.every_page()
+    urls = [*pages.every_page(), f"{pages.JOBS}?p=10"]
+    jobs.echo.dispatch_many([{}] * 1000)  # For the longest row of page numbers.
 
     def visit(page):
         page.set_viewport_size({"width": 390, "height": 800})
@@ -130,6 +132,7 @@ def test_hostile_text_runs_nothing_and_widens_no_page(browser, admin_user):
             assert page.goto(url).ok
             assert page.locator("#content script, #content [style]").count() == 0
             assert page.locator("#content").bounding_box()["width"] <= 390, url
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
     browser.run(visit)
 
