@@ -110,6 +110,27 @@ def merge(state: str, output: str) -> str:
     return within_limit(_dump(merged), "the state")
 
 
+def with_changes(state: str, changes: str | None) -> str:
+    """Return a state with changes on top, without parsing either. Neither may be empty.
+
+    A key may then appear twice. Its later value counts, as with `dict.update`.
+    """
+    return f"{state[:-1]},{changes[1:]}" if changes else state
+
+
+def without_changes(state: str, changes: str | None) -> str:
+    """Undo `with_changes`."""
+    return f"{state[: -len(changes)]}}}" if changes else state
+
+
+def size_under(state: str, names: Iterable[str]) -> int:
+    """Return the size of a state's values under some keys. Parse it only if it may have one."""
+    if not (likely := [key for key in map(_pack_key, names) if f"{_dump(key)}:" in state]):
+        return 0
+    parsed = _load(state)[0]
+    return sum(len(_dump(parsed[key])) for key in likely if key in parsed)
+
+
 def keys(state: str) -> list[str]:
     return list(map(_unpack_key, _load(state)[0]))
 

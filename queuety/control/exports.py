@@ -56,7 +56,8 @@ def export_workflow(id: int, include_private: bool = False) -> dict[str, Any]:
 
     def export(ctx: WorkflowContext) -> dict[str, Any]:
         db, writer = database(), _Writer(include_private)
-        run = replace(ctx.run, encoded_state=ctx.state, memo=_portable(ctx.memo))
+        state = codec.merge(ctx.stored_state, ctx.run.state_changes or codec.EMPTY)
+        run = replace(ctx.run, encoded_state=state, memo=_portable(ctx.memo))
         document = {
             "format": FORMAT,
             "version": VERSION,

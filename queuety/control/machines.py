@@ -61,7 +61,7 @@ def machine_status(id: int) -> MachineSnapshot:
     step = definition.steps[index]
     state = step if isinstance(step, machine.AwaitEvent) else states[step.name]
     events = [] if run.status in ENDED else list(map(str, state.waiting_for({})))
-    data = codec.public(codec.decode(run.encoded_state))
+    data = codec.public(codec.decode(run.whole_state))
     return MachineSnapshot(run.id, definition.name, state.state, events, run.status, data)
 
 

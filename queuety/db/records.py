@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from queuety.codec import with_changes
 from queuety.statuses import HOOK_QUEUE, Event, JobStatus, Lane, Role, StepStatus, WorkflowStatus
 
 Row = tuple[Any, ...]
@@ -45,7 +46,12 @@ class WorkflowRecord:
     memo: str | None = None
     parents_deadline_at: datetime | None = None
     risk: str | None = None
+    state_changes: str | None = None
     stored: Row = ()
+
+    @property
+    def whole_state(self) -> str:
+        return with_changes(self.encoded_state, self.state_changes)
 
     @property
     def nearest_deadline_at(self) -> datetime | None:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from queuety.codec import with_changes
 from queuety.db import risks
 from queuety.db.backends.base import PRIMARY, Database, Lock, placeholders
 from queuety.db.jobs import HOOKS_OWED, NEAREST_DEADLINE
@@ -150,27 +151,31 @@ def step_inputs(db: Database, ids: list[int], *, of_items: bool = False) -> dict
     source, holder = f"{WORKFLOWS.name} run", "run"
     if of_items:
         source, holder = f"{source} JOIN {JOINS.name} fan ON fan.workflow_id = run.id", "fan"
-    size, state = f"{holder}.state_size", f"{holder}.encoded_state"
+    size = f"{holder}.state_size"
+    state = [f"{holder}.encoded_state", "NULL" if of_items else "run.state_changes"]
     deadline = db.INSTANT_AS_TEXT.format(NEAREST_DEADLINE)
-    columns = ["run.id", size, deadline, f"CASE WHEN {size} <= {SMALL_STATE} THEN {state} END"]
+    if_small = [f"CASE WHEN {size} <= {SMALL_STATE} THEN {column} END" for column in state]
     among, params = db.among_bound(set(ids))
-    rows = db.fetch_many(columns, f"{source} WHERE run.id {among}", params)
+    rows = db.fetch_many(
+        ["run.id", size, deadline, *if_small], f"{source} WHERE run.id {among}", params
+    )
     inputs = {
-        workflow_id: StepInput(text, at and datetime.fromisoformat(at))
-        for workflow_id, _, at, text in rows
+        workflow_id: StepInput(with_changes(text, changes), at and datetime.fromisoformat(at))
+        for workflow_id, _, at, text, changes in rows
     }
-    if large := {workflow_id: length for workflow_id, length, _, text in rows if text is None}:
+    if large := {workflow_id: length for workflow_id, length, _, text, _ in rows if text is None}:
         first = db.among(next(batches({i: large[i] for i in ids if i in large})))
-        for workflow_id, text in db.fetch(
-            f"SELECT run.id, {state} FROM {source} WHERE run.id {first}"
+        for workflow_id, text, changes in db.fetch(
+            f"SELECT run.id, {', '.join(state)} FROM {source} WHERE run.id {first}"
         ):
-            inputs[workflow_id].state = text or ""
+            inputs[workflow_id].state = with_changes(text or "", changes)
     return inputs
 
 
 def states_of(db: Database, ids: Collection[int], lock: Lock = Lock.NONE) -> dict[int, str]:
     source = f"{WORKFLOWS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(ids)}"
-    return dict(db.fetch(f"SELECT id, encoded_state FROM {source} {db.locking(lock)}"))
+    rows = db.fetch(f"SELECT id, encoded_state, state_changes FROM {source} {db.locking(lock)}")
+    return {workflow_id: with_changes(state, changes) for workflow_id, state, changes in rows}
 
 
 def outcomes_of(db: Database, ids: Collection[int], lock: Lock) -> dict[int, WorkflowOutcome]:

@@ -95,7 +95,11 @@ def _complete(unit: UnitOfWork, job: JobRecord, outcome: Outcome) -> None:
     if outcome.is_logged:
         unit.logged_failures.append(job)
     if job.workflow_id:
-        job_outcomes.on_job_finished(unit.contexts[job.workflow_id], job, outcome)
+        ctx = unit.contexts[job.workflow_id]
+        # A state changes only as a visit ends, so a large one need not be read again.
+        if not ctx.run.encoded_state and outcome.state and ctx.run.visit == job.visit:
+            unit.note_state(ctx.run, outcome.state)
+        job_outcomes.on_job_finished(ctx, job, outcome)
     else:
         unit.events += lifecycle.finish_job(job, outcome, unit.now)
 

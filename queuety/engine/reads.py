@@ -69,7 +69,11 @@ class RowCache:
     # The workflow itself
 
     def read_state(self, run: WorkflowRecord) -> None:
-        run.encoded_state = workflows.states_of(self.db, [run.id], Lock.LATEST)[run.id]
+        self.note_state(run, workflows.states_of(self.db, [run.id], Lock.LATEST)[run.id])
+
+    def note_state(self, run: WorkflowRecord, state: str) -> None:
+        """Fill in a large state that was left unread, given the whole state as it is stored."""
+        run.encoded_state = codec.without_changes(state, run.state_changes)
         WORKFLOWS.note_stored(run, "encoded_state")
 
     def check_storable(self, text: str) -> None:

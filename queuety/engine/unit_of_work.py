@@ -38,7 +38,7 @@ from queuety.engine.reads import RowCache
 from queuety.jobs.lifecycle import describe
 from queuety.statuses import ENDED, JobStatus, WorkflowStatus
 from queuety.validation import as_id, no_workflow
-from queuety.workflows import transitions, urgency, workload
+from queuety.workflows import large_states, transitions, urgency, workload
 from queuety.workflows.context import Position, WorkflowContext
 from queuety.workflows.definition import Definition
 from queuety.workflows.steps.base import OverBudget
@@ -57,6 +57,7 @@ _CHILD_TABLES: tuple[Table[Any], ...] = (
     DEADLINE_RESULTS,
 )
 _STATUS = WORKFLOWS.changing.index("status")
+_STATE = WORKFLOWS.changing.index("encoded_state")
 _FAILED = WorkflowStatus.FAILED
 
 T = TypeVar("T")
@@ -203,9 +204,9 @@ class UnitOfWork(RowCache):
                 revived.append(run.id)  # An "any" or quorum wait may still be waiting for it.
         if notifications.are_wanted():
             added[JobRecord] += self._jobs_for_notifications()
-        # One statement for both groups would overwrite an unread state with an empty one.
-        db.save(WORKFLOWS, [ctx.run for ctx in contexts if ctx.run.encoded_state])
-        db.save(WORKFLOWS, [ctx.run for ctx in contexts if not ctx.run.encoded_state])
+        # One statement for both groups would also write the large states that have not changed.
+        db.save(WORKFLOWS, [ctx.run for ctx in contexts if not _keeps_large_state(ctx.run)])
+        db.save(WORKFLOWS, [ctx.run for ctx in contexts if _keeps_large_state(ctx.run)])
         db.save(JOBS, self.jobs.values())
         db.save(JOINS, filter(None, self.joins.values()))
         for table in _CHILD_TABLES:
@@ -242,6 +243,10 @@ class UnitOfWork(RowCache):
         """Send the signals now if this has been committed, or else after the caller's commit."""
         if listed := [(each.event, each.data) for each in self._notifications]:
             self.db.after_commit(lambda: notifications.send_signals(listed))
+
+
+def _keeps_large_state(run: WorkflowRecord) -> bool:
+    return run.state_size >= large_states.MIN_SIZE and run.encoded_state is run.stored[_STATE]
 
 
 def _must_wake_waiters(run: WorkflowRecord) -> bool:

@@ -78,6 +78,11 @@ class Claim:
     def key(self) -> ClaimKey:
         return self.job.id, self.job.token
 
+    @property
+    def workflow_state(self) -> str | None:
+        """Its input, if that is the whole state of its workflow."""
+        return None if self.job.payload or self.job.arguments else self.state
+
 
 running_claim: ContextVar[Claim] = ContextVar("queuety_claim")
 

@@ -114,6 +114,8 @@ class Outcome:
     cell: int = 0
     #: What a durable function has asked for next, if it went on in memory after this step.
     request: "Request | None" = None
+    #: The workflow's whole state, if that is what the handler was given.
+    state: str | None = None
 
     @classmethod
     def of_error(cls, job: JobRecord, ending: Ending, error: BaseException) -> Self:

@@ -62,6 +62,9 @@ class Workflow(models.Model):
     context = models.TextField(null=True, help_text="What middleware carries from the dispatch.")
     state_size = models.IntegerField()
     encoded_state = models.TextField()
+    state_changes = models.TextField(
+        null=True, help_text="What steps have returned since a large state was last written."
+    )
 
     objects = WorkflowQuerySet.as_manager()
 
@@ -100,9 +103,13 @@ class Workflow(models.Model):
         return f"{self.name} #{self.pk}"
 
     @property
+    def whole_state(self) -> str:
+        return codec.with_changes(self.encoded_state, self.state_changes)
+
+    @property
     def state(self) -> codec.State:
         """The public state."""
-        return codec.public(codec.decode(self.encoded_state))
+        return codec.public(codec.decode(self.whole_state))
 
 
 class Overview(Workflow):

@@ -170,5 +170,4 @@ class BranchReport:
 
     @cached_property
     def _parent_state(self) -> codec.State:
-        states = rows(Workflow).filter(pk=self._workflow.pk).values_list("encoded_state", flat=True)
-        return dict(codec.decode(states.get()))
+        return dict(codec.decode(rows(Workflow).get(pk=self._workflow.pk).whole_state))

@@ -85,8 +85,8 @@ def _is_hidden(key: str, job: Job) -> bool:
     encoded = rows(Job).filter(pk=job.pk).values_list("arguments", flat=True).first() or ""
     shown = values.show_arguments(job.handler, encoded)
     if job.workflow_id and read_options(job.options).takes != "call":
-        states = rows(Workflow).filter(pk=job.workflow_id).values_list("encoded_state", flat=True)
-        encoded, shown = encoded + (state := states.first() or ""), values.show_encoded(state)
+        state = "".join(run.whole_state for run in rows(Workflow).filter(pk=job.workflow_id))
+        encoded, shown = encoded + state, values.show_encoded(state)
     return any(word in encoded and word not in shown for word in re.findall(r"\w{4,}", key))
 
 

@@ -42,7 +42,7 @@ Jobs = QuerySet[Job]
 
 
 def workflows() -> Workflows:
-    return rows(Workflow).defer("encoded_state", "context")
+    return rows(Workflow).defer("encoded_state", "state_changes", "context")
 
 
 def find_workflow(given_id: object) -> Workflow:

@@ -43,7 +43,7 @@ def workflow_status(id: int) -> WorkflowSnapshot:
     """Return a snapshot with the public state. Once completed, `current_step` is `total_steps`."""
     db = database()
     run = workflows.find(db, id)
-    state = codec.decode(run.encoded_state)
+    state = codec.decode(run.whole_state)
     definition = read_definition(db, run.definition_digest)
     step = definition.current_step(run.step_index, run.memo)
     index, total = run.step_index, len(definition.steps)

@@ -73,7 +73,7 @@ class WorkflowReport:
 
     @cached_property
     def state(self) -> str:
-        return show_encoded(self.workflow.encoded_state)
+        return show_encoded(self.workflow.whole_state)
 
     @cached_property
     def idempotency_key(self) -> str | None:

@@ -191,6 +191,7 @@ def _atomically(claim: Claim, call: Callable[[], object], started_at: datetime) 
                 outcome = _raised(claim, error)
             if outcome.ending is not Ending.SUCCEEDED:
                 raise _Undo(outcome)
+            outcome.state = claim.workflow_state
             with db.batching():
                 unit = complete_in_transaction(db, outcome)
     except _Undo as undone:

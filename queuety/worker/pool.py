@@ -322,7 +322,7 @@ class Pool:
     def _finish(self, claim: Claim, outcome: Outcome) -> None:
         if outcome.needs_main_thread:
             self._isolated_handlers.add(claim.job.handler)
-        outcome.cell = claim.cell
+        outcome.cell, outcome.state = claim.cell, claim.workflow_state
         del self._running[claim]
         self._finished.append(outcome)
 

@@ -205,7 +205,6 @@ def rewind(ctx: WorkflowContext, checkpoint: Checkpoint) -> None:
     ctx.log(Event.WORKFLOW_REWOUND, f"To the state after {checkpoint.visit.name}")
     run.visit += 1
     run.status, run.deadline_exceeded = RUNNING, False
-    run.encoded_state = codec.encode(checkpoint.state)
-    run.state_size = len(run.encoded_state)
+    ctx.set_state(codec.encode(checkpoint.state))
     memo.rounds, memo.recent_keys, memo.child_is_unsettled = {}, checkpoint.recent_keys, False
     continue_from(ctx, checkpoint.next_index)

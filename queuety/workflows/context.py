@@ -139,9 +139,19 @@ class WorkflowContext:
     @property
     def state(self) -> str:
         """The encoded state. A large one is read from the database on first use."""
+        return codec.with_changes(self.stored_state, self.run.state_changes)
+
+    @property
+    def stored_state(self) -> str:
+        """The encoded state without its `state_changes`."""
         if not self.run.encoded_state:
             self.rows.read_state(self.run)
         return self.run.encoded_state
+
+    def set_state(self, state: str, changes: str | None = None) -> None:
+        run = self.run
+        run.encoded_state, run.state_changes = state, changes
+        run.state_size = len(state) + (len(changes) - 1 if changes else 0)
 
     @property
     def memo(self) -> EngineState:

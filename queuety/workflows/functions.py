@@ -185,7 +185,6 @@ def _visit_being_retried(ctx: WorkflowContext, request: Request) -> StepRecord |
 
 
 def _return(ctx: WorkflowContext, value: str) -> None:
-    run = ctx.run
-    run.encoded_state = transitions.state_after(ctx, codec.under("result", value))
-    run.state_size, run.step_started_at = len(run.encoded_state), None
+    ctx.set_state(transitions.state_after(ctx, codec.under("result", value)))
+    ctx.run.step_started_at = None
     transitions.continue_from(ctx, len(ctx.definition.steps))

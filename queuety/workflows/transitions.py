@@ -9,7 +9,7 @@ from queuety.exceptions import InvalidState
 from queuety.jobs.lifecycle import MESSAGE_LENGTH, describe
 from queuety.statuses import ACTIVE, FINAL, Cancellation, Event, Role, StepStatus, WorkflowStatus
 from queuety.text import printable
-from queuety.workflows import compensation, urgency
+from queuety.workflows import compensation, large_states, urgency
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.history import has_signature, state_after_visit
 from queuety.workflows.steps.base import NEXT_STEP, SKIPPED, OverBudget, StepFailed, take_jump
@@ -99,8 +99,10 @@ def leave_step(ctx: WorkflowContext, output: str) -> None:
         output, position = take_jump(ctx, output)
     prunes = ctx.definition.prune_state_after is not None and step.produces
     if output != codec.EMPTY or (prunes and status is StepStatus.COMPLETED):
-        run.encoded_state = state_after(ctx, output)
-        run.state_size = len(run.encoded_state)
+        if changes := large_states.changes_after(ctx, output):
+            ctx.set_state(run.encoded_state, changes)
+        else:
+            ctx.set_state(state_after(ctx, output))
         if prunes:
             ctx.memo.recent_keys = _recent_keys(ctx, output)
     undoable = step.compensation and status is StepStatus.COMPLETED

@@ -126,7 +126,7 @@ def replay_problem(
     try:
         memo = EngineState.read(run.memo)
         given = FunctionInput.of_run(run, definition, memo)
-        execution, history = _start(given, run.encoded_state, line_to(visits, run.visit - 1))
+        execution, history = _start(given, run.whole_state, line_to(visits, run.visit - 1))
         with closing(execution):
             if memo.signature:
                 awaited = Signature.read(memo.signature)
