@@ -85,6 +85,7 @@ from queuety.jobs.handlers import step
 from queuety.jobs.lifecycle import RetryLater
 from queuety.jobs.limits import Concurrency, Rate
 from queuety.jobs.middleware import Run
+from queuety.jobs.tenants import tenant
 from queuety.reports.status import (
     JobSnapshot,
     WorkflowSnapshot,
@@ -212,6 +213,7 @@ __all__ = [
     "step",
     "stream",
     "submit_input",
+    "tenant",
     "testing",
     "workflow",
     "workflow_state_at",

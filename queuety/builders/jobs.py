@@ -27,6 +27,7 @@ from queuety.jobs.options import (
     valid_options,
     write_options,
 )
+from queuety.jobs.tenants import active_tenant
 from queuety.make_async import make_async
 from queuety.text import brief, digest_of
 
@@ -215,6 +216,7 @@ class JobFunction(Generic[P, R]):
         arguments.check(self.function, args, kwargs)
         encoded = arguments.write(*typed.stored_arguments(self.function, args, kwargs), label)
         job = lifecycle.new_job(*self._columns, now, encoded)
+        job.tenant = active_tenant()
         if not self._is_plain:
             self._apply_options(job, lambda f: arguments.key_from(f, self.function, args, kwargs))
         return job

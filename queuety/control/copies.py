@@ -64,6 +64,7 @@ def fork_workflow(
             [codec.merge(copied, more)],
             _time_allowed(ctx),
             run.context,
+            run.tenant,
             _position(ctx, index, last_visit),
             **db.rows("Workflow").values("subject_type", "subject_id").get(pk=run.id),
         )

@@ -33,6 +33,7 @@ class WorkflowRecord:
     expires_while_waiting: bool = False
     overdue_at: datetime | None = None
     context: str | None = None
+    tenant: str = ""
     status: WorkflowStatus = WorkflowStatus.RUNNING
     step_index: int = 0
     visit: int = 0
@@ -80,6 +81,7 @@ class JobRecord:
     item: int | None = None
     arguments: str | None = None
     context: str | None = None
+    tenant: str = ""
     limits: str | None = None
     unique_digest: str | None = None
     attempt_log: str | None = None

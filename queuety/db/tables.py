@@ -160,7 +160,7 @@ JOBS = Table(
     "Job",
     JobRecord,
     fixed="workflow_id visit step_name role handler created_at item arguments "
-    "context unique_digest payload",
+    "context tenant unique_digest payload",
     **{
         name: f"CASE WHEN LENGTH({name}) > {SMALL_STATE} THEN '' ELSE {name} END"
         for name in ("arguments", "payload")

@@ -18,6 +18,7 @@ from queuety.engine.unit_of_work import Launched
 from queuety.exceptions import InvalidContext, InvalidState, InvalidValue
 from queuety.jobs import lifecycle
 from queuety.jobs.middleware import captured_context
+from queuety.jobs.tenants import active_tenant
 from queuety.subjects import Subject
 from queuety.text import brief, digest_of, printable
 from queuety.workflows.definition import Definition
@@ -35,6 +36,7 @@ class Launch:
     deadline: datetime | timedelta | None
     subject: Subject | None = None
     context: str | None = field(default_factory=captured_context)
+    tenant: str = field(default_factory=active_tenant)
 
 
 def dispatch(
@@ -107,6 +109,7 @@ def _insert(db: Database, launch: Launch, states: list[str]) -> Launched:
         states,
         launch.deadline,
         launch.context,
+        launch.tenant,
         subject_type=subject and subject.type,
         subject_id=subject and subject.id,
     )

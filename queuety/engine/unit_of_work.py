@@ -138,6 +138,7 @@ class UnitOfWork(RowCache):
                 states,
                 None,
                 parent.context,
+                parent.tenant,
                 position,
                 parent=self,
                 parent_id=parent.id,
@@ -276,6 +277,7 @@ def launch(
     states: Iterable[str],
     deadline: datetime | timedelta | None,
     context: str | None,
+    tenant: str,
     position: Position = _FIRST_STEP,
     parent: UnitOfWork | None = None,
     **columns: object,
@@ -294,7 +296,7 @@ def launch(
             _after(now, definition.soft_deadline),
         )
         started = [
-            WorkflowRecord(UNSAVED, definition.digest, now, s, len(s), *times, context)
+            WorkflowRecord(UNSAVED, definition.digest, now, s, len(s), *times, context, tenant)
             for s in batch
         ]
         for run in () if position is _FIRST_STEP else started:

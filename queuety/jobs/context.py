@@ -114,6 +114,11 @@ class Current:
         return self._claim.job.queue
 
     @property
+    def tenant(self) -> str | None:
+        """The tenant that the work was dispatched for, if any."""
+        return self._claim.job.tenant or None
+
+    @property
     def context(self) -> dict[str, Any]:
         """What middleware carried from the dispatch."""
         context: dict[str, Any] = codec.decode(self._claim.job.context or codec.EMPTY)

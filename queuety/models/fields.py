@@ -9,6 +9,8 @@ from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils import timezone
 
+from queuety.text import NAME_LENGTH
+
 if TYPE_CHECKING:
     DateTimeField = models.DateTimeField[Any, Any]
     CharField = models.CharField[Any, Any]
@@ -84,6 +86,14 @@ class FinishedIndex(SparseIndex):
     """Leaves out rows whose last field, the time at which they finished, is null."""
 
     DECIDING_FIELD = -1
+
+
+def tenant_field() -> NameField:
+    """Return the column for a tenant, which is empty if there is none.
+
+    It is never null. It allows null only so that SQLite can add it without copying the table.
+    """
+    return NameField(max_length=NAME_LENGTH, null=True, db_default="")
 
 
 def choices(vocabulary: type[StrEnum]) -> list[tuple[str, str]]:

@@ -10,6 +10,7 @@ from queuety.models.fields import (
     SparseIndex,
     actions,
     choices,
+    tenant_field,
 )
 from queuety.models.workflow import Workflow
 from queuety.statuses import UNRANKED, JobStatus, Lane, Role
@@ -32,6 +33,7 @@ class Job(models.Model):
     role = NameField(max_length=16, choices=choices(Role))
     lane = NameField(max_length=8, choices=choices(Lane))
     queue = NameField(max_length=NAME_LENGTH)
+    tenant = tenant_field()
     priority = models.SmallIntegerField()
     status = NameField(max_length=16, choices=choices(JobStatus))
     attempts = models.BigIntegerField()

@@ -17,6 +17,7 @@ from queuety.models.fields import (
     SparseIndex,
     actions,
     choices,
+    tenant_field,
 )
 from queuety.statuses import Risk, WorkflowStatus
 from queuety.subjects import SUBJECT_LENGTH, Subject
@@ -53,6 +54,7 @@ class Workflow(models.Model):
     parent = models.ForeignKey(
         "self", models.SET_NULL, "children", null=True, db_constraint=False, db_index=False
     )
+    tenant = tenant_field()
     subject_type = NameField(max_length=SUBJECT_LENGTH, null=True)
     subject_id = NameField(max_length=SUBJECT_LENGTH, null=True)
     created_at = InstantField()

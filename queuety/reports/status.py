@@ -37,6 +37,7 @@ class WorkflowSnapshot:
     expected_at: datetime | None
     #: Whether a check has forecast that it will miss its deadline.
     at_risk: bool
+    tenant: str | None
 
 
 def workflow_status(id: int) -> WorkflowSnapshot:
@@ -66,6 +67,7 @@ def workflow_status(id: int) -> WorkflowSnapshot:
         visit=run.visit,
         expected_at=Forecaster(db).expected_at(run),
         at_risk=run.risk == Risk.AT_RISK,
+        tenant=run.tenant or None,
     )
 
 
@@ -95,6 +97,7 @@ class JobSnapshot:
     finished_at: datetime | None
     #: Whether it is buried because it was cancelled or no longer needed, and not because it failed.
     cancelled: bool
+    tenant: str | None
 
     @classmethod
     def of(cls, job: JobRecord) -> Self:
@@ -117,6 +120,7 @@ class JobSnapshot:
             run_at=job.run_at,
             finished_at=job.finished_at,
             cancelled=lifecycle.is_cancelled(job),
+            tenant=job.tenant or None,
         )
 
 

@@ -248,6 +248,7 @@ class WorkflowContext:
             item,
             codec.pick(self.state, task.call) if task.call else arguments,
             run.context,
+            run.tenant,
             task.limits,
         )
         if task.run_at:
