@@ -1,6 +1,7 @@
 """What a worker was asked to do."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from queuety.db.queues import Queues
 from queuety.statuses import HOOK_QUEUE, Lane
@@ -17,6 +18,7 @@ class WorkerConfig:
     max_jobs: int | None = None
     max_memory: int | None = None  # In MB.
     verbosity: int = 1
+    health_file: Path | None = None
 
 
 def queues_of(lane: Lane, queues: Queues) -> Queues:

@@ -25,6 +25,7 @@ from queuety.worker.maintenance import CLOSING_SECONDS
 from queuety.worker.messages import Heartbeat
 from queuety.worker.stop_signals import on_stop_signals
 from queuety.worker.supervised import SupervisedMaintenance, SupervisedWorker
+from queuety.worker.watchdog import Watchdog
 
 TICK = 1.0
 #: A child that dies younger than this, before it has run a job, counts towards the back-off.
@@ -54,7 +55,8 @@ class Supervisor:
         self._stop_by = math.inf
         self._told_to_stop_by = math.inf
         self._status = ""
-        self._feed_at = 0.0 if systemd.watchdog_interval() < math.inf else math.inf
+        self._watchdog = Watchdog(config.health_file)
+        self._feed_at = 0.0 if self._watchdog.interval < math.inf else math.inf
 
     def stop(self) -> None:
         """Stop the worker. The first call gives handlers their grace, and a second does not."""
@@ -237,7 +239,7 @@ class Supervisor:
             for worker in self._workers:
                 worker.stop(self._stop_by)
 
-    # systemd
+    # systemd and the health file
 
     def _report(self, now: float) -> float:
         """Keep systemd informed. Return when the watchdog is next to be fed."""
@@ -258,9 +260,9 @@ class Supervisor:
             progressing = self._stop_by < math.inf or not connected or (is_complete and not stalled)
             is_maintained = maintenance and maintenance.stalled_for < settings().worker_timeout
             if not (progressing and is_maintained):
-                return now + min(TICK, systemd.watchdog_interval())
-            systemd.notify("WATCHDOG=1")
-            self._feed_at = now + systemd.watchdog_interval()
+                return now + min(TICK, self._watchdog.interval)
+            self._watchdog.feed()
+            self._feed_at = now + self._watchdog.interval
         return self._feed_at
 
     def _set_status(self, status: str, *assignments: str) -> None:

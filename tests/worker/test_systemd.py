@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 import pytest
+from django.core.management import CommandError, call_command
 
 from queuety.worker.config import WorkerConfig
 from queuety.worker.systemd import notify
@@ -66,6 +67,27 @@ def test_a_worker_reports_its_life_to_systemd(workers, systemd):
     ]
 
 
+@pytest.mark.any_database
+def test_the_health_file_needs_no_systemd_and_outlasts_the_loss_of_its_folder(workers, tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    health_file = folder / "healthy"
+    worker = workers.start("--health-file", health_file)
+    wait_until(health_file.exists)
+    os.utime(health_file, (0, 0))
+    wait_until(lambda: health_file.stat().st_mtime)
+    folder.rename(tmp_path / "gone")
+    wait_until(lambda: "Cannot touch the health file" in worker.output)
+    folder.mkdir()
+    wait_until(health_file.exists)
+
+
+@pytest.mark.any_database
+@pytest.mark.parametrize(("path", "message"), [("", "is a folder"), ("no/such", "to exist")])
+def test_a_health_file_that_could_not_be_touched_is_refused(tmp_path, path, message):
+    with pytest.raises(CommandError, match=message):
+        call_command("queuety_work", "--health-file", str(tmp_path / path))
+
+
 def look_for_systemd(state):
     trail.leave("step", found=os.environ.get("NOTIFY_SOCKET"))
 
@@ -87,19 +109,22 @@ def test_readiness_reaches_a_systemd_that_was_too_busy_and_handlers_cannot(worke
 @pytest.mark.any_database
 @pytest.mark.parametrize("fault", ["hang", "die"])
 def test_a_child_whose_turns_stop_is_replaced_and_the_watchdog_is_not_fed(workers, systemd, fault):
-    workers.start(env=systemd.env, WORKER_TIMEOUT=6)
+    health_file = trail.folder() / "healthy"
+    workers.start("--health-file", health_file, env=systemd.env, WORKER_TIMEOUT=6)
     wait_until(lambda: systemd.heard("READY=1"))
     flow(handlers.break_the_engine).dispatch({"fault": fault})
     [first] = wait_until(trail.read)
-    feeds = {}
+    feeds, touches = {}, {}
 
     def is_replaced():
         feeds.setdefault(systemd.heard("WATCHDOG=1"), time.monotonic())
+        touches.setdefault(health_file.stat().st_mtime_ns, time.monotonic())
         return not is_alive(first.pid)
 
     wait_until(is_replaced)
     if fault == "hang":
-        assert max(b - a for a, b in pairwise([*feeds.values(), time.monotonic()])) > 2
+        for signs in (feeds, touches):
+            assert max(b - a for a, b in pairwise([*signs.values(), time.monotonic()])) > 2
     wait_until(all_completed)
     systemd.wait_to_be_fed()
 

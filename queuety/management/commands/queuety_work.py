@@ -1,6 +1,7 @@
 import os
 import sys
 from argparse import ArgumentParser
+from pathlib import Path
 from typing import Any
 
 from django.core.management.base import CommandError
@@ -53,6 +54,7 @@ class Command(QueuetyCommand):
         )
         add("--max-jobs", type=int, metavar="N", help="Replace a process after this many jobs.")
         add("--max-memory", type=int, metavar="MB", help="Replace a process that grows past this.")
+        add("--health-file", metavar="PATH", help="Touch this file each second while healthy.")
 
     def handle(self, *args: Any, **options: Any) -> None:
         config = self._config(options)
@@ -90,8 +92,25 @@ class Command(QueuetyCommand):
             queues=queues or None,
             drain=options["drain"],
             verbosity=options["verbosity"],
+            health_file=self._health_file(options),
             **{name: value for name, value in given.items() if name in LOOP_ONLY},
         )
+
+    def _health_file(self, options: dict[str, Any]) -> Path | None:
+        if (given := options["health_file"]) is None:
+            return None
+        if options["once"]:
+            self.stderr.write("--health-file has no effect with --once.")
+            return None
+        # The file is not touched yet, because a worker that fails to start must not look alive.
+        path = Path(given).absolute()
+        if os.path.isdir(path):
+            raise CommandError(f"--health-file must name a file, and {str(path)!r} is a folder.")
+        if not os.path.isdir(path.parent):
+            raise CommandError(f"--health-file needs the folder {str(path.parent)!r} to exist.")
+        if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+            raise CommandError(f"--health-file needs permission to write {str(path)!r}.")
+        return path
 
 
 def _flag(name: str) -> str:
