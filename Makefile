@@ -55,7 +55,7 @@ newcomer:
 bench: .venv-bench/.peers
 	$(if $(MARIADB),.venv-bench/bin/python -m pip install --quiet mysqlclient)
 	cd benchmarks && ../.venv-bench/bin/python run.py $(if $(POSTGRES),--postgres $(POSTGRES)) \
-		$(if $(MARIADB),--mariadb $(MARIADB)) $(ARGS)
+		$(if $(MARIADB),--mariadb $(MARIADB)) $(if $(REDIS),--redis $(REDIS)) $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -5,7 +5,6 @@ The sections are shapes, outlets, dispatchers, functions, distant, stale, finish
 default the first four run. `distant` and `stale` are for PostgreSQL.
 """
 
-import asyncio
 import logging
 import multiprocessing
 import os
@@ -17,7 +16,7 @@ from datetime import timedelta
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote
 
 import django
 import queuety
@@ -26,6 +25,7 @@ from django.db.models import Max
 from django.dispatch import Signal
 
 import handlers
+from distance import SLOW_COMMITS, delayed
 from handlers import five, nap, step, tick
 from project import (
     copy_rows,
@@ -249,37 +249,17 @@ def functions() -> None:
 
 def distant() -> None:
     """Through a proxy that holds each request for a millisecond, with as much added to commits."""
-    url = urlsplit(os.environ["DATABASE_URL"])
-
-    async def relay(reader: Any, writer: Any, delay: float) -> None:
-        while data := await reader.read(2**20):
-            if delay and len(data) < 2**16:  # The rest of a long request follows at once.
-                await asyncio.sleep(delay)
-            writer.write(data)
-        writer.close()
-
-    async def serve(reader: Any, writer: Any) -> None:
-        answers, requests = await asyncio.open_connection(url.hostname, url.port or 5432)
-        await asyncio.gather(
-            relay(reader, requests, 0.001), relay(answers, writer, 0), return_exceptions=True
-        )
-
-    loop = asyncio.new_event_loop()
-    port = (
-        loop.run_until_complete(asyncio.start_server(serve, "127.0.0.1"))
-        .sockets[0]
-        .getsockname()[1]
-    )
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    slow = "?options=-c%20commit_delay%3D1000%20-c%20commit_siblings%3D0"
-    os.environ["DATABASE_URL"] = f"postgres://{url.username}@127.0.0.1:{port}{url.path}{slow}"
-    with worker():
-        time.sleep(1.5)
-        plain("plain steps, 1 ms away")
-        timed("jobs, 1 ms away", 40_000, lambda: tick.dispatch_many([{"n": 0}] * 40_000))
-        timed("steps of a lone workflow, 1 ms away", 5, lambda: five().dispatch(STATE))
-    dispatchers(", 1 ms away")
-    os.environ["DATABASE_URL"] = url.geturl()
+    url = os.environ["DATABASE_URL"]
+    options = quote(" ".join(f"-c {name}={value}" for name, value in SLOW_COMMITS.items()))
+    with delayed(url) as far:
+        os.environ["DATABASE_URL"] = f"{far}?options={options}"
+        with worker():
+            time.sleep(1.5)
+            plain("plain steps, 1 ms away")
+            timed("jobs, 1 ms away", 40_000, lambda: tick.dispatch_many([{"n": 0}] * 40_000))
+            timed("steps of a lone workflow, 1 ms away", 5, lambda: five().dispatch(STATE))
+        dispatchers(", 1 ms away")
+    os.environ["DATABASE_URL"] = url
 
 
 def stale() -> None:

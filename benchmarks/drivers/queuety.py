@@ -5,7 +5,7 @@ from datetime import timedelta
 import queuety
 from django.core.management import call_command
 
-from driver import STEPS, Driver, Kind, run_job, run_step
+from driver import STEPS, Driver, Kind, first_state, run_job, run_step
 
 flow = queuety.workflow("workflow")
 for _ in range(STEPS):
@@ -18,6 +18,7 @@ def job(i: int) -> None:
 
 
 DRAINS = {"workflows": {"n": 10_000}, "jobs": {"n": 80_000}}
+REAL_WORK = {"network": {"n": 2500}, "orm": {"n": 2500}, "input": {"n": 1500}}
 DISPATCHES = {
     "enqueue": {"n": 5000},
     "enqueue-workflow": {"n": 2500},
@@ -28,7 +29,12 @@ DISPATCHES = {
 
 
 class Peer(Driver):
-    plans = {"postgres": DRAINS | DISPATCHES, "sqlite": DRAINS | DISPATCHES, "mariadb": DRAINS}
+    plans = {
+        "postgres": DRAINS | REAL_WORK | DISPATCHES,
+        "sqlite": DRAINS | DISPATCHES,
+        "mariadb": DRAINS,
+    }
+    flow = flow
     queries = {
         "queued": "SELECT count(*) FROM queuety_job WHERE status = 'pending'",
         "done": "SELECT (SELECT count(*) FROM queuety_workflow WHERE status = 'completed') + "
@@ -48,13 +54,13 @@ class Peer(Driver):
             if kind == "job":
                 job.dispatch(i)
             else:
-                flow.dispatch({"id": i, "n": 0})
+                self.flow.dispatch(first_state(i))
 
     def enqueue_bulk(self, kind: Kind, ids: range) -> None:
         if kind == "job":
             job.dispatch_many([{"i": i} for i in ids])
         else:
-            flow.dispatch_many([{"id": i, "n": 0} for i in ids])
+            self.flow.dispatch_many(map(first_state, ids))
 
     def enqueue_within(self, i: int, seconds: float | None) -> None:
         flow.dispatch({"id": i, "n": 0}, deadline=timedelta(seconds=seconds) if seconds else None)

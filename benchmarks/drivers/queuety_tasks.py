@@ -1,5 +1,4 @@
-"""queuety as a backend of Django's tasks, with `--threads 32`: a task is claimed only for a
-free thread, since it is tried once."""
+"""queuety as a backend of Django's tasks, with no flags."""
 
 from importlib import import_module
 
@@ -8,7 +7,7 @@ from django.db import transaction
 from driver import Kind
 from drivers import queuety
 
-PLAN = {"jobs": {"n": 10_000, "threads": 32}, "enqueue": {"n": 4000}}
+PLAN = {"jobs": {"n": 10_000}, "enqueue": {"n": 4000}}
 
 
 class Peer(queuety.Peer):

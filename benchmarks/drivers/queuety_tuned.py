@@ -3,8 +3,13 @@
 from drivers import queuety
 
 TWO = {workload: plan | {"children": 2} for workload, plan in queuety.DRAINS.items()}
+REAL_WORK = {name: queuety.REAL_WORK[name] | {"children": 2} for name in ("orm", "input")}
 PREPARED = {"db_options": {"server_side_binding": True, "prepare_threshold": 2}}
 
 
 class Peer(queuety.Peer):
-    plans = {"postgres": TWO | {"enqueue": PREPARED | {"n": 5000}}, "mariadb": TWO, "sqlite": TWO}
+    plans = {
+        "postgres": TWO | REAL_WORK | {"enqueue": PREPARED | {"n": 5000}},
+        "mariadb": TWO,
+        "sqlite": TWO,
+    }

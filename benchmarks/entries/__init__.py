@@ -1,0 +1,1 @@
+"""A Django app with the one model that the `orm` workload writes."""
