@@ -145,8 +145,15 @@ def only_public(state: str) -> str:
 
 
 def pick(state: str, key: str) -> str:
-    """Return one value of a state, still encoded."""
-    return _dump(_load(state)[0][_pack_key(key)])
+    """Return the value of a key that the state is known to have, still encoded.
+
+    If the key's text occurs only once, that is the key itself, so the rest need not be parsed.
+    """
+    label = f"{_dump(_pack_key(key))}:"
+    start = state.find(label) + len(label)
+    if start < len(label) or state.find(label, start) >= 0:
+        return _dump(_load(state)[0][_pack_key(key)])
+    return state[start : _load(state, start)[1]]
 
 
 def under(key: str, value: str) -> str:

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar, overload
 from queuety import codec
 from queuety.builders import compiler
 from queuety.builders.awaitable import Awaitable, current_scope
+from queuety.builders.dispatchable import Dispatchable, WorkflowCall
 from queuety.builders.jobs import JobCall, JobFunction
-from queuety.builders.workflows import WorkflowBuilder, WorkflowCall
 from queuety.durations import Seconds, span, valid_moment
 from queuety.exceptions import InvalidValue, StepFailed
 from queuety.text import NAME_LENGTH, brief, digest_of
@@ -19,6 +19,7 @@ from queuety.workflows.definition import JobSpec, write_node
 from queuety.workflows.steps import awaited, waits
 from queuety.workflows.steps.awaited import RESULT, Child
 from queuety.workflows.steps.base import Step
+from queuety.workflows.steps.failure_limit import FailureLimit
 from queuety.workflows.steps.gather import Gather
 from queuety.workflows.steps.quorum import Quorum
 
@@ -118,6 +119,7 @@ class Gathering(Awaitable[list[Any]]):
     calls: Sequence[Call]
     max_parallel: int | None
     return_exceptions: bool
+    failure_limit: FailureLimit | None
 
     @cached_property
     def _paths(self) -> list[str]:
@@ -144,18 +146,29 @@ def gather(
     *,
     max_parallel: int | None = None,
     return_exceptions: Literal[False] = False,
+    allow_failures: Literal[False] = False,
 ) -> Awaitable[list[T]]: ...
 @overload
 def gather(
-    calls: Iterable[Awaitable[T]], *, max_parallel: int | None = None, return_exceptions: bool
+    calls: Iterable[Awaitable[T]],
+    *,
+    max_parallel: int | None = None,
+    return_exceptions: bool = False,
+    allow_failures: bool | float = False,
 ) -> Awaitable[list[T | StepFailed]]: ...
 def gather(
     calls: Iterable[Awaitable[Any]],
     *,
     max_parallel: int | None = None,
     return_exceptions: bool = False,
+    allow_failures: bool | float = False,
 ) -> Awaitable[list[Any]]:
-    """Run calls of jobs or workflows at once, as one step, and give their results in order."""
+    """Run calls of jobs or workflows at once, as one step, and give their results in order.
+
+    A call that fails raises StepFailed, once the calls that have started have ended. With
+    `return_exceptions`, each failure is given in the place of its result instead. `allow_failures`
+    does that for up to a count of failures, or a fraction such as 0.01, and raises at one more.
+    """
     scope, listed = current_scope("durable.gather()"), list[Call]()
     for call in calls if isinstance(calls, Iterable) else [None]:
         if not isinstance(call, JobCall | WorkflowCall):
@@ -165,8 +178,9 @@ def gather(
             )
         scope.use(call)
         listed.append(call)
-    window = compiler.window(max_parallel)
-    return Gathering(listed, window, valid_flag(return_exceptions, "return_exceptions"))
+    limit = FailureLimit.of(allow_failures)
+    is_tolerant = valid_flag(return_exceptions, "return_exceptions") or bool(allow_failures)
+    return Gathering(listed, compiler.window(max_parallel), is_tolerant, limit)
 
 
 def compensate(call: JobCall[Any]) -> None:
@@ -227,16 +241,16 @@ def _job_step(function: JobFunction[..., Any], defaults: Defaults) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _workflow_step(builder: WorkflowBuilder) -> str:
+def _workflow_step(builder: Dispatchable) -> str:
     return write_node(awaited.AwaitedWorkflow(builder.name, "", _child(builder)))
 
 
-def _child(builder: WorkflowBuilder) -> Child:
+def _child(builder: Dispatchable) -> Child:
     return Child([each.content for each in builder._definitions], bool(builder.draft.function))
 
 
 def _gather_step(gathering: Gathering, defaults: Defaults) -> tuple[str, str]:
-    tasks, builders, items = dict[JobSpec, int](), dict[WorkflowBuilder, int](), []
+    tasks, builders, items = dict[JobSpec, int](), dict[Dispatchable, int](), []
     for call in gathering.calls:
         if isinstance(call, JobCall):
             position = tasks.setdefault(task_for(call.function, defaults), len(tasks))
@@ -251,6 +265,7 @@ def _gather_step(gathering: Gathering, defaults: Defaults) -> tuple[str, str]:
         RESULT,
         gathering.max_parallel,
         gathering.return_exceptions,
+        failure_limit=gathering.failure_limit,
         quorum=Quorum(),
         workflows=tuple(map(_child, builders)),
     )

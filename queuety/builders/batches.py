@@ -4,8 +4,9 @@ The arguments go in the private state, so that the same functions share one stor
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import Any, Self
 
 from django.db.models import Model
@@ -13,6 +14,7 @@ from django.db.models import Model
 from queuety.builders import compiler
 from queuety.builders.compiler import Backoff
 from queuety.builders.jobs import JobCall
+from queuety.builders.linked import LinkedList
 from queuety.builders.workflows import WorkflowBuilder, workflow
 from queuety.durations import Seconds
 from queuety.exceptions import InvalidDefinition
@@ -21,10 +23,10 @@ from queuety.jobs.options import Options
 from queuety.make_async import make_async
 from queuety.statuses import Role
 from queuety.text import brief
-from queuety.validation import valid_flag
 from queuety.workflows.definition import JobSpec
 from queuety.workflows.hooks import HOOK_TIMEOUT
 from queuety.workflows.steps.calls import Call
+from queuety.workflows.steps.failure_limit import FailureLimit
 from queuety.workflows.steps.fan_out import Batch
 from queuety.workflows.steps.quorum import Quorum
 
@@ -32,7 +34,10 @@ MAX_CHAIN_LENGTH = 1000
 
 
 def chain(calls: Iterable[JobCall], *, name: str = "chain") -> "JobGroup":
-    """Run the calls one after another, and stop at the first that fails."""
+    """Run the calls one after another, and stop at the first that fails.
+
+    The state has each call's result under its function's name. `name` is the workflow's.
+    """
     group, listed = JobGroup(workflow(name), {}), _valid_calls(calls)
     if not 0 < len(listed) <= MAX_CHAIN_LENGTH:
         raise InvalidDefinition(
@@ -47,22 +52,29 @@ def chain(calls: Iterable[JobCall], *, name: str = "chain") -> "JobGroup":
 def batch(
     calls: Iterable[JobCall],
     *,
-    allow_failures: bool = False,
+    allow_failures: bool | float = False,
     max_parallel: int | None = None,
     name: str = "batch",
 ) -> "JobGroup":
-    """Run the calls at once. The state's `results` lists what they returned, in order."""
+    """Run the calls at once. The state's `results` lists what they returned, in order.
+
+    One call that fails ends the batch, unless `allow_failures` is True, a count, or a fraction such
+    as 0.01. A call whose failure is allowed has None for its result. At most `max_parallel` calls
+    have a job at once, which is 1,000 by default.
+    """
     listed = _valid_calls(calls)
     tasks = {function: compiler.job_task(function) for function in {c.function for c in listed}}
     distinct = sorted(set(tasks.values()), key=repr)
     positions = {function: distinct.index(task) for function, task in tasks.items()}
+    limit = FailureLimit.of(allow_failures)
     step = Batch(
         "jobs",
         "_calls",
         distinct,
         "results",
         compiler.window(max_parallel),
-        valid_flag(allow_failures, "allow_failures"),
+        bool(allow_failures),
+        failure_limit=limit,
         quorum=Quorum(),
     )
     items = [(positions[c.function], c._as_stored()) for c in listed]
@@ -74,19 +86,31 @@ class JobGroup:
     """A chain or a batch. What follows it is a job's call, or a handler of the public state."""
 
     builder: WorkflowBuilder
-    state: Mapping[str, Any]
+    _first_state: Mapping[str, Any]
+    #: The key and the arguments of each call that has been added since.
+    _arguments: LinkedList[tuple[str, object]] = field(default_factory=LinkedList)
+
+    @cached_property
+    def state(self) -> Mapping[str, Any]:
+        """The state that a run starts with, which has the calls' arguments under private keys."""
+        return {**self._first_state, **dict(self._arguments)}
 
     @property
     def name(self) -> str:
+        """The name of its workflow."""
         return self.builder.name
 
-    def then(self, follower: JobCall | Handler) -> Self:
-        """Run this next, if all has gone well so far."""
+    def then(self, follower: JobCall | Handler, *, when: Handler | None = None) -> Self:
+        """Run this next, if all has gone well so far.
+
+        `when` skips it unless a key of the state is true, or a handler of the state returns True.
+        """
         if not isinstance(follower, JobCall):
-            return replace(self, builder=self.builder.then(follower))
-        task, state = self._task(follower)
-        builder = self.builder.with_step(Call(compiler.name_of(task), task), None)
-        return replace(self, builder=builder, state=state)
+            return replace(self, builder=self.builder.then(follower, when=when))
+        task, arguments = self._task(follower)
+        step = Call(compiler.name_of(task), task)
+        builder = self.builder._append(step, None, when, follower.function.options)
+        return replace(self, builder=builder, _arguments=arguments)
 
     def on_failure(
         self,
@@ -121,6 +145,7 @@ class JobGroup:
     def must_complete_within(
         self, seconds: Seconds = 0, minutes: float = 0, hours: float = 0, days: float = 0
     ) -> Self:
+        """Fail it if it is still running this long after its dispatch. The parts add up."""
         return replace(
             self, builder=self.builder.must_complete_within(seconds, minutes, hours, days)
         )
@@ -149,15 +174,16 @@ class JobGroup:
         if isinstance(follower, JobCall):
             usual = follower.function.options.get("max_attempts", Options().max_attempts)
             function = follower.function.using(**compiler.retries(max_attempts, backoff, usual))
-            task, state = self._task(replace(follower, function=function))
+            task, arguments = self._task(replace(follower, function=function))
         else:
-            task, state = compiler.hook(follower, HOOK_TIMEOUT, max_attempts, backoff), self.state
-        return replace(self, builder=self.builder.with_hook(role, task), state=state)
+            task = compiler.hook(follower, HOOK_TIMEOUT, max_attempts, backoff)
+            arguments = self._arguments
+        return replace(self, builder=self.builder._with_hook(role, task), _arguments=arguments)
 
-    def _task(self, call: JobCall) -> tuple[JobSpec, Mapping[str, Any]]:
-        key = f"_call_{len(self.state)}"
-        state = {**self.state, key: call._as_stored()}
-        return compiler.job_task(call.function, key), state
+    def _task(self, call: JobCall) -> tuple[JobSpec, LinkedList[tuple[str, object]]]:
+        key = f"_call_{len(self._first_state) + len(self._arguments)}"
+        arguments = self._arguments.plus((key, call._as_stored()))
+        return compiler.job_task(call.function, key), arguments
 
 
 def _valid_calls(calls: object) -> list[JobCall]:

@@ -13,8 +13,9 @@ from django.db.models import Model
 from django.dispatch import Signal
 
 from queuety.builders.awaitable import Awaitable
+from queuety.builders.dispatchable import WorkflowCall
 from queuety.builders.triggers import Reader, Trigger
-from queuety.builders.workflows import WorkflowBuilder, WorkflowCall
+from queuety.builders.workflows import WorkflowBuilder
 from queuety.durations import Seconds
 from queuety.exceptions import InvalidDefinition, InvalidValue, Mismatch
 from queuety.jobs import arguments, typed
@@ -103,7 +104,8 @@ def _check_function(function: Any) -> None:
 def _builder_for(function: Callable[..., Any], options: dict[str, Any]) -> "FunctionBuilder":
     name = valid_name(options.pop("name", function.__name__), "A workflow's name")
     task = JobSpec(f"{function.__module__}.{function.__qualname__}", None, "{}")
-    builder = FunctionBuilder(Definition(name, [Function(name, task)]), function=function)
+    builder = FunctionBuilder(Definition(name), function=function)
+    builder = builder.with_step(Function(name, task), None)
     even_while_waiting = options.pop("even_while_waiting", False)
     if (within := options.pop("must_complete_within", None)) is not None:
         builder = builder.must_complete_within(within, even_while_waiting=even_while_waiting)
@@ -165,6 +167,7 @@ class DurableWorkflow(Generic[P, R]):
         return self._builder.dispatch(self._by_name(args, kwargs), **self._given)
 
     async def adispatch(self, /, *args: P.args, **kwargs: P.kwargs) -> int:
+        """Do what `dispatch` does, from async code."""
         return await sync_to_async(self.dispatch)(*args, **kwargs)
 
     def dispatch_many(self, calls: Iterable[dict[str, Any]]) -> list[int]:

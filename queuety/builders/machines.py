@@ -31,7 +31,10 @@ class MachineBuilder(WorkflowBuilder):
         final: bool = False,
         **options: Unpack[StepOptions],
     ) -> Self:
-        """Add a state. Its `action` runs on entry, and may return `{"_event": name}` to move on."""
+        """Add a state. Its `action` runs on entry, and may return `{"_event": name}` to move on.
+
+        The machine completes when it enters a `final` state. `options` are those of a step.
+        """
         name, final = valid_name(name, "A state's name"), valid_flag(final, "final")
         if action is None:
             if options:
@@ -44,10 +47,12 @@ class MachineBuilder(WorkflowBuilder):
         return entered.with_step(AwaitEvent(f"in {name}"[:NAME_LENGTH], name, final), None)
 
     def on(self, event: str, target: str, guard: Handler | None = None) -> Self:
-        """Add a transition from the latest state. The first one whose guard holds is taken."""
-        if not self.draft.steps:
+        """Add a transition from the latest state. The first one whose guard holds is taken.
+
+        `guard` is a handler that returns a bool, given the state with the event's data merged in.
+        """
+        if not (state := self._last_step):
             raise InvalidDefinition("on() must follow the state that it leads out of.")
-        *earlier, state = self.draft.steps
         assert isinstance(state, AwaitEvent)
         if state.final:
             raise InvalidDefinition(f"{state.state!r} is final, so nothing can lead out of it.")
@@ -59,12 +64,14 @@ class MachineBuilder(WorkflowBuilder):
             None if guard is None else compiler.task(guard, {}, returns="bool"),
         )
         leaving = replace(state, transitions=(*state.transitions, transition))
-        return self._with(steps=(*earlier, leaving))
+        return self._with_last_step(leaving)
 
     def prune_state_after(self, steps: int = 2) -> Self:
+        """Raise InvalidDefinition, because a machine cannot prune its state."""
         raise InvalidDefinition("A machine cannot prune its state: even a dropped event is a step.")
 
     def with_step(self, step: Step, name: str | None) -> Self:
+        """Append a step of a state, and refuse every other kind of step."""
         if not isinstance(step, Action | AwaitEvent):
             raise InvalidDefinition("A machine has only states. Give one an action= instead.")
         return super().with_step(step, name)

@@ -11,12 +11,12 @@ from queuety.make_async import make_async
 from queuety.text import brief
 
 if TYPE_CHECKING:
-    from queuety.builders.workflows import WorkflowBuilder
+    from queuety.builders.dispatchable import Dispatchable
 
-_registered: dict[str, "WorkflowBuilder"] = {}
+_registered: dict[str, "Dispatchable"] = {}
 
 
-def register(builder: "WorkflowBuilder") -> None:
+def register(builder: "Dispatchable") -> None:
     """Register a workflow. An equal one may come again, if its module is imported twice."""
     known = _registered.setdefault(builder.name, builder)
     if known._fingerprint != builder._fingerprint:
@@ -25,7 +25,7 @@ def register(builder: "WorkflowBuilder") -> None:
         )
 
 
-def find(name: object) -> "WorkflowBuilder":
+def find(name: object) -> "Dispatchable":
     if isinstance(name, str) and name in _registered:
         return _registered[name]
     raise InvalidValue(

@@ -12,7 +12,7 @@ from queuety.jobs.keys import as_text
 from queuety.text import brief
 
 if TYPE_CHECKING:
-    from queuety.builders.workflows import WorkflowBuilder
+    from queuety.builders.dispatchable import Dispatchable
 
 #: A function that gets the signal's arguments that it names, or all if it takes `**kwargs`.
 Reader = Callable[..., Any]
@@ -20,7 +20,7 @@ Reader = Callable[..., Any]
 
 @dataclass(frozen=True, eq=False)
 class Trigger:
-    flow: "WorkflowBuilder"
+    flow: "Dispatchable"
     signal: Signal
     sender: object
     readers: Mapping[str, Reader]

@@ -45,7 +45,8 @@ _COLUMNS: dict[Table[Any], str] = {
 _PARTS: dict[str, Table[Any]] = {"steps": STEPS, "events": EVENTS, "signals": SIGNALS}
 _PORTABLE_MEMO = (
     "rounds workflows_started allowed_seconds payload_keys recent_keys undone_from_visit "
-    "awaited_step signature location patches began_at first_own_visit was_rewound imported_at_visit"
+    "awaited_step signature location patches began_at first_own_visit was_rewound "
+    "imported_at_visit condition_held_at_visit"
 )
 _NUMBERS = (Kind.INTEGER, Kind.BOOLEAN)
 _STATES = ("encoded_state", "encoded_output", "encoded_data", "undo_state")

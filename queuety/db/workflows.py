@@ -21,7 +21,7 @@ from queuety.db.tables import (
     R,
     Table,
 )
-from queuety.statuses import ACTIVE, Event, WorkflowStatus
+from queuety.statuses import ACTIVE, Event, StepStatus, WorkflowStatus
 from queuety.validation import as_id, no_workflow
 
 BATCH_ROWS = 500
@@ -240,13 +240,13 @@ def visits_with_signal(db: Database, workflow_id: int, names: Sequence[str]) -> 
 
 
 def step_indexes(db: Database, workflow_id: int) -> dict[int, int]:
-    """Return the index of the step of each visit that has ended."""
+    """Return the index of the step of each visit that has ended, unless the step was skipped."""
     source = (
         f"{STEPS.name} {db.index_hint('queuety_step_workflow')} WHERE workflow_id = %s "
         f"{db.locking(Lock.LATEST)}"
     )
-    rows = db.fetch_many(["visit", "step_index"], source, [workflow_id])
-    return {row[0]: row[1] for row in rows}
+    rows = db.fetch_many(["visit", "step_index", "status"], source, [workflow_id])
+    return {row[0]: row[1] for row in rows if row[2] != StepStatus.SKIPPED}
 
 
 def awaited_ids(db: Database, workflow_id: int, visit: int) -> set[int]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from queuety import codec
 from queuety.db import catalogue, database
-from queuety.db.records import StepRecord
+from queuety.db.records import HELPER_ITEM, StepRecord
 from queuety.db.tables import STEPS
 from queuety.engine.unit_of_work import apply
 from queuety.exceptions import InvalidTransition
@@ -14,7 +14,7 @@ from queuety.workflows import compensation, transitions
 from queuety.workflows.commands import refuse_if
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import Definition, write_node
-from queuety.workflows.steps.base import Step
+from queuety.workflows.steps.base import Step, Undecided
 from queuety.workflows.steps.function import RunsFunction, bury_function_jobs
 
 #: The `step_index` of a visit to a step that the workflow no longer has.
@@ -104,9 +104,13 @@ def _renumber(ctx: WorkflowContext, new: Definition, visits: list[StepRecord]) -
 
 def _move(ctx: WorkflowContext, new: Definition) -> None:
     run, old, index = ctx.run, ctx.definition, new.positions[ctx.step_name]
-    has_changed = run.step_started_at and _work_of(ctx.step) != _work_of(new.steps[index])
+    step = old.steps[run.step_index]
+    has_changed = run.step_started_at and _work_of(step) != _work_of(new.steps[index])
     if has_changed:
-        _prepare_changed_step(ctx, new.steps[index])
+        is_decided = not isinstance(ctx.step, Undecided)
+        _prepare_changed_step(ctx, step, new.steps[index])
+        if is_decided and run.step_started_at:  # A new condition cannot skip a step under way.
+            ctx.memo.condition_held_at_visit = run.visit
     if new.prune_state_after is not None and old.prune_state_after is None:
         ctx.memo.payload_keys = codec.keys(ctx.state)
     ctx.definition, run.definition_digest, run.step_index = new, new.digest, index
@@ -115,20 +119,21 @@ def _move(ctx: WorkflowContext, new: Definition) -> None:
         transitions.wake(ctx)
 
 
-def _prepare_changed_step(ctx: WorkflowContext, new_step: Step) -> None:
+def _prepare_changed_step(ctx: WorkflowContext, step: Step, new_step: Step) -> None:
     """Handle a current step that has changed: keep a wait or child, restart a call, or raise."""
-    run, step = ctx.run, ctx.step
+    run, is_undecided = ctx.run, isinstance(ctx.step, Undecided)
     later = "Upgrade it when it has left that step."
     if step.kind != new_step.kind:
         raise _refusal(ctx, f"{step.name!r} is under way, and is another kind of step. {later}")
     jobs = ctx.unfinished_jobs()
     record = ctx.visit_record(run.visit)
     has_succeeded = bool(record and record.status is StepStatus.LATE)
-    if has_succeeded or not (jobs or ctx.join or ctx.rows.results(run)):
+    has_work = is_undecided or jobs or ctx.join or ctx.rows.results(run).keys() - {HELPER_ITEM}
+    if has_succeeded or not has_work:
         return
     if any(job.status is JobStatus.PROCESSING or job.worker_id or job.result for job in jobs):
         raise _refusal(ctx, f"the old handler of {step.name!r} has started. {later}")
-    if not step.is_one_call:
+    if not (step.is_one_call or is_undecided):
         raise _refusal(ctx, f"{step.name!r} is under way, and has changed. {later}")
     status = None if run.status in ENDED else StepStatus.CANCELLED
     transitions.abandon_step(ctx, status, Cancellation.WORKFLOW_UPGRADED)

@@ -81,7 +81,8 @@ class Claim:
     @property
     def workflow_state(self) -> str | None:
         """Its input, if that is the whole state of its workflow."""
-        return None if self.job.payload or self.job.arguments else self.state
+        job = self.job
+        return None if job.payload or job.is_item or job.is_function else self.state
 
 
 running_claim: ContextVar[Claim] = ContextVar("queuety_claim")

@@ -113,7 +113,7 @@ def has_compensated(ctx: WorkflowContext) -> bool:
 
 def stop_compensating(ctx: WorkflowContext) -> None:
     """Call off compensation for a retry or a rewind. The failure's hook is still queued."""
-    ctx.memo.must_undo = ctx.memo.has_last_undos = False
+    ctx.memo.must_undo = ctx.memo.has_last_undos = ctx.memo.needs_upgrade = False
     _queue_hooks(ctx)
 
 

@@ -33,9 +33,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-#: Part of the error of a workflow that jumped to a step which its definition lacks.
-NO_SUCH_STEP = "and there is no step of that name"
-
 
 class Position(NamedTuple):
     """Where new runs begin."""
@@ -106,13 +103,16 @@ class WorkflowContext:
 
     @property
     def step(self) -> "Step":
+        """The step that the run is really at, which may stand in for that of its definition."""
         step = self.definition.steps[self.run.step_index]
-        if not self.definition.function:
+        if step.when is None and not self.definition.function:
             return step
         try:
+            if step.undecided and self.memo.condition_held_at_visit != self.run.visit:
+                return step.undecided
             return step.current(self.read_memo or self.memo)
         except Mismatch:  # A workflow whose memo is damaged can still be ended.
-            return step
+            return step.undecided or step
 
     def check_readable(self) -> None:
         """Refuse to move a workflow on if this version does not understand all of it."""
@@ -124,8 +124,7 @@ class WorkflowContext:
     @property
     def undoes_its_failure(self) -> bool:
         """Whether to compensate. A jump to a missing step is left for an upgrade to mend."""
-        error = self.run.error_message or ""
-        return self.definition.compensate_on_failure and NO_SUCH_STEP not in error
+        return self.definition.compensate_on_failure and not self.memo.needs_upgrade
 
     @property
     def step_name(self) -> str:

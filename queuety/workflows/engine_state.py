@@ -76,6 +76,8 @@ class EngineState:
     depth: int = 0
 
     # For the current step
+    #: The latest visit on which the handler of a step's `when` has returned True.
+    condition_held_at_visit: int | None = None
     #: Whatever a kind of step must remember, in JSON's types. The step clears it when it leaves.
     notes = _Empty(dict[str, Any])
     child: int | None = None
@@ -87,6 +89,8 @@ class EngineState:
     # For what follows a failure or a cancellation
     #: The workflow expired while its definition was unreadable, so its hooks are not queued yet.
     owes_an_alert: bool = False
+    #: It, or a child that does its work, has failed by jumping to a step that does not exist.
+    needs_upgrade: bool = False
     alerts_running: int = 0
     hooks_owed = _Empty(list[str])
     must_undo: bool = False

@@ -92,9 +92,10 @@ def _tell_step(ctx: WorkflowContext, job: JobRecord, outcome: Outcome) -> None:
             output = ctx.step.job_succeeded(ctx, job, result)
         else:
             output = ctx.step.job_buried(ctx, job)
-        if output is None:
+        if output is not None:
+            leave_step(ctx, output)
+        elif ctx.run.step_started_at:  # Otherwise its condition has held, and it is to begin.
             return
-        leave_step(ctx, output)
     except Refusal as refusal:
         # The result of this job, or of this reducer, is at fault, so a retry must run it again.
         if output is result or (succeeded and job.item == HELPER_ITEM):

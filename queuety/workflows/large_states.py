@@ -8,6 +8,9 @@ from queuety.workflows.context import WorkflowContext
 MIN_SIZE = 2000
 #: The state is rewritten once its changes, or the values that they replace, are this part of it.
 MAX_SHARE = 0.25
+#: Each step that adds a key rewrites all the changes. The state is rewritten once such steps have
+#: written about this many times its size, so that the steps of a long chain stay cheap.
+MAX_CARRIED = 2
 
 
 def changes_after(ctx: WorkflowContext, output: str) -> str | None:
@@ -22,7 +25,10 @@ def changes_after(ctx: WorkflowContext, output: str) -> str | None:
     size, limit = len(state) + len(changes), settings().max_state_bytes
     if len(changes) > most or size > min(limit, definition.max_state_bytes or limit):
         return None
-    if codec.size_under(state, set(codec.keys(output)).difference(codec.keys(earlier))) > most:
-        return None
+    known = codec.keys(earlier)
+    if added := set(codec.keys(output)).difference(known):
+        carried = len(known) * len(earlier) / 2
+        if carried > MAX_CARRIED * len(state) or codec.size_under(state, added) > most:
+            return None
     ctx.rows.check_storable(codec.with_changes(state, changes))
     return changes

@@ -12,7 +12,14 @@ from queuety.text import printable
 from queuety.workflows import compensation, large_states, urgency
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.history import has_signature, state_after_visit
-from queuety.workflows.steps.base import NEXT_STEP, SKIPPED, OverBudget, StepFailed, take_jump
+from queuety.workflows.steps.base import (
+    NEXT_STEP,
+    SKIPPED,
+    NoSuchStep,
+    OverBudget,
+    StepFailed,
+    take_jump,
+)
 
 RUNNING = WorkflowStatus.RUNNING
 #: More steps than this in one transition are a loop in which nothing can ever change.
@@ -59,7 +66,7 @@ def proceed(ctx: WorkflowContext) -> None:
                 raise StepFailed("It loops without ever running a handler or waiting")
             else:
                 run.step_started_at = ctx.now
-                output = ctx.step.begin(ctx)
+                output = ctx.step.enter(ctx)
             if output is None:
                 return
             leave_step(ctx, output)
@@ -220,12 +227,22 @@ def stop(ctx: WorkflowContext, error: str, refused_output: str | None = None) ->
     ctx.run.error_message = error
     # The step's other jobs must not look as though they had raised this error.
     reason = error if error == Cancellation.DEADLINE_EXCEEDED else Cancellation.WORKFLOW_ENDED
+    if reason is Cancellation.WORKFLOW_ENDED and _has_child_that_needs_upgrade(ctx):
+        ctx.memo.needs_upgrade = True
     abandon_step(ctx, StepStatus.FAILED, reason, refused_output)
     ctx.log(Event.WORKFLOW_FAILED, error)
 
 
+def _has_child_that_needs_upgrade(ctx: WorkflowContext) -> bool:
+    ids = ctx.step.own_children(ctx) if ctx.run.step_started_at else []
+    children = ctx.rows.lock_others(ids).values() if ids else ()
+    return any(c.run.status is WorkflowStatus.FAILED and c.memo.needs_upgrade for c in children)
+
+
 def fail_for(ctx: WorkflowContext, refusal: Exception, refused_output: str | None = None) -> None:
     if not (ctx.run.step_started_at and ctx.step.catch(ctx, refusal)):
+        if isinstance(refusal, NoSuchStep):
+            ctx.memo.needs_upgrade = True
         stop(ctx, explain(refusal), refused_output)
         compensation.begin(ctx)
 

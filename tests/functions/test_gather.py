@@ -154,3 +154,23 @@ def test_a_failure_is_raised_only_once_the_running_jobs_have_ended(sim, write, e
     finish(second, ending)
     sim.drain()
     assert (status(run), calls()) == ("failed", ["clean up"])
+
+
+@pytest.mark.parametrize("failing", [fragile, brittle])
+@pytest.mark.parametrize("allowed", [1, 0.4])
+def test_failures_are_returned_up_to_a_limit_and_one_more_is_raised(sim, start, failing, allowed):
+    @start
+    async def run(_):
+        options = {"allow_failures": allowed, "max_parallel": 1}
+        first = await durable.gather([failing.call(1), note.call(2), note.call(3)], **options)
+        assert [getattr(each, "message", each) for each in first] == ["no 1", 2, 3]
+        second = await durable.gather([failing.call(4), failing.call(5), note.call(6)], **options)
+        return second[1:]
+
+    assert "ValueError: no 5" in error(run)
+    assert error(run).endswith("(allow_failures permits only 1 of 3 to fail)")
+    assert 6 not in calls()
+    trail.open_gate("mended")
+    queuety.retry_workflow(run)
+    sim.drain()
+    assert state(run)["result"] == [5, 6]

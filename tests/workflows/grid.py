@@ -61,6 +61,9 @@ class Kind:
 KINDS = {
     "then": Kind(lambda b: b.then(work), 1),
     "when": Kind(lambda b: b.then(work, when=holds), 2),
+    "when for_each": Kind(lambda b: b.for_each("xs", work, reducer=reduce, when=holds), 5),
+    "when signal": Kind(lambda b: b.wait_for_signal("a", when=holds), 1, send("a")),
+    "when run_workflow": Kind(lambda b: b.run_workflow(flow(work), when=holds), 2),
     "jump": Kind(lambda b: b.then(jump).then(work), 1),
     "parallel": Kind(lambda b: b.parallel([work, work]), 2),
     "for_each": Kind(lambda b: b.for_each("xs", work, "ys", max_parallel=2), 3),

@@ -11,7 +11,7 @@ from queuety import codec
 from queuety.models import Job, Step, Workflow
 from tests.support import trail
 from tests.support.driving import drain, error, flow, once, state, status
-from tests.support.handlers import count, double, nothing, reached_three, scripted
+from tests.support.handlers import count, double, nothing, reached_three, scripted, undo
 
 pytestmark = pytest.mark.django_db
 
@@ -50,6 +50,31 @@ def test_an_unknown_next_step_fails_at_once_naming_it(script, target):
     queuety.retry_workflow(run)
     drain()
     assert status(run) == "completed"
+
+
+def saga():
+    return flow(count).compensate_with(undo).compensate_on_failure()
+
+
+def test_an_unknown_next_step_undoes_neither_its_run_nor_the_parents(script):
+    script(lambda state: {"_next_step": "nowhere"})
+    run = saga().run_workflow(saga().run_workflow(saga().then(scripted))).dispatch()
+    drain()
+    assert (status(run), trail.read("undo")) == ("failed", [])
+    script(lambda state: "not a dict")
+    queuety.retry_workflow(run)
+    drain()
+    assert len(trail.read("undo")) == 3
+
+
+def test_a_handlers_error_is_compensated_whatever_its_text(script):
+    @script
+    def fail(state):
+        raise queuety.Fail("_next_step is 'x', and there is no step of that name")
+
+    saga().then(scripted).dispatch()
+    drain()
+    assert len(trail.read("undo")) == 1
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from queuety import codec
-from queuety.db.records import JobRecord
+from queuety.db.records import HELPER_ITEM, JobRecord
 from queuety.exceptions import Mismatch
 from queuety.jobs import lifecycle
 from queuety.statuses import JobStatus, WorkflowStatus
 from queuety.text import brief
-from queuety.workflows.context import NO_SUCH_STEP, WorkflowContext
+from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import DefinitionNode, JobSpec
 from queuety.workflows.engine_state import EngineState
 
@@ -21,6 +22,8 @@ NEXT_STEP = "_next_step"
 END = "<end>"
 #: The output of a step that was skipped.
 SKIPPED = "null"
+#: The result of a condition that holds.
+TRUE = "true"
 
 
 class StepFailed(Exception):
@@ -29,6 +32,14 @@ class StepFailed(Exception):
 
 class OverBudget(StepFailed):
     """A limit or a budget has been passed. A durable function cannot catch this."""
+
+
+class NoSuchStep(StepFailed):
+    """A step has jumped to a step that the definition lacks. An upgrade can mend that."""
+
+
+def holds(ctx: WorkflowContext, key: str) -> bool:
+    return bool(codec.decode(ctx.state).get(key))
 
 
 def jump_to(step_name: str) -> str:
@@ -44,9 +55,9 @@ def take_jump(ctx: WorkflowContext, output: str) -> tuple[str, int]:
     if target == END:
         return output, len(ctx.definition.steps)
     if not isinstance(target, str) or target not in ctx.definition.positions:
-        raise StepFailed(
-            f"{NEXT_STEP} is {brief(target)}, {NO_SUCH_STEP}. If a newer version of the workflow "
-            "has that step, upgrade this run and retry it"
+        raise NoSuchStep(
+            f"{NEXT_STEP} is {brief(target)}, and there is no step of that name. If a newer "
+            "version of the workflow has that step, upgrade this run and retry it"
         )
     return output, ctx.definition.positions[target]
 
@@ -77,6 +88,15 @@ class Step(DefinitionNode, ABC):
 
     name: str
     compensation: JobSpec | None = field(default=None, kw_only=True)
+    #: A key of the state or a handler. The step is skipped unless it gives a true value.
+    when: str | JobSpec | None = field(default=None, kw_only=True)
+
+    @cached_property
+    def undecided(self) -> "Undecided | None":
+        """What takes the step's place until its condition has held, if a handler decides that."""
+        if not isinstance(self.when, JobSpec):
+            return None
+        return Undecided(self.name, self, self.when, compensation=self.compensation)
 
     @property
     def function(self) -> JobSpec | None:
@@ -86,6 +106,12 @@ class Step(DefinitionNode, ABC):
     def current(self, memo: EngineState | None) -> "Step":
         """Return the step that a run is really at. A durable function gives what it awaits."""
         return self
+
+    def enter(self, ctx: WorkflowContext) -> str | None:
+        """Begin a visit, or skip the step if its condition is a key whose value is false."""
+        if isinstance(self.when, str) and not holds(ctx, self.when):
+            return SKIPPED
+        return self.begin(ctx)
 
     @abstractmethod
     def begin(self, ctx: WorkflowContext) -> str | None:
@@ -219,6 +245,37 @@ class UnreadableStep(Step):
 
     def on_awaited_ended(self, ctx: WorkflowContext, ending: WorkflowStatus | None) -> bool:
         raise Mismatch(self.problem)
+
+
+@dataclass(frozen=True)
+class Undecided(Step):
+    """Runs the handler of a step's `when`, so that no kind of step has to know about conditions."""
+
+    step: Step
+    condition: JobSpec
+
+    def begin(self, ctx: WorkflowContext) -> str | None:
+        ctx.add_job(self.condition, HELPER_ITEM)
+        return None
+
+    def resume(self, ctx: WorkflowContext) -> str | None:
+        if jobs := ctx.unfinished_jobs():
+            offer_pending(ctx, jobs)
+            return None
+        if answer := ctx.rows.results(ctx.run).get(HELPER_ITEM):
+            return self.step.begin(ctx) if answer.result == TRUE else SKIPPED
+        return self.begin(ctx)
+
+    def job_succeeded(self, ctx: WorkflowContext, job: JobRecord, result: str) -> str | None:
+        memo = ctx.memo  # If the memo is damaged, this raises before any job counts as the answer.
+        if job.item != HELPER_ITEM:  # Earlier releases began a call without noting its condition.
+            return self.step.job_succeeded(ctx, job, result)
+        job.result = result
+        if result != TRUE:
+            return SKIPPED if ctx.is_running else None
+        # The step has yet to begin, so its delay or timeout does not include the condition's time.
+        memo.condition_held_at_visit, ctx.run.step_started_at = ctx.run.visit, None
+        return None
 
 
 def offer_pending(ctx: WorkflowContext, jobs: list[JobRecord]) -> None:

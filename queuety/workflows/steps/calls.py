@@ -3,19 +3,13 @@
 from dataclasses import dataclass
 
 from queuety import codec
-from queuety.db.records import HELPER_ITEM, JobRecord
+from queuety.db.records import JobRecord
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import JobSpec
-from queuety.workflows.steps.base import SKIPPED, Step, StepFailed, jump_to, offer_pending
+from queuety.workflows.steps.base import TRUE, Step, StepFailed, holds, jump_to, offer_pending
 
 #: A key of the state, or a handler that returns a bool.
 Condition = str | JobSpec
-
-TRUE = "true"
-
-
-def _holds(ctx: WorkflowContext, key: str) -> bool:
-    return bool(codec.decode(ctx.state).get(key))
 
 
 @dataclass(frozen=True)
@@ -23,17 +17,8 @@ class Call(Step):
     kind = "call"
     is_one_call = True
     task: JobSpec
-    when: Condition | None = None
 
     def begin(self, ctx: WorkflowContext) -> str | None:
-        if isinstance(self.when, JobSpec):
-            ctx.add_job(self.when, HELPER_ITEM)
-            return None
-        return self._call_if(ctx, self.when is None or _holds(ctx, self.when))
-
-    def _call_if(self, ctx: WorkflowContext, holds: bool) -> str | None:
-        if not holds:
-            return SKIPPED
         ctx.add_job(self.task)
         return None
 
@@ -41,17 +26,13 @@ class Call(Step):
         if jobs := ctx.unfinished_jobs():
             offer_pending(ctx, jobs)
             return None
-        if condition := ctx.rows.results(ctx.run).get(HELPER_ITEM):
-            return self._call_if(ctx, condition.result == TRUE)
         return self.begin(ctx)
 
     def job_succeeded(self, ctx: WorkflowContext, job: JobRecord, result: str) -> str | None:
-        if job.item is None and not self.task.call:
+        if not self.task.call:
             return result
         job.result = result
-        if self.task.call:
-            return codec.EMPTY if result == "null" else codec.under(self.name, result)
-        return self._call_if(ctx, result == TRUE) if ctx.is_running else None
+        return codec.EMPTY if result == "null" else codec.under(self.name, result)
 
 
 @dataclass(frozen=True)
@@ -67,7 +48,7 @@ class Repeat(Step):
 
     def begin(self, ctx: WorkflowContext) -> str | None:
         if isinstance(self.condition, str):
-            return self._decide(ctx, _holds(ctx, self.condition))
+            return self._decide(ctx, holds(ctx, self.condition))
         ctx.add_job(self.condition)
         return None
 

@@ -11,6 +11,7 @@ from queuety.statuses import Cancellation, JobStatus
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import JobSpec
 from queuety.workflows.steps.base import OverBudget, Step, StepFailed, offer_pending, take_jump
+from queuety.workflows.steps.failure_limit import FailureLimit
 from queuety.workflows.steps.quorum import Quorum
 
 #: Only this many items have jobs at a time, so a pause or an expiry costs the same at any size.
@@ -42,6 +43,9 @@ class FanOut(Step):
 
     def _is_lost(self, join: JoinRecord) -> bool:
         return self.quorum.is_lost(join.total, join.failed)
+
+    def _explain_loss(self, join: JoinRecord, cause: str | None) -> str:
+        return self.quorum.explain_loss(join.total, cause)
 
     def _blame(self, job: JobRecord) -> str | None:
         return job.error_message
@@ -102,7 +106,7 @@ class FanOut(Step):
                 ctx.bury_pending_jobs(Cancellation.NOT_NEEDED)
             return self._gather(ctx, join.total)
         if self._is_lost(join):
-            raise StepFailed(self.quorum.explain_loss(join.total, cause))
+            raise StepFailed(self._explain_loss(join, cause))
         if ctx.is_running:
             self._fill_window(ctx, join)
         return None
@@ -151,8 +155,8 @@ class Parallel(FanOut):
 
     def _gather(self, ctx: WorkflowContext, total: int) -> str:
         output = codec.EMPTY
-        for _, branch in sorted(ctx.rows.results(ctx.run).items()):
-            if branch.status is JobStatus.COMPLETED:
+        for item, branch in sorted(ctx.rows.results(ctx.run).items()):
+            if item != HELPER_ITEM and branch.status is JobStatus.COMPLETED:
                 output = codec.merge(output, branch.result or codec.EMPTY)
         return output
 
@@ -166,6 +170,8 @@ class ForEach(FanOut):
     max_parallel: int | None = None
     allow_failures: bool = False
     reducer: JobSpec | None = None
+    #: With `allow_failures`, None allows any number.
+    failure_limit: FailureLimit | None = None
 
     def begin(self, ctx: WorkflowContext) -> str | None:
         return self._begin_with(ctx, *codec.split_list(ctx.state, self.items_key))
@@ -203,12 +209,26 @@ class ForEach(FanOut):
     def _window(self, join: JoinRecord) -> int:
         return self.max_parallel or WINDOW
 
+    def _allowed_failures(self, join: JoinRecord) -> int:
+        if self.failure_limit:
+            return self.failure_limit.most(join.total)
+        return join.total if self.allow_failures else 0
+
     def _is_met(self, join: JoinRecord) -> bool:
-        tolerated = join.failed if self.allow_failures else 0
+        tolerated = join.failed and min(join.failed, self._allowed_failures(join))
         return self.quorum.is_met(join.total, join.succeeded + tolerated)
 
     def _is_lost(self, join: JoinRecord) -> bool:
-        return not self.allow_failures and super()._is_lost(join)
+        if self.allow_failures:
+            return join.failed > self._allowed_failures(join)
+        return super()._is_lost(join)
+
+    def _explain_loss(self, join: JoinRecord, cause: str | None) -> str:
+        if not self.failure_limit:
+            return super()._explain_loss(join, cause)
+        allowed = self._allowed_failures(join)
+        excess = f"allow_failures permits only {allowed:,} of {join.total:,} to fail"
+        return f"{cause} ({excess})" if cause else excess
 
     def _blame(self, job: JobRecord) -> str:
         return f"{job.error_message} (at {self.items_key}[{job.item}])"

@@ -128,7 +128,7 @@ class Gather(Awaited, Batch):
                 join.result_size += len(result)
             elif (outcome := outcomes.get(child_id)) and outcome.status not in ENDED:
                 _note(ctx, _RUNNING, [noted])
-            elif self.allow_failures:
+            elif join.failed < self._allowed_failures(join):
                 self._keep_failed(ctx, noted, children.failure_of(child_id, outcome))
                 join.failed += 1
             else:
@@ -151,10 +151,10 @@ class Gather(Awaited, Batch):
     def _review(
         self, ctx: WorkflowContext, join: JoinRecord, cause: str | None = None
     ) -> str | None:
-        """After a failure, start nothing more. Fail once what was started has ended."""
-        notes = ctx.memo.notes
-        if cause and not self.allow_failures and "error" not in notes:
-            notes["error"] = cause
+        """After one failure too many, start nothing more. Fail once what was started has ended."""
+        notes, failed = ctx.memo.notes, join.failed + len(_listed(ctx, _FAILED))
+        if cause and "error" not in notes and failed > self._allowed_failures(join):
+            notes["error"] = self._explain_loss(join, cause)
             ctx.bury_pending_jobs(Cancellation.NOT_NEEDED)
         if "error" not in notes:
             return super()._review(ctx, join)

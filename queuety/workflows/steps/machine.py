@@ -13,13 +13,14 @@ from queuety.workflows.definition import Definition, DefinitionNode, JobSpec
 from queuety.workflows.steps.base import (
     END,
     NEXT_STEP,
+    TRUE,
     Edge,
     Step,
     StepFailed,
     jump_to,
     offer_pending,
 )
-from queuety.workflows.steps.calls import TRUE, Call
+from queuety.workflows.steps.calls import Call
 from queuety.workflows.steps.waits import ANSWERS
 
 OWN_EVENT = "_event"

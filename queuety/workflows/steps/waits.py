@@ -2,11 +2,15 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Self
 
 from queuety import codec
 from queuety.db.records import SignalRecord, WorkflowOutcome
+from queuety.durations import valid_moment
+from queuety.exceptions import InvalidValue
 from queuety.statuses import ENDED, WorkflowStatus
 from queuety.text import brief
 from queuety.validation import as_id
@@ -32,6 +36,35 @@ class Delay(Step):
 
     def begin(self, ctx: WorkflowContext) -> str | None:
         return codec.EMPTY if has_elapsed(ctx, self.seconds) else None
+
+
+@dataclass(frozen=True)
+class DelayUntil(Delay):
+    kind = "delay_until"
+    #: The key of the state that has the time.
+    key: str
+
+    def begin(self, ctx: WorkflowContext) -> str | None:
+        due_at = self._moment_in(codec.decode(ctx.state))
+        ctx.run.wake_at = due_at if due_at > ctx.now else None
+        return None if ctx.run.wake_at else codec.EMPTY
+
+    def _moment_in(self, state: codec.State) -> datetime:
+        if self.key not in state:
+            raise StepFailed(f"The state has no key {self.key!r} to say when the delay ends")
+        value = state[self.key]
+        with suppress(ValueError, InvalidValue):
+            moment = datetime.fromisoformat(value) if isinstance(value, str) else value
+            return valid_moment(moment, self.key)
+        raise _wrong_value(
+            self.key, value, "an aware datetime or an ISO 8601 string with an offset, from 1970 on"
+        )
+
+
+def _wrong_value(key: str, value: object, expected: str) -> StepFailed:
+    """Return the error for a value of the state. It leaves out a private value, as it is shown."""
+    found = "its value" if key.startswith("_") else brief(value)
+    return StepFailed(f"The state's {key!r} must be {expected}, not {found}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -257,8 +290,7 @@ class WaitForWorkflows(Wait):
         if key not in state:
             raise StepFailed(f"The state has no key {key!r} to name the awaited workflow")
         if (ids := self._read_ids(state[key])) is None:
-            found = "its value" if key.startswith("_") else brief(state[key])
-            raise StepFailed(f"The state's {key!r} must be {self._expected()}, not {found}")
+            raise _wrong_value(key, state[key], self._expected())
         return ids
 
     def _read_ids(self, value: object) -> list[int] | None:
