@@ -81,6 +81,7 @@ from queuety.exceptions import (
 )
 from queuety.jobs.artifacts import aget_artifact, get_artifact
 from queuety.jobs.context import Current, current
+from queuety.jobs.debounce import Debounce
 from queuety.jobs.handlers import step
 from queuety.jobs.lifecycle import RetryLater
 from queuety.jobs.limits import Concurrency, Rate
@@ -119,6 +120,7 @@ __all__ = [
     "ArtifactNotFound",
     "Concurrency",
     "Current",
+    "Debounce",
     "Fail",
     "InvalidContext",
     "InvalidDefinition",

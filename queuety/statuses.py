@@ -50,6 +50,7 @@ class Cancellation(StrEnum):
     BY_REQUEST = "It was cancelled"
     NOT_NEEDED = "It was no longer needed"
     REWOUND = "It was rewound"
+    SUPERSEDED = "It was superseded by a later dispatch"
     WORKFLOW_CANCELLED = "Its workflow was cancelled"
     WORKFLOW_ENDED = "Its workflow had ended"
     WORKFLOW_UPGRADED = "Its workflow was upgraded"

@@ -67,7 +67,7 @@ def job_task(function: JobFunction[..., Any], call: str | None = None) -> JobSpe
 
 def awaited_task(function: JobFunction[..., Any]) -> JobSpec:
     """Return the spec for a job function that a durable function has called."""
-    _refuse_options(function, ["unique_key", "expires"], "a step of a durable function")
+    _refuse_options(function, ["unique_key", "expires", "debounce"], "a step of a durable function")
     task, delay, run_at = _job_task(function), *map(function.options.get, ("delay", "run_at"))
     if delay or run_at:
         seconds = delay.total_seconds() if delay else None

@@ -17,7 +17,8 @@ from queuety.db.records import JobRecord
 from queuety.durations import Seconds, positive, span, valid_moment
 from queuety.engine import dispatch
 from queuety.exceptions import InvalidDefinition, InvalidValue
-from queuety.jobs import arguments, handlers, lifecycle, limits, middleware, typed
+from queuety.jobs import arguments, debounce, handlers, lifecycle, limits, middleware, typed
+from queuety.jobs.debounce import Debounce
 from queuety.jobs.keys import as_text
 from queuety.jobs.options import (
     AS_FUNCTION,
@@ -27,9 +28,9 @@ from queuety.jobs.options import (
     valid_options,
     write_options,
 )
-from queuety.jobs.tenants import active_tenant
+from queuety.jobs.tenants import active_tenant, key_digest
 from queuety.make_async import make_async
-from queuety.text import brief, digest_of
+from queuety.text import brief
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,6 +41,7 @@ _OTHERS_VERBS = ("delay", "delay_on_commit", "apply_async", "enqueue", "defer", 
 
 class JobOptions(StepOptions, total=False):
     unique_key: str | int | UUID | Callable[..., object] | None
+    debounce: Debounce | None
     delay: Seconds | None
     run_at: datetime | None
     expires: Seconds | datetime | None
@@ -130,6 +132,7 @@ class JobFunction(Generic[P, R]):
         self._path: str | None = None
         self.options = declared | given
         handlers.check_options_suit(function, self.options)
+        debounce.check_other_options(function.__name__, self.options)
         handlers.declare(self, for_steps(declared))
 
     def __repr__(self) -> str:
@@ -231,11 +234,20 @@ class JobFunction(Generic[P, R]):
                 f"{self.__name__} would expire before it is due. A duration for expires counts "
                 "from the dispatch."
             )
+        debounced = options.get("debounce")
+        key = debounced.key if debounced else options.get("unique_key")
+        key = call_key(key) if callable(key) else key
+        if debounced:
+            # A scope of its own keeps the key apart from an equal `unique_key`.
+            digest = job.unique_digest = key_digest(
+                job.tenant, f"debounce {self.path}", as_text(key)
+            )
+            rules = {"debounce": debounce.one_at_a_time(digest), **rules}
+            run_at = debounce.due_at(job.options, job.created_at, job.created_at)
+        elif key is not None:
+            job.unique_digest = key_digest(job.tenant, self.path, as_text(key))
         lifecycle.set_due(job, run_at)
         job.limits = limits.write(self.path, rules, lambda name: call_key(rules[name]["key"]))
-        key = options.get("unique_key")
-        if (key := call_key(key) if callable(key) else key) is not None:
-            job.unique_digest = digest_of(self.path, as_text(key))
 
     @cached_property
     def _is_plain(self) -> bool:
@@ -244,6 +256,8 @@ class JobFunction(Generic[P, R]):
     @cached_property
     def _columns(self) -> tuple[str, str, str, int]:
         options = for_steps(self.options)
+        if debounced := self.options.get("debounce"):
+            options["debounce"] = debounce.timing(debounced)
         written = write_options(options | AS_FUNCTION)
         return self.path, written, options.get("queue", DEFAULT_QUEUE), options.get("priority", 0)
 
@@ -319,6 +333,7 @@ def _expires(given: Seconds | datetime | None) -> timedelta | datetime | None:
 
 DISPATCH_OPTIONS: dict[str, Validator] = {
     "unique_key": _unique_key,
+    "debounce": debounce.valid_debounce,
     "delay": _delay,
     "expires": _expires,
     "run_at": lambda moment: None if moment is None else valid_moment(moment, "run_at"),

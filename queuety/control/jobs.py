@@ -11,6 +11,7 @@ from queuety.db.tables import JOBS
 from queuety.engine.unit_of_work import UnitOfWork, apply, transact
 from queuety.exceptions import InvalidTransition, QueuetyError
 from queuety.jobs import lifecycle
+from queuety.jobs.debounce import is_debounced
 from queuety.make_async import make_async
 from queuety.statuses import DISMISSIBLE, JobStatus, Role
 from queuety.validation import no_job, valid_name
@@ -29,7 +30,13 @@ def retry_job(id: int) -> None:
         return
 
     def work(unit: UnitOfWork) -> None:
-        if digest := job.unique_digest:
+        if (digest := job.unique_digest) and is_debounced(job):
+            if unique_keys.lock_latest(db, [digest]).get(digest) != job.id:
+                raise InvalidTransition(
+                    f"Cannot retry job {job.id}: its debounce key has been dispatched again, and "
+                    "its older arguments could undo the newer ones."
+                )
+        elif digest:
             if (holder := unique_keys.lock(db, [digest]).get(digest, job.id)) != job.id:
                 raise InvalidTransition(
                     f"Cannot retry job {job.id}: job {holder} holds its unique key now."

@@ -133,6 +133,16 @@ class JobRecord:
 
 
 @dataclass(slots=True)
+class CallRecord:
+    """The columns of a job that only a later dispatch of a debounced job changes."""
+
+    id: int
+    arguments: str | None
+    context: str | None
+    stored: Row = ()
+
+
+@dataclass(slots=True)
 class SlotRecord:
     id: int
     gate: int

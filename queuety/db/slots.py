@@ -9,6 +9,7 @@ from queuety.db.records import JobRecord, LimitRecord, SlotRecord
 from queuety.db.tables import JOBS, LIMITS, SLOTS, table_name
 
 FREE = "queuety_slot_free"
+OF_JOB = "queuety_slot_job"
 GATE = "queuety_job_gate"
 
 
@@ -20,7 +21,15 @@ def free_by(db: Database, now: datetime, count: int) -> list[SlotRecord]:
 def of_jobs(db: Database, job_ids: Collection[int]) -> list[SlotRecord]:
     """Return the jobs' slots that are still in use, or that belong to an attempt under way."""
     where = f"job_id {db.among(job_ids)} AND (free_at IS NULL OR worker_id IS NOT NULL)"
-    return db.select(SLOTS, "queuety_slot_job", where, (), Lock.WAIT) if job_ids else []
+    if not job_ids:
+        return []
+    # On MariaDB, locking through this index can deadlock with the deletion of a job's freed slots,
+    # and a caller's transaction cannot be retried. The jobs are locked, so they gain no slots.
+    # A read with no lock is current only at READ COMMITTED, which `better_settings` asks for.
+    if db.connection.vendor == "mysql" and not (db.dedicated or db.better_settings()):
+        ids = db.fetch_by_id("id", f"{SLOTS.name} {db.index_hint(OF_JOB)} WHERE {where}")
+        return db.get(SLOTS, ids, Lock.WAIT)
+    return db.select(SLOTS, OF_JOB, where, (), Lock.WAIT)
 
 
 def free_abandoned(db: Database, now: datetime) -> None:

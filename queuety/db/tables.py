@@ -12,6 +12,7 @@ from django.apps import apps
 from django.db.models import Model
 
 from queuety.db.records import (
+    CallRecord,
     ChunkRecord,
     DeadlineResultRecord,
     EventRecord,
@@ -167,6 +168,7 @@ JOBS = Table(
     },
 )
 WHOLE_JOBS = Table("Job", JobRecord)
+CALLS = Table("Job", CallRecord)
 SLOTS = Table("Slot", SlotRecord)
 LIMITS = Table("Limit", LimitRecord)
 STEPS = Table("Step", StepRecord)

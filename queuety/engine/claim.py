@@ -18,7 +18,7 @@ from queuety.db.backends.base import Lock
 from queuety.db.queues import Queues, is_served, paused
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
-from queuety.engine import limits
+from queuety.engine import debounce, limits
 from queuety.jobs import lifecycle
 from queuety.jobs.context import Claim
 from queuety.jobs.options import Options, read_options
@@ -54,6 +54,7 @@ def claim_jobs(db: Database, claimant: Claimant, ready: list[JobRecord]) -> list
 
     Jobs whose states or arguments do not fit in one batch are left for a later claim.
     """
+    ready = debounce.without_superseded(db, ready)
     found, room = _inputs(db, ready), workflows.BATCH_BYTES
     claims, without_input = [], []
     for job in ready:

@@ -8,7 +8,7 @@ from queuety.db import Database, chunks, jobs, workflows
 from queuety.db.backends.base import Lock
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
-from queuety.engine import limits
+from queuety.engine import debounce, limits
 from queuety.engine.unit_of_work import UnitOfWork, run_isolating_failures
 from queuety.exceptions import InvalidState, Mismatch
 from queuety.jobs import lifecycle
@@ -84,6 +84,7 @@ def complete_jobs(unit: UnitOfWork, outcomes: Sequence[Outcome], lock: Lock) -> 
             unreached.append(outcome)
         elif outcome.belongs_to(job):
             _complete(unit, job, outcome)
+    debounce.cancel_superseded(unit, [job for job in unit.jobs.values() if job.unique_digest])
     return _still_owed(unit, unreached) if unreached else []
 
 

@@ -13,14 +13,16 @@ from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
 from queuety.durations import positive, valid_moment
 from queuety.engine import limits, unit_of_work
+from queuety.engine.debounce import merge_into_waiting
 from queuety.engine.log_events import log_failed_starts
 from queuety.engine.unit_of_work import Launched
 from queuety.exceptions import InvalidContext, InvalidState, InvalidValue
 from queuety.jobs import lifecycle
+from queuety.jobs.debounce import is_debounced
 from queuety.jobs.middleware import captured_context
-from queuety.jobs.tenants import active_tenant
+from queuety.jobs.tenants import active_tenant, key_digest
 from queuety.subjects import Subject
-from queuety.text import brief, digest_of, printable
+from queuety.text import brief, printable
 from queuety.workflows.definition import Definition
 
 KEY_SHOWN = 1000
@@ -77,7 +79,7 @@ def ids_of(launched: Launched) -> list[int]:
 
 
 def _dispatch_once(db: Database, launch: Launch, state: str, key: str) -> int:
-    digest = digest_of(launch.definitions[0].name, key)
+    digest = key_digest(launch.tenant, launch.definitions[0].name, key)
     if db.in_transaction:
         db.reserve_writing()
     if first := catalogue.key_holder(db, digest):
@@ -134,7 +136,7 @@ def _valid_override(deadline: object) -> datetime | timedelta | None:
 
 
 def dispatch_jobs(jobs: Sequence[JobRecord]) -> list[int]:
-    """Insert all the jobs or none. Return their ids, or the ids of the holders of their keys."""
+    """Insert calls of one function, all or none. Return the id of the job that runs each."""
     if not jobs:
         return []
     db = database()
@@ -144,6 +146,8 @@ def dispatch_jobs(jobs: Sequence[JobRecord]) -> list[int]:
     if len(jobs) == 1 and not (jobs[0].limits or jobs[0].unique_digest):
         return _insert_jobs(db, jobs)  # One statement is atomic by itself.
     write = _insert_unless_held if any(job.unique_digest for job in jobs) else _insert_jobs
+    if is_debounced(jobs[0]):
+        write = _insert_or_merge
     return db.transact(lambda: write(db, jobs), batched=True)
 
 
@@ -169,3 +173,15 @@ def _insert_unless_held(db: Database, jobs: Sequence[JobRecord]) -> list[int]:
     unique_keys.hand_over(db, new_holders := {digest: job.id for digest, job in taken.items()})
     holders |= new_holders
     return [holders[job.unique_digest] if job.unique_digest else job.id for job in jobs]
+
+
+def _insert_or_merge(db: Database, jobs: Sequence[JobRecord]) -> list[int]:
+    lasts = {job.unique_digest or "": job for job in jobs}
+    digests, ids = sorted(lasts), dict[str, int]()
+    for start in range(0, len(digests), KEYS_AT_ONCE):
+        ids |= merge_into_waiting(db, {d: lasts[d] for d in digests[start : start + KEYS_AT_ONCE]})
+    new = {digest: job for digest, job in lasts.items() if digest not in ids}
+    _insert_jobs(db, [*new.values()])
+    unique_keys.hand_over(db, new_ids := {digest: job.id for digest, job in new.items()})
+    ids |= new_ids
+    return [ids[job.unique_digest or ""] for job in jobs]

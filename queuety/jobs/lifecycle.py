@@ -394,11 +394,13 @@ def retry(job: JobRecord, now: datetime) -> list[EventRecord]:
     return [_event(job, Event.JOB_RETRIED, now)]
 
 
-def cancel(job: JobRecord, now: datetime) -> list[EventRecord]:
+def cancel(
+    job: JobRecord, now: datetime, reason: Cancellation = Cancellation.BY_REQUEST
+) -> list[EventRecord]:
     """Bury a job. A running handler keeps its slots until it returns. Its outcome is dropped."""
     if job.finished_at:
         raise InvalidTransition(f"Cannot cancel job {job.id}: its status is {job.status}.")
-    bury(job, Cancellation.BY_REQUEST, now)
+    bury(job, reason, now)
     return [_event(job, Event.JOB_CANCELLED, now)]
 
 

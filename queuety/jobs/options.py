@@ -102,6 +102,8 @@ class Options:
     given: Sequence[str] | None = None
     #: Whether a hook is tried again after an exception. Otherwise its attempts are for crashes.
     retries_errors: bool = False
+    #: The `wait` and any `max_wait` of a debounced job, in seconds.
+    debounce: Mapping[str, float] | None = None
     #: Why the job cannot run, if it is damaged or was written by a later version.
     problem: str | None = None
 
@@ -148,6 +150,8 @@ def _is_sound(options: Options) -> bool:
     """Return whether stored options have the types that the engine computes with."""
     numbers = [options.max_attempts, options.timeout or 0, *options.backoff]
     numbers += [rule["count"] for rule in options.rules.values()]
+    if options.debounce:
+        numbers += [options.debounce["wait"], options.debounce.get("max_wait", 0)]
     return (
         all(0 <= number < math.inf for number in numbers)
         and all("key" in rule for rule in options.rules.values())

@@ -8,7 +8,7 @@ from uuid import UUID
 from queuety.exceptions import InvalidValue
 from queuety.jobs import keys
 from queuety.jobs.context import Claim, running_claim
-from queuety.text import brief
+from queuety.text import brief, digest_of
 from queuety.validation import valid_name
 
 #: How rows store the absence of a tenant.
@@ -48,3 +48,11 @@ def active_tenant() -> str:
     if chosen and chosen[1] is claim:
         return chosen[0]
     return claim.job.tenant if claim else NO_TENANT
+
+
+def key_digest(tenant: str, scope: str, key: str) -> str:
+    """Return the digest of a tenant's key. `scope` is a workflow's name or a job's handler.
+
+    Without a tenant the digest has only two parts, which is how stored keys were made.
+    """
+    return digest_of(scope, key, tenant) if tenant else digest_of(scope, key)
