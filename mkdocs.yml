@@ -20,6 +20,7 @@ nav:
       - limits.md
       - schedules.md
       - history.md
+      - following.md
       - streams.md
       - machines.md
       - integrations.md

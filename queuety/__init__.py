@@ -79,6 +79,8 @@ from queuety.exceptions import (
     QueuetyError,
     WorkflowNotFound,
 )
+from queuety.following.streams import StreamChunk, astream, stream
+from queuety.following.waits import await_job, await_workflow, wait_job, wait_workflow
 from queuety.jobs.artifacts import aget_artifact, get_artifact
 from queuety.jobs.context import Current, current
 from queuety.jobs.debounce import Debounce
@@ -87,6 +89,7 @@ from queuety.jobs.lifecycle import RetryLater
 from queuety.jobs.limits import Concurrency, Rate
 from queuety.jobs.middleware import Run
 from queuety.jobs.tenants import tenant
+from queuety.reports.progress import Progress
 from queuety.reports.status import (
     JobSnapshot,
     WorkflowSnapshot,
@@ -95,7 +98,6 @@ from queuety.reports.status import (
     job_status,
     workflow_status,
 )
-from queuety.reports.streams import astream, stream
 from queuety.reports.timeline import TimelineEntry, aworkflow_timeline, workflow_timeline
 from queuety.schedules.declared import schedule
 from queuety.statuses import JobStatus, WorkflowStatus
@@ -136,10 +138,12 @@ __all__ = [
     "JobStatus",
     "MachineBuilder",
     "MachineSnapshot",
+    "Progress",
     "QueuetyError",
     "Rate",
     "RetryLater",
     "Run",
+    "StreamChunk",
     "TimelineEntry",
     "WorkflowBuilder",
     "WorkflowNotFound",
@@ -175,6 +179,8 @@ __all__ = [
     "asignal",
     "astream",
     "asubmit_input",
+    "await_job",
+    "await_workflow",
     "aworkflow_state_at",
     "aworkflow_status",
     "aworkflow_timeline",
@@ -217,6 +223,8 @@ __all__ = [
     "submit_input",
     "tenant",
     "testing",
+    "wait_job",
+    "wait_workflow",
     "workflow",
     "workflow_state_at",
     "workflow_status",

@@ -96,6 +96,16 @@ def test_django_still_keeps_its_pools_by_alias():
     assert django_compat.pools(connection) is django_compat.pools(connection.copy())
 
 
+@only_on("postgresql")
+@pytest.mark.django_db
+def test_django_still_counts_named_cursors():
+    other = connection.copy()
+    assert not django_compat.has_had_named_cursor(other)
+    other.chunked_cursor().close()
+    other.close()
+    assert django_compat.has_had_named_cursor(other)
+
+
 def test_django_still_wraps_a_commands_stream():
     assert django_compat.stream_of(OutputWrapper(stream := StringIO())) is stream
 

@@ -1,5 +1,6 @@
 """Mistakes that mypy must catch in a user's project. Strict mode fails on an unused ignore."""
 
+from collections.abc import AsyncIterator, Generator
 from typing import assert_type
 
 import queuety
@@ -26,6 +27,17 @@ async def count_words(text: str) -> int:
     return len(text.split())
 
 
+@queuety.job
+def spell(word: str) -> Generator[str, None, int]:
+    yield from word
+    return len(word)
+
+
+@queuety.job
+async def spell_slowly(word: str) -> AsyncIterator[str]:
+    yield word
+
+
 @durable.workflow
 async def child(order_id: int) -> float:
     return 0.5
@@ -35,6 +47,8 @@ async def child(order_id: int) -> float:
 async def parent(order_id: int) -> str:
     assert_type(await send_receipt.call(order_id), str)
     assert_type(await count_words.using(max_attempts=5).call("two words"), int)
+    assert_type(await spell.call("word"), int)
+    assert_type(await spell_slowly.call("word"), None)
     assert_type(await child.call(order_id), float)
     assert_type(await durable.gather(send_receipt.call(n) for n in range(3)), list[str])
     tolerant = durable.gather([child.call(1)], return_exceptions=True)

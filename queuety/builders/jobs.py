@@ -2,7 +2,16 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property, update_wrapper
@@ -69,8 +78,6 @@ def job(function: Any = None, /, **options: Unpack[JobOptions]) -> Any:
                 f"{brief(getattr(function, '__qualname__', function))} cannot be a job, because a "
                 "worker could not import it. Put @queuety.job on a module-level function."
             )
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise InvalidDefinition(f"{function.__name__} is a generator, so it cannot be a job.")
         return JobFunction(function, handlers.declared_options(function) | declared, {}, home)
 
     return decorate if function is None else decorate(function)
@@ -129,6 +136,7 @@ class JobFunction(Generic[P, R]):
             markcoroutinefunction(self)
         self.function, self.declared, self.given = function, declared, given
         self._home = home
+        self._is_generator = typed.is_generator(function)
         self._path: str | None = None
         self.options = declared | given
         handlers.check_options_suit(function, self.options)
@@ -173,6 +181,17 @@ class JobFunction(Generic[P, R]):
         self: "JobFunction[P, Coroutine[Any, Any, T]]", /, *args: P.args, **kwargs: P.kwargs
     ) -> JobCall[T]: ...
     @overload
+    def call(  # type: ignore[overload-overlap]
+        self: "JobFunction[P, Generator[Any, Any, T]]", /, *args: P.args, **kwargs: P.kwargs
+    ) -> JobCall[T]: ...
+    @overload
+    def call(
+        self: "JobFunction[P, Iterator[Any] | AsyncIterator[Any]]",
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> JobCall[None]: ...
+    @overload
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> JobCall[R]: ...
     def call(self, /, *args: Any, **kwargs: Any) -> JobCall[Any]:
         """Describe a call without dispatching it. A durable function awaits it for its result."""
@@ -216,6 +235,11 @@ class JobFunction(Generic[P, R]):
     def _job(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], now: datetime, label: str
     ) -> JobRecord:
+        if self._is_generator:
+            raise InvalidDefinition(
+                f"{self.__name__} is a generator, and only a workflow has a stream. Await its "
+                ".call(...) in a durable function, or pass that to queuety.chain()."
+            )
         arguments.check(self.function, args, kwargs)
         encoded = arguments.write(*typed.stored_arguments(self.function, args, kwargs), label)
         job = lifecycle.new_job(*self._columns, now, encoded)

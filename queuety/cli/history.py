@@ -68,12 +68,20 @@ def send_event(terminal: Terminal, id: Any, event: str, data: str) -> None:
     terminal.done(f"Machine {machine.id} is in state {machine.state!r}.", machine)
 
 
-@verb("workflow stream", ID, argument("--after", "Skip this many chunks.", default=0, metavar="N"))
-def stream(terminal: Terminal, id: Any, after: Any) -> None:
+@verb(
+    "workflow stream",
+    ID,
+    argument("--after", "Skip this many chunks.", default=0, metavar="N"),
+    flag("--no-follow", "Print only the chunks so far."),
+    flag("--detailed", "Give each chunk's index, step and attempt."),
+)
+def stream(terminal: Terminal, id: Any, after: Any, no_follow: bool, detailed: bool) -> None:
     """Print each chunk of a workflow's stream as it comes, until the workflow ends."""
-    for chunk in queuety.stream(id, after):
-        terminal.json({"chunk": chunk})
-        terminal.say(chunk if isinstance(chunk, str) else values.show(chunk))
+    for chunk in queuety.stream(id, after, follow=not no_follow, detailed=True):
+        text = chunk.value if isinstance(chunk.value, str) else values.show(chunk.value)
+        terminal.json({"chunk": chunk if detailed else chunk.value})
+        origin = f"{chunk.index}  {chunk.step}  attempt {chunk.attempt}  "
+        terminal.say(origin + text if detailed else text)
 
 
 @verb("workflow artifacts", ID)

@@ -19,9 +19,9 @@ __all__ = ["VENDORS", "Database", "database", "dedicated_database"]
 VENDORS: dict[str, type[Database]] = {"postgresql": PostgreSQL, "sqlite": SQLite, "mysql": MariaDB}
 
 
-def database() -> Database:
+def database(alias: str | None = None) -> Database:
     """Return this thread's connection to the database that queuety writes to and reads from."""
-    connection = connections[router.db_for_write(WORKFLOWS.model)]
+    connection = connections[alias or router.db_for_write(WORKFLOWS.model)]
     if connection.vendor not in VENDORS:
         raise InvalidContext(
             f"queuety needs SQLite, PostgreSQL or MariaDB, but the database {connection.alias!r} "
@@ -30,9 +30,9 @@ def database() -> Database:
     return VENDORS[connection.vendor](connection)
 
 
-def dedicated_database(*, urgent: bool = False) -> Database:
+def dedicated_database(alias: str | None = None, *, urgent: bool = False) -> Database:
     """Give this thread, which must run no user code, a connection set up for the engine."""
-    shared = database()
+    shared = database(alias)
     connection = type(shared.connection)(shared.dedicated_settings(), shared.alias)
     connections[shared.alias] = connection
     return type(shared)(connection, dedicated=True, urgent=urgent)

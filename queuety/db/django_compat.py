@@ -15,6 +15,11 @@ def pools(connection: BaseDatabaseWrapper) -> dict[str, Any]:
     return getattr(connection, "_connection_pools", {})
 
 
+def has_had_named_cursor(connection: BaseDatabaseWrapper) -> bool:
+    """Return whether `iterator()` has opened a cursor on the PostgreSQL server."""
+    return bool(getattr(connection, "_named_cursor_idx", 0))
+
+
 def stream_of(output_wrapper: Any) -> IO[str]:
     """Return the stream behind a management command's `stdout` or `stderr`."""
     stream: IO[str] = output_wrapper._out

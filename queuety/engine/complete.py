@@ -136,9 +136,9 @@ def complete_in_transaction(db: Database, outcome: Outcome) -> UnitOfWork:
     return unit
 
 
-def record_chunk(db: Database, job: JobRecord, encoded: str) -> bool:
+def record_chunk(db: Database, job: JobRecord, attempt: int, encoded: str) -> bool:
     """Add a chunk to a running job's stream. Return False if the stream is no longer wanted."""
-    return db.transact(lambda: chunks.append(db, job, encoded))
+    return db.transact(lambda: chunks.append(db, job, attempt, encoded))
 
 
 def record_progress(db: Database, reports: Mapping[int, str]) -> None:

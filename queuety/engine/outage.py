@@ -12,14 +12,15 @@ MAX_WAIT = 1.0
 #: Contention is routine, so it is logged only when it goes on for this many seconds.
 MAX_SILENT_CONTENTION = 10.0
 
-logger = logging.getLogger("queuety.worker")
+worker_logger = logging.getLogger("queuety.worker")
 
 
 class Outage:
     """Logs once for each outage, and paces the attempts to reconnect."""
 
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, logger: logging.Logger = worker_logger) -> None:
         self._db = db
+        self._logger = logger
         self._since = 0.0
         self._failures = 0
         self._logged = False
@@ -37,13 +38,15 @@ class Outage:
             self._logged = True
             if self._db.is_transient(error):
                 cause = one_line(describe(error), 2000)
-                logger.warning("Waiting for the database: %s", cause)
+                self._logger.warning("Waiting for the database: %s", cause)
             else:
-                logger.error("The worker cannot do its work, and keeps trying.", exc_info=error)
+                self._logger.error(
+                    "The worker cannot do its work, and keeps trying.", exc_info=error
+                )
         doublings = 0 if routine else min(self._failures, 10)
         return min(0.01 * 2.0**doublings, MAX_WAIT) * random.uniform(0.5, 1)
 
     def end(self) -> None:
         if self._logged:
-            logger.info("The database is back after %.1f s.", time.monotonic() - self._since)
+            self._logger.info("The database is back after %.1f s.", time.monotonic() - self._since)
         self._failures, self._logged = 0, False

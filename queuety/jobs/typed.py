@@ -163,10 +163,17 @@ def types_of(function: Callable[..., Any]) -> Types | None:
             holder = SimpleNamespace(__annotations__={key: written})
             scope = getattr(innermost, "__globals__", {})
             annotation = typing.get_type_hints(holder, scope, include_extras=True)[key]
+            if key == "return" and is_generator(innermost):
+                # The result is what the generator returns, which is the last type of three.
+                annotation = (*typing.get_args(annotation), None, None, None)[2]
             if any(map(_needs_converting, _classes_in(annotation))):
                 what = "the result" if key == "return" else f"the argument {key}"
                 converters[key] = Converter(annotation, f"{what} of {name}")
     return Types(signature, converters) if converters else None
+
+
+def is_generator(function: Callable[..., Any]) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
 def _classes_in(annotation: Any, depth: int = 10) -> Iterator[type]:

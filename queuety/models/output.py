@@ -15,6 +15,7 @@ class Chunk(models.Model):
     )
     position = models.BigIntegerField(help_text="From 1, with no gaps, in the order of commits.")
     job_id = models.BigIntegerField()
+    attempt = models.BigIntegerField(null=True, help_text="Of its job. Null counts as 1.")
     encoded_value = models.TextField()
 
     class Meta:

@@ -7,12 +7,14 @@ from functools import cached_property
 from django.db.models import Count as CountRows
 from django.db.models import Max
 
+from queuety.db import database
 from queuety.exceptions import Mismatch
 from queuety.models import Job, LogEvent, Step, Workflow
 from queuety.reports import listing, moments
 from queuety.reports.counting import rows
-from queuety.reports.job import traceback_of, why_it_waits
+from queuety.reports.job import traceback_of
 from queuety.reports.log import MAX_EVENTS, LogLine
+from queuety.reports.reasons import why_it_waits
 from queuety.statuses import Event, JobStatus, Role, StepStatus, WorkflowStatus
 from queuety.text import spell_span
 from queuety.workflows.definition import Definition
@@ -100,7 +102,10 @@ class EndingReport:
             LogLine(job.finished_at, f"compensation {DONE}", job.step_name)
             if job.finished_at
             else LogLine(
-                job.run_at, f"compensation {PENDING}", job.step_name, why_it_waits(job) or ""
+                job.run_at,
+                f"compensation {PENDING}",
+                job.step_name,
+                why_it_waits(database(), job) or "",
             )
             for job in reversed(jobs)
             if job.status != JobStatus.BURIED
@@ -148,7 +153,7 @@ class EndingReport:
             )
         handler = f"Its deadline handler, {job.handler.rpartition('.')[2]},"
         if not job.finished_at:
-            return f"{handler} has not finished. {why_it_waits(job)}"
+            return f"{handler} has not finished. {why_it_waits(database(), job)}"
         verb = "ran" if job.status == JobStatus.COMPLETED else "failed"
         return f"{handler} {verb} at {moments.local(job.finished_at)}."
 

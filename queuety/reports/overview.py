@@ -8,6 +8,7 @@ from queuety.reports import deadlines, failures, health, listing, queues, schedu
 from queuety.reports.counting import MAX_COUNTED, Count, Excerpt
 from queuety.reports.failures import Cause
 from queuety.reports.queues import QueueLine
+from queuety.reports.worker_lines import WorkerLine
 
 MAX_WAIT = timedelta(minutes=10)
 NEAR = timedelta(hours=1)
@@ -30,7 +31,7 @@ class Overview:
         ]
 
     @cached_property
-    def workers(self) -> list[health.WorkerLine]:
+    def workers(self) -> list[WorkerLine]:
         return health.workers()
 
     @cached_property

@@ -13,7 +13,7 @@ from queuety.db.metrics import Series
 from queuety.jobs.options import DEFAULT_QUEUE
 from queuety.models import Job, Queue, Tally
 from queuety.reports.counting import Count, rows
-from queuety.reports.health import WorkerLine
+from queuety.reports.worker_lines import WorkerLine
 from queuety.statuses import HOOK_QUEUE
 from queuety.text import spell_span
 

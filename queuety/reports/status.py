@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, Self
 
 from queuety import codec
-from queuety.db import database, jobs, workflows
+from queuety.db import Database, database, jobs, workflows
 from queuety.db.records import JobRecord
 from queuety.db.tables import WHOLE_JOBS
 from queuety.engine.definitions import read_definition
@@ -13,11 +13,16 @@ from queuety.engine.risks import Forecaster
 from queuety.jobs import arguments, blocking, lifecycle
 from queuety.jobs.options import read_options
 from queuety.make_async import make_async
+from queuety.reports.current_step import CurrentStep
+from queuety.reports.progress import Progress, reported_by_job
+from queuety.reports.reasons import why_it_waits
 from queuety.statuses import WAITING, JobStatus, Risk, Role, WorkflowStatus
 
 
 @dataclass(frozen=True, slots=True)
 class WorkflowSnapshot:
+    """How a workflow stood when it was read. It does not change afterwards."""
+
     id: int
     name: str
     status: WorkflowStatus
@@ -38,11 +43,20 @@ class WorkflowSnapshot:
     #: Whether a check has forecast that it will miss its deadline.
     at_risk: bool
     tenant: str | None
+    #: The counts of the current step's fan-out, or what its handler last reported.
+    progress: Progress | None
+    #: One sentence on why it has not ended. It is written for operators, and may name a host.
+    reason: str | None
+    #: The label of the definition that it runs on, if that has one.
+    version: str | None
 
 
 def workflow_status(id: int) -> WorkflowSnapshot:
     """Return a snapshot with the public state. Once completed, `current_step` is `total_steps`."""
-    db = database()
+    return read_workflow(database(), id)
+
+
+def read_workflow(db: Database, id: int) -> WorkflowSnapshot:
     run = workflows.find(db, id)
     state = codec.decode(run.whole_state)
     definition = read_definition(db, run.definition_digest)
@@ -50,6 +64,7 @@ def workflow_status(id: int) -> WorkflowSnapshot:
     index, total = run.step_index, len(definition.steps)
     if definition.function:  # Its later steps are not known yet.
         index, total = run.visit, run.visit + bool(step)
+    current = CurrentStep(db, run, step)
     return WorkflowSnapshot(
         id=run.id,
         name=definition.name,
@@ -68,6 +83,9 @@ def workflow_status(id: int) -> WorkflowSnapshot:
         expected_at=Forecaster(db).expected_at(run),
         at_risk=run.risk == Risk.AT_RISK,
         tenant=run.tenant or None,
+        progress=current.progress,
+        reason=current.reason,
+        version=definition.version or None,
     )
 
 
@@ -98,9 +116,13 @@ class JobSnapshot:
     #: Whether it is buried because it was cancelled or no longer needed, and not because it failed.
     cancelled: bool
     tenant: str | None
+    #: What its handler last reported. It is None once the job has completed.
+    progress: Progress | None
+    #: One sentence on why it has not ended. It is written for operators, and may name a host.
+    reason: str | None
 
     @classmethod
-    def of(cls, job: JobRecord) -> Self:
+    def of(cls, db: Database, job: JobRecord) -> Self:
         is_call = job.role is Role.JOB or read_options(job.options).takes == "call"
         args, kwargs = arguments.read(job.arguments) if is_call and job.arguments else ((), {})
         has_result = not blocking.has_kept_outcome(job.result)
@@ -121,11 +143,18 @@ class JobSnapshot:
             finished_at=job.finished_at,
             cancelled=lifecycle.is_cancelled(job),
             tenant=job.tenant or None,
+            progress=None if job.status is JobStatus.COMPLETED else reported_by_job(db, job.id),
+            reason=why_it_waits(db, job),
         )
 
 
 def job_status(id: int) -> JobSnapshot:
-    return JobSnapshot.of(jobs.find(database(), id, WHOLE_JOBS))
+    """Return a snapshot of a job, or raise JobNotFound."""
+    return read_job(database(), id)
+
+
+def read_job(db: Database, id: int) -> JobSnapshot:
+    return JobSnapshot.of(db, jobs.find(db, id, WHOLE_JOBS))
 
 
 ajob_status = make_async(job_status)

@@ -1,26 +1,29 @@
 """The report on one workflow. No handler is imported for it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 
-from django.db.models import F, Max, Q
+from django.db.models import Max, Q
 from django.db.models.functions import Left
 
 from queuety import clock, codec
+from queuety.db import database
 from queuety.models import Artifact, Chunk, IdempotencyKey, Job, LogEvent, Step, Wait, Workflow
-from queuety.reports import listing, log, moments, timeline
+from queuety.reports import listing, log, timeline
 from queuety.reports.branches import MAX_VALUE_BYTES, TOO_LARGE, BranchReport
 from queuety.reports.counting import Count, Excerpt, rows
+from queuety.reports.current_step import CurrentStep
 from queuety.reports.deadlines import forecasts
 from queuety.reports.endings import EndingReport, is_being_undone, memo_of, was_compensated
-from queuety.reports.job import Limit, Progress, limit_holding, why_it_waits
 from queuety.reports.log import LogLine
 from queuety.reports.masking import masked
+from queuety.reports.progress import Progress
+from queuety.reports.reasons import Limit, limit_holding
 from queuety.reports.timeline import TimelineEntry
 from queuety.reports.values import show_encoded
-from queuety.statuses import ENDED, WAITING, Event, Role, StepStatus, WorkflowStatus
+from queuety.statuses import ENDED, Event, StepStatus, WorkflowStatus
 from queuety.workflows.definition import Definition
 from queuety.workflows.history import PASSED, is_awaited_wait
 from queuety.workflows.steps import base
@@ -67,6 +70,7 @@ class WorkflowReport:
         self.function = self.definition.function if self.definition else None
         self.ending = EndingReport(workflow, self.definition)
         self.branches = BranchReport(workflow, self.definition)
+        self._current = CurrentStep(database(), workflow, self.step)
         self._events = rows(LogEvent).filter(workflow=workflow)
         self._steps = rows(Step).filter(workflow=workflow)
         self._jobs = listing.jobs().filter(workflow=workflow)
@@ -130,27 +134,7 @@ class WorkflowReport:
     @cached_property
     def why(self) -> str | None:
         """One sentence on why it is not moving."""
-        workflow, step = self.workflow, self.step
-        if workflow.status in ENDED or not step:
-            return None
-        if workflow.status == WorkflowStatus.PAUSED:
-            return "It is paused. No step starts until it is resumed."
-        since = moments.short(workflow.step_started_at or workflow.created_at)
-        until = f", until {moments.short(workflow.wake_at)}" if workflow.wake_at else ""
-        if workflow.wake_at and (clock.now() - workflow.wake_at).total_seconds() > 5:
-            return (
-                f"No worker has woken it, though it was due at {moments.short(workflow.wake_at)}."
-            )
-        # A machine that is running is asking a guard, so its job is the reason.
-        is_parked = workflow.status in WAITING or not step.events
-        if is_parked and (sentence := step.describe_wait(since, until)):
-            return sentence
-        if self.awaited:
-            ids = ", ".join(map("#{}".format, self.awaited.shown[:5]))
-            more = Excerpt.of(self.awaited.shown, 5, self.awaited.total).more
-            others = f" and {more} more" if more else ""
-            return f"It has been waiting for workflow {ids}{others} since {since}{until}."
-        return why_it_waits(self._busy_job) if self._busy_job else None
+        return self._current.reason
 
     @cached_property
     def location(self) -> str:
@@ -159,8 +143,8 @@ class WorkflowReport:
 
     @cached_property
     def limit(self) -> Limit | None:
-        job = self._busy_job if self.workflow.status == WorkflowStatus.RUNNING else None
-        return limit_holding(job) if job else None
+        job = self._current.busy_job if self.workflow.status == WorkflowStatus.RUNNING else None
+        return limit_holding(database(), job) if job else None
 
     @cached_property
     def awaited(self) -> Excerpt[int]:
@@ -168,26 +152,18 @@ class WorkflowReport:
         return Excerpt.of_rows(found.order_by("id").values_list("target_id", flat=True), MAX_LINKS)
 
     @cached_property
-    def _busy_job(self) -> Job | None:
-        """A job of the current visit, and one that is running if there is any."""
-        unfinished = self._jobs.filter(visit=self.workflow.visit, role=Role.STEP, finished_at=None)
-        return unfinished.order_by(F("worker_id").asc(nulls_last=True), "id").first()
-
-    @cached_property
     def progress(self) -> Progress | None:
-        if self.workflow.status == WorkflowStatus.COMPLETED:
-            return None
-        if join := self.branches.join:
-            failed = max(join.failed, self.branches.failures_by_visit[self.workflow.visit])
-            counts = {
-                "failed": failed,
-                "to be tried again": self.branches.awaiting_retry,
-                "never run": self.branches.never_run,
-            }
-            others = "".join(f", {count:,} {words}" for words, count in counts.items() if count)
-            return Progress(join.succeeded, join.total, f"jobs succeeded{others}")
-        current = (job for job in self._sample if job.visit == self.workflow.visit)
-        return next(filter(None, map(Progress.of, current)), None)
+        """The snapshot's progress, with a message that says more about a fan-out."""
+        if not ((progress := self._current.progress) and self.branches.join):
+            return progress
+        failed = max(progress.failed, self.branches.failures_by_visit[self.workflow.visit])
+        counts = {
+            "failed": failed,
+            "to be tried again": self.branches.awaiting_retry,
+            "never run": self.branches.never_run,
+        }
+        others = "".join(f", {count:,} {words}" for words, count in counts.items() if count)
+        return replace(progress, message=f"jobs succeeded{others}", failed=failed)
 
     # What it has done
 

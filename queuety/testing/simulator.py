@@ -21,6 +21,7 @@ from queuety.engine.deadlines import DeadlineCheck
 from queuety.engine.risks import RiskCheck
 from queuety.exceptions import InvalidContext, InvalidValue
 from queuety.extras import extra
+from queuety.following import callers
 from queuety.jobs import handlers, options
 from queuety.jobs.context import running_claim
 from queuety.jobs.handlers import Handler
@@ -63,6 +64,7 @@ class Simulator:
         enter(mock.patch.dict(handlers.stand_ins))
         self._exit.callback(cache.clear)
         enter(mock.patch.object(handlers, "is_simulated", True))
+        enter(mock.patch.object(callers, "simulate", self._run_until))
         # Jitter would make tests flaky.
         enter(mock.patch.object(options, "jitter", return_value=1.0))
         return self
@@ -93,15 +95,27 @@ class Simulator:
         end = valid_moment(moment, "The moment")
         if end < self.now:
             raise InvalidValue(f"The clock is at {self.now}, and cannot go back to {end}.")
+        return self._advance(end, lambda: False)
+
+    def _run_until(self, is_done: Callable[[], bool], timeout: timedelta) -> None:
+        """Do what workers would do while a caller waits. With no timeout, only drain."""
+        if not timeout:
+            self._drain()
+        elif not is_done():
+            self._advance(self.now + timeout, is_done)
+
+    def _advance(self, end: datetime, is_done: Callable[[], bool]) -> int:
         claim = running_claim.get(None)
         if claim and (timeout := claim.options.timeout) and claim.job.started_at:
             stopped_at = claim.job.started_at + timedelta(seconds=timeout)
             if end > stopped_at:
-                self.advance_to(max(stopped_at, self.now))
+                count = self._advance(max(stopped_at, self.now), is_done)
+                if is_done():
+                    return count
                 raise options.timeout_error(timeout)
         count, next_at = self._drain(end)
         while True:
-            if self.now > end:
+            if self.now > end or is_done():
                 return count
             check_at = self._next_check()
             stop = min(filter(None, (next_at, check_at, end)))
@@ -148,7 +162,7 @@ class Simulator:
             raise InvalidValue(f"Pass the workflow or the job itself, not {brief(flow_or_job)}.")
         where = "handler = %s ORDER BY id"
         found = db.select(WHOLE_JOBS, PRIMARY, where, [_path_of(flow_or_job)])
-        return [JobSnapshot.of(job) for job in found]
+        return [JobSnapshot.of(db, job) for job in found]
 
     def _drain(self, end: datetime | None = None) -> tuple[int, datetime | None]:
         """Drain, and also return the next due time. Stop if handlers move the clock past `end`."""

@@ -27,35 +27,37 @@ def call(
 
 
 def _stream(claim: Claim, generator: Generator[object, None, object]) -> object:
-    _recall(claim)
+    attempt = _recall(claim)
     with closing(generator):
         while True:
             try:
                 chunk = next(generator)
             except StopIteration as end:
                 return end.value
-            _store(claim, chunk)
+            _store(claim, attempt, chunk)
 
 
 async def _stream_async(claim: Claim, generator: AsyncGenerator[object, None]) -> None:
-    await sync_to_async(_recall)(claim)
+    attempt = await sync_to_async(_recall)(claim)
     async with aclosing(generator):
         async for chunk in generator:
-            await sync_to_async(_store)(claim, chunk)
+            await sync_to_async(_store)(claim, attempt, chunk)
 
 
-def _recall(claim: Claim) -> None:
-    claim.chunks = [
-        codec.decode(each.encoded_value) for each in chunks.of_job(database(), claim.job)
-    ]
+def _recall(claim: Claim) -> int:
+    """Read what earlier attempts yielded, and return the attempt number for the new chunks."""
+    db, job = database(), claim.job
+    claim.chunks = [codec.decode(each.encoded_value) for each in chunks.of_job(db, job)]
+    # The job's own count starts again at a retry, and leaves out an attempt that was postponed.
+    return max(job.attempts, chunks.last_attempt(db, job) + 1 if claim.chunks else 1)
 
 
-def _store(claim: Claim, chunk: object) -> None:
+def _store(claim: Claim, attempt: int, chunk: object) -> None:
     db = database()
     try:
         db.check_storable(encoded := codec.encode(chunk, "the chunk"))
     except InvalidState as refusal:
         raise Fail(refusal) from None
-    if not record_chunk(db, claim.job, encoded):
+    if not record_chunk(db, claim.job, attempt, encoded):
         raise Fail("Its stream is no longer wanted")
     claim.chunks.append(codec.decode(encoded))  # A copy, as a later attempt would read it.

@@ -50,6 +50,10 @@ def test_a_new_workflow_is_running_on_its_first_step(clock):
         visit=0,
         expected_at=None,
         at_risk=False,
+        tenant=None,
+        progress=None,
+        reason="No live worker serves queue 'default'.",
+        version=None,
     )
     assert events(run) == ["workflow_started"]
 

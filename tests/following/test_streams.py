@@ -1,8 +1,5 @@
 import os
 import signal
-import socket
-import subprocess
-import sys
 from decimal import Decimal
 from urllib.request import ProxyHandler, build_opener
 
@@ -15,7 +12,6 @@ from queuety.models import Chunk, Job
 from tests.support import handlers, jobs, trail
 from tests.support.driving import error, flow, state, status, wait_until
 from tests.support.handlers import async_count_out, count_out
-from tests.support.processes import ROOT, environment_for
 
 LINES = [f"{n}\n" for n in range(6)]
 
@@ -93,36 +89,15 @@ def test_middleware_surrounds_the_whole_stream(sim, script, settings):
     assert list(queuety.stream(run)) == ["acme", *LINES]
 
 
-@pytest.fixture
-def site(workers):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "uvicorn",
-                "tests.support.asgi:application",
-                "--fd",
-                str(listener.fileno()),
-            ],
-            env=environment_for({"ROOT_URLCONF": "tests.support.asgi", "ALLOWED_HOSTS": ["*"]}),
-            cwd=ROOT,
-            pass_fds=[listener.fileno()],
-        )
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server.kill()
-        server.wait()
-
-
 def test_a_client_sees_each_chunk_once_although_the_step_is_killed(workers, site):
     run, direct = flow(count_out).dispatch({"stall": True}), build_opener(ProxyHandler({}))
     branches = queuety.workflow("w").parallel([count_out, async_count_out] * 2).dispatch()
     workers.start()
-    with direct.open(f"{site}/{run}/", timeout=40) as response:
+    with direct.open(f"{site.url}/{run}/", timeout=40) as response:
         seen = [response.readline().decode() for _ in range(3)]
         os.kill(wait_until(lambda: trail.read("half way", run))[0].pid, signal.SIGKILL)
         seen += response.read().decode().splitlines(keepends=True)
     assert (seen, state(run)["resumed_after"]) == (LINES, 3)
-    with direct.open(f"{site}/{run}/?after=4", timeout=40) as response:
+    with direct.open(f"{site.url}/{run}/?after=4", timeout=40) as response:
         assert response.read() == b"4\n5\n"
     assert sorted(queuety.stream(branches)) == sorted(LINES * 4)

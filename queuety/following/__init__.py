@@ -1,0 +1,1 @@
+"""Waiting for the end of a run, and following its stream."""

@@ -1,0 +1,47 @@
+"""How far a job, or a workflow's current step, has got."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+
+from queuety.db import Database, activity
+from queuety.db.activity import SavedProgress
+from queuety.jobs.options import read_options
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """The counts of a fan-out, or what a handler last gave to `current().progress()`."""
+
+    #: In a fan-out, the number of items that have succeeded.
+    done: float
+    #: It is None if the handler gave no total.
+    total: float | None
+    message: str = ""
+    #: The number of a fan-out's items that have failed for good. They are not part of `done`.
+    failed: int = 0
+
+    def __str__(self) -> str:
+        done, total = (f"{round(n or 0, 2):,}" for n in (self.done, self.total))
+        amount = done if self.total is None else f"{done} of {total}"
+        return f"{amount} {self.message}" if self.message else amount
+
+
+def reported_by_job(db: Database, job_id: int) -> Progress | None:
+    """Return what a job's handler last reported, unless the job has completed."""
+    return _first(activity.progress_of_job(db, job_id))
+
+
+def reported_in_visit(db: Database, workflow_id: int, visit: int) -> Progress | None:
+    """Return what the handler of a workflow's step last reported, unless its job has completed."""
+    return _first(activity.progress_of_visit(db, workflow_id, visit))
+
+
+def _first(found: list[SavedProgress]) -> Progress | None:
+    for saved in found:
+        with suppress(LookupError, TypeError, ValueError):  # It has none, or it is damaged.
+            text = saved.on_job
+            if saved.on_worker and read_options(saved.options).atomic:
+                text = json.loads(saved.on_worker)[str(saved.job_id)]
+            return Progress(*json.loads(text or ""))
+    return None
