@@ -1,7 +1,6 @@
 """A backend for `django.tasks`, on Django 6.0 and later. A task is a job."""
 
 import json
-import sys
 from asyncio import CancelledError
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
@@ -205,7 +204,6 @@ def _own_path(task: AnyTask) -> str | None:
     """Return where a worker finds the task, if the path of the task's function is not enough.
 
     After `@task`, that path leads to the task. After `x = task(f)`, it leads to the function.
-    After `x = task(decorator(f))`, it leads to `f`, which must not run without its decorator.
     """
     found: object
     try:
@@ -213,18 +211,19 @@ def _own_path(task: AnyTask) -> str | None:
         handlers.check_importable(task.module_path)
     except (HandlerNotFound, InvalidDefinition) as error:
         raise InvalidTask(handlers.cannot_import(task.module_path)) from error
-    if found is task.func or (isinstance(found, Task) and found.func is task.func):
+
+    def is_its_task(value: Any) -> bool:
+        return issubclass(type(value), Task) and value.func is task.func
+
+    if found is task.func or is_its_task(found):
         return None
-    module = task.func.__module__
-    for name, value in list(vars(sys.modules[module]).items()):
-        if isinstance(value, Task) and value.func is task.func:
-            return f"{module}.{name}"
-    if isfunction(found):
-        raise InvalidTask(
-            f"A worker would find another function at {task.module_path}. Put the decorators on "
-            f"the definition, or assign the task to a name in {module}."
+    try:
+        # What is not a function is a task that a test has patched, or whose module was reloaded.
+        return handlers.path_of_wrapper(
+            task.module_path, [task.func.__module__], is_its_task, is_shadowed=isfunction(found)
         )
-    return None  # A test has patched the task, or reloaded its module.
+    except InvalidDefinition as refusal:
+        raise InvalidTask(str(refusal)) from None
 
 
 def _task_of(job: JobRecord) -> AnyTask:

@@ -195,7 +195,7 @@ def compensate(call: JobCall[Any]) -> None:
 
 
 def now() -> datetime:
-    """Return when the latest step ended, or the run was dispatched. A replay gets the same."""
+    """Return when the latest step ended, or else when the run started. A replay gets the same."""
     return current_scope("durable.now()").now
 
 

@@ -156,10 +156,15 @@ class JobGroup:
         deadline: datetime | timedelta | None = None,
         idempotency_key: str | None = None,
         subject: Model | None = None,
+        run_at: datetime | None = None,
     ) -> int:
-        """Start it, and return the id of its workflow."""
+        """Start it, and return its workflow's id. The arguments are those of any workflow."""
         return self.builder.dispatch(
-            dict(self.state), deadline=deadline, idempotency_key=idempotency_key, subject=subject
+            dict(self.state),
+            deadline=deadline,
+            idempotency_key=idempotency_key,
+            subject=subject,
+            run_at=run_at,
         )
 
     adispatch = make_async(dispatch)

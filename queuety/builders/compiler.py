@@ -12,6 +12,7 @@ from typing import Any
 
 from queuety import codec
 from queuety.builders.jobs import DISPATCH_OPTIONS, JobFunction, for_steps
+from queuety.builders.linked import LinkedList
 from queuety.durations import Seconds, positive
 from queuety.exceptions import HandlerNotFound, InvalidDefinition
 from queuety.jobs import handlers, limits
@@ -29,7 +30,7 @@ from queuety.text import NAME_LENGTH, brief
 from queuety.validation import as_id, valid_count, valid_name
 from queuety.workflows import hooks
 from queuety.workflows.definition import Definition, DefinitionNode, JobSpec
-from queuety.workflows.steps.base import END
+from queuety.workflows.steps.base import END, Step
 from queuety.workflows.steps.calls import Condition, Repeat
 
 MAX_PARALLEL = 10_000
@@ -129,11 +130,13 @@ def condition(given: Handler, options: Mapping[str, object]) -> Condition:
     return task(given, placement(options), returns="bool")
 
 
-def loop(draft: Definition, word: str, target: str, test: Handler, most: int | None) -> Repeat:
-    if not isinstance(target, str) or target not in draft.positions:
+def loop(
+    steps: LinkedList[Step], word: str, target: str, test: Handler, most: int | None
+) -> Repeat:
+    if not any(step.name == target for step in reversed(steps)):
         raise InvalidDefinition(
             f"repeat_{word} goes back to {brief(target)}, but the steps before it are "
-            f"{', '.join(draft.positions) or 'none'}."
+            f"{', '.join(step.name for step in steps) or 'none'}."
         )
     limit = None if most is None else valid_count(most, "max_iterations")
     return Repeat(f"repeat_{word}", target, condition(test, {}), word == "while", limit)

@@ -117,26 +117,37 @@ class Dispatchable:
         deadline: datetime | timedelta | None = None,
         idempotency_key: str | None = None,
         subject: Model | None = None,
+        run_at: datetime | None = None,
     ) -> int:
         """Start a run and return its id. A rollback of your transaction removes the run.
 
         `deadline` replaces that of `must_complete_within` for this run. If a run of this workflow
         has the `idempotency_key` already, nothing starts and that run's id is returned. `subject`
         is the model instance that the run is about.
+
+        With `run_at`, an aware datetime, the run exists at once and its first step waits for that
+        time. Deadlines that are durations then count from `run_at`.
         """
         stored = self._as_stored(state)
-        return dispatch.dispatch(self._definitions, stored, deadline, idempotency_key, subject)
+        return dispatch.dispatch(
+            self._definitions, stored, deadline, idempotency_key, subject, run_at
+        )
 
     def dispatch_many(
         self,
         states: Iterable[dict[str, Any] | None],
         *,
         deadline: datetime | timedelta | None = None,
+        run_at: datetime | None = None,
     ) -> list[int]:
-        """Start a run for each state, all or none, and return their ids in order."""
+        """Start a run for each state, all or none, and return their ids in order.
+
+        `deadline` and `run_at` are as for `dispatch`.
+        """
         if isinstance(states, dict | str | bytes) or not isinstance(states, Iterable):
             raise InvalidValue(f"dispatch_many takes a list of states, not {brief(states)}.")
-        return dispatch.dispatch_many(self._definitions, map(self._as_stored, states), deadline)
+        stored = map(self._as_stored, states)
+        return dispatch.dispatch_many(self._definitions, stored, deadline, run_at)
 
     def call(self, state: dict[str, Any] | None = None) -> "WorkflowCall[dict[str, Any]]":
         """Describe a run as a child. A durable function awaits it for its final public state."""

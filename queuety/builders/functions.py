@@ -20,6 +20,7 @@ from queuety.durations import Seconds
 from queuety.exceptions import InvalidDefinition, InvalidValue, Mismatch
 from queuety.jobs import arguments, typed
 from queuety.jobs.handlers import Handler
+from queuety.jobs.options import check_option_names
 from queuety.make_async import make_async
 from queuety.text import brief
 from queuety.validation import valid_name
@@ -57,6 +58,7 @@ class DispatchOptions(TypedDict, total=False):
     deadline: datetime | timedelta | None
     idempotency_key: str | None
     subject: Model | None
+    run_at: datetime | None
 
 
 _METHODS = {"queue": "on_queue", "priority": "with_priority"}
@@ -70,20 +72,13 @@ def workflow(
 ) -> Callable[[Callable[P, Coroutine[Any, Any, R]]], "DurableWorkflow[P, R]"]: ...
 def workflow(function: Any = None, /, **options: Unpack[WorkflowOptions]) -> Any:
     """Make a module-level `async def` function a workflow, and register it by its name."""
-    _check_names(options, WorkflowOptions)
+    check_option_names(options, WorkflowOptions.__annotations__)
 
     def decorate(function: Callable[P, Coroutine[Any, Any, R]]) -> DurableWorkflow[P, R]:
         _check_function(function)
         return DurableWorkflow(function, _builder_for(function, dict(options)).register())
 
     return decorate if function is None else decorate(function)
-
-
-def _check_names(options: Mapping[str, object], known: type) -> None:
-    for name in options.keys() - known.__annotations__.keys():
-        raise InvalidDefinition(
-            f"There is no option {name!r}. The options are {', '.join(known.__annotations__)}."
-        )
 
 
 def _check_function(function: Any) -> None:
@@ -156,8 +151,8 @@ class DurableWorkflow(Generic[P, R]):
         return self.function(*args, **kwargs)
 
     def using(self, **options: Unpack[DispatchOptions]) -> Self:
-        """Return the same workflow with a deadline, an idempotency key or a subject."""
-        _check_names(options, DispatchOptions)
+        """Return the same workflow with a deadline, an idempotency key, a subject or `run_at`."""
+        check_option_names(options, DispatchOptions.__annotations__)
         other = copy(self)
         other._given = self._given | options
         return other
@@ -173,7 +168,8 @@ class DurableWorkflow(Generic[P, R]):
     def dispatch_many(self, calls: Iterable[dict[str, Any]]) -> list[int]:
         """Start a run for each dict of keyword arguments, all or none. The ids are in order."""
         self._refuse_options("dispatch_many()", "idempotency_key", "subject")
-        return self._builder.dispatch_many(calls, deadline=self._given.get("deadline"))
+        deadline, run_at = self._given.get("deadline"), self._given.get("run_at")
+        return self._builder.dispatch_many(calls, deadline=deadline, run_at=run_at)
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[R]:
         """Describe a run as a child. Another durable function awaits it for its result."""

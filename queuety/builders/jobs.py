@@ -97,6 +97,7 @@ class JobCall(Awaitable[T_co]):
         return hash(self.function)
 
     def dispatch(self) -> int:
+        """Queue the call as a job of its own, and return the job's id."""
         return self.function.dispatch(*self.args, **self.kwargs)
 
     @property
@@ -207,6 +208,7 @@ class JobFunction(Generic[P, R]):
         return self._dispatch([self._job(args, kwargs, clock.now(), "the arguments")])[0]
 
     async def adispatch(self, /, *args: P.args, **kwargs: P.kwargs) -> int:
+        """Do what `dispatch` does, from async code."""
         return await sync_to_async(self.dispatch)(*args, **kwargs)
 
     def dispatch_many(self, calls: Iterable[Mapping[str, Any]]) -> list[int]:
@@ -287,26 +289,19 @@ class JobFunction(Generic[P, R]):
 
 
 def _locate(function: Callable[..., Any], home: str) -> str | None:
-    """Return the path of a job's function, or None if its module has yet to give it a name.
-
-    After `safe = job(decorator(f))`, the function's own name leads to `f`, which must not run
-    without its decorator. The path is then that of `safe`.
-    """
+    """Return the path of a job's function, or None if its module has yet to give it a name."""
     path, found = _dotted_name(function), _found_by_name(function)
     if found is not None and _stands_for(found, function):
         return path
-    for module in (function.__module__, home):
-        for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
-            # `isinstance` would make a lazy object load itself.
-            if type(value) is JobFunction and value.function is function:
-                return f"{module}.{name}"
-    if found is not None:
-        raise InvalidDefinition(
-            f"A worker would find another function at {path}. Put the decorators on the "
-            "definition, under @queuety.job, or give the job its own name at module level."
-        )
-    if handlers.is_being_imported(function.__module__):
-        return None
+
+    def is_its_job(value: object) -> bool:
+        # `isinstance` would make a lazy object load itself.
+        return type(value) is JobFunction and value.function is function
+
+    modules = (function.__module__, home)
+    own_path = handlers.path_of_wrapper(path, modules, is_its_job, is_shadowed=found is not None)
+    if own_path or handlers.is_being_imported(function.__module__):
+        return own_path
     raise InvalidDefinition(handlers.cannot_import(path))
 
 

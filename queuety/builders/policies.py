@@ -60,7 +60,7 @@ class PolicyBuilder(Dispatchable):
         *,
         even_while_waiting: bool = False,
     ) -> Self:
-        """Fail a run that is still running this long after its dispatch.
+        """Fail a run that is still running this long after its dispatch, or its `run_at`.
 
         The parts of the duration add up. The deadline does not end a wait for a signal or for other
         workflows, unless `even_while_waiting` is true. It never expires a paused run.

@@ -48,10 +48,11 @@ def dispatch(
     deadline: datetime | timedelta | None = None,
     idempotency_key: str | None = None,
     subject: Model | None = None,
+    run_at: datetime | None = None,
 ) -> int:
     """Dispatch the workflow that `.register()` has made known under this name."""
     return find(name).dispatch(
-        state, deadline=deadline, idempotency_key=idempotency_key, subject=subject
+        state, deadline=deadline, idempotency_key=idempotency_key, subject=subject, run_at=run_at
     )
 
 

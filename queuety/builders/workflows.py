@@ -155,7 +155,7 @@ class WorkflowBuilder(PolicyBuilder):
         `condition` is a key of the state, or a handler that returns a bool. The run fails if the
         loop is not done after `max_iterations` rounds.
         """
-        loop = compiler.loop(self.draft, "until", step_name, condition, max_iterations)
+        loop = compiler.loop(self._steps.items, "until", step_name, condition, max_iterations)
         return self._append(loop, name, when)
 
     def repeat_while(
@@ -171,7 +171,7 @@ class WorkflowBuilder(PolicyBuilder):
 
         `condition` and `max_iterations` are as for `repeat_until`.
         """
-        loop = compiler.loop(self.draft, "while", step_name, condition, max_iterations)
+        loop = compiler.loop(self._steps.items, "while", step_name, condition, max_iterations)
         return self._append(loop, name, when)
 
     # Waiting

@@ -2,23 +2,27 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
+from datetime import datetime
 from typing import Any
 
 from django.core.management import CommandError
+from django.utils.timezone import get_current_timezone
 
 import queuety
 from queuety import clock, durations
 from queuety.builders import registry
 from queuety.cli.terminal import Terminal
 from queuety.cli.verbs import DURATION, LIMIT, argument, flag, read_json, valid_limit, verb
+from queuety.exceptions import InvalidValue
 from queuety.models import Signal, Workflow
 from queuety.reports import graph, listing, moments, values
 from queuety.reports import search as searching
 from queuety.reports.counting import rows
 from queuety.reports.workflow import Node, WorkflowReport, is_past_deadline
 from queuety.statuses import ENDED, WorkflowStatus
-from queuety.text import one_line
+from queuety.text import brief, one_line
 from queuety.validation import as_id
 
 WATCH_INTERVAL = 0.25
@@ -97,7 +101,7 @@ def status(terminal: Terminal, id: str) -> None:
     terminal.json(
         asdict(snapshot) | more | tables | {"more": left_out, "traceback": report.traceback}
     )
-    own = {"visit": snapshot.visit, "finished_at": snapshot.finished_at}
+    own = {"visit": snapshot.visit, "run_at": snapshot.run_at, "finished_at": snapshot.finished_at}
     terminal.facts(line_of(report.workflow) | own | more)
     terminal.tables(tables, left_out)
     for heading, text in [("Traceback", report.traceback), ("State", values.show(snapshot.state))]:
@@ -112,9 +116,10 @@ def status(terminal: Terminal, id: str) -> None:
     argument("state", "A JSON object, @file, or - for standard input.", nargs="?"),
     argument("--deadline", f"Override the deadline. {DURATION}", metavar="DURATION"),
     argument("--idempotency-key", "Start nothing if this key has been used.", metavar="KEY"),
+    argument("--run-at", "Start at this ISO 8601 time, or after this duration.", metavar="WHEN"),
 )
 def dispatch(
-    terminal: Terminal, name: str, state: str, deadline: str, idempotency_key: str
+    terminal: Terminal, name: str, state: str, deadline: str, idempotency_key: str, run_at: str
 ) -> None:
     """Start a workflow, and print its id."""
     workflow_id = queuety.dispatch(
@@ -122,8 +127,22 @@ def dispatch(
         read_json(state, "The state"),
         deadline=durations.parse(deadline) if deadline else None,
         idempotency_key=idempotency_key,
+        run_at=None if run_at is None else _read_moment(run_at),
     )
     terminal.made(workflow_id)
+
+
+def _read_moment(text: str) -> datetime:
+    """Read a time, which is in the current zone unless it has an offset, or a duration from now."""
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(text)
+        return moment if moment.tzinfo else moment.replace(tzinfo=get_current_timezone())
+    try:
+        return clock.now() + durations.parse(text)
+    except InvalidValue:
+        raise InvalidValue(
+            f"{brief(text)} is neither a time such as 2030-01-31T09:00 nor a duration such as 15m."
+        ) from None
 
 
 @verb("workflow watch", ID)
@@ -142,12 +161,12 @@ def watch(terminal: Terminal, id: str) -> None:
                 terminal.say(f"{at}  {workflow.status}  {line['step_name'] or ''}")
             if workflow.status in ENDED:
                 break
-            steps = None if report.function else len(report.nodes) or None
+            steps = len(report.definition.steps) if report.definition and not report.function else 0
             bars.update(
                 bar,
                 description=one_line(progress or report.why or "", 80),
                 completed=progress.done if progress and progress.total else workflow.step_index,
-                total=progress.total if progress and progress.total else steps,
+                total=progress.total if progress and progress.total else steps or None,
             )
             time.sleep(WATCH_INTERVAL)
     if workflow.status != WorkflowStatus.COMPLETED:
@@ -187,7 +206,7 @@ def state_at(terminal: Terminal, id: Any, step: str) -> None:
 
 @verb("workflow graph", argument("workflow", "An id, or the name of a registered workflow."))
 def draw(terminal: Terminal, workflow: str) -> None:
-    """Print a workflow's steps as a Mermaid flowchart."""
+    """Print a workflow's steps as a Mermaid flowchart, with the jumps that a run has taken."""
     if as_id(workflow):
         nodes = _report(workflow).nodes
     else:

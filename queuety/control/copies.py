@@ -15,7 +15,7 @@ from queuety.exceptions import InvalidTransition
 from queuety.jobs import artifacts
 from queuety.make_async import make_async
 from queuety.statuses import Event
-from queuety.workflows import commands, compensation, deadlines
+from queuety.workflows import commands, compensation, deadlines, start_times
 from queuety.workflows.context import Position, WorkflowContext
 from queuety.workflows.engine_state import EngineState
 from queuety.workflows.history import line_to
@@ -66,6 +66,7 @@ def fork_workflow(
             run.context,
             run.tenant,
             _position(ctx, index, last_visit),
+            run_at=start_times.run_at_in(run.memo),
             **db.rows("Workflow").values("subject_type", "subject_id").get(pk=run.id),
         )
         [copy_id] = launched.ids
@@ -110,7 +111,7 @@ def _time_allowed(ctx: WorkflowContext) -> timedelta | None:
     """Return the time that the run was given, or None to use its definition's deadline."""
     run, seconds = ctx.run, ctx.memo.allowed_seconds
     if seconds is None and run.deadline_at:
-        seconds = (run.deadline_at - run.created_at).total_seconds()
+        seconds = (run.deadline_at - start_times.start_of(run)).total_seconds()
     return timedelta(seconds=seconds) if seconds and seconds > 0 else None
 
 

@@ -46,7 +46,7 @@ _PARTS: dict[str, Table[Any]] = {"steps": STEPS, "events": EVENTS, "signals": SI
 _PORTABLE_MEMO = (
     "rounds workflows_started allowed_seconds payload_keys recent_keys undone_from_visit "
     "awaited_step signature location patches began_at first_own_visit was_rewound "
-    "imported_at_visit condition_held_at_visit"
+    "imported_at_visit condition_held_at_visit run_at"
 )
 _NUMBERS = (Kind.INTEGER, Kind.BOOLEAN)
 _STATES = ("encoded_state", "encoded_output", "encoded_data", "undo_state")

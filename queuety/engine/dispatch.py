@@ -36,16 +36,22 @@ class Launch:
     #: The workflow's definition, followed by those of all the workflows that it may start.
     definitions: Sequence[Definition]
     deadline: datetime | timedelta | None
+    run_at: datetime | None = None
     subject: Subject | None = None
     context: str | None = field(default_factory=captured_context)
     tenant: str = field(default_factory=active_tenant)
 
 
 def dispatch(
-    definitions: Sequence[Definition], state: object, deadline: object, key: object, subject: object
+    definitions: Sequence[Definition],
+    state: object,
+    deadline: object,
+    key: object,
+    subject: object,
+    run_at: object,
 ) -> int:
     about = None if subject is None else Subject.of(subject)
-    launch = Launch(definitions, _valid_override(deadline), about)
+    launch = Launch(definitions, *_valid_times(deadline, run_at), about)
     encoded = encode_state(state, "the state")
     db = database()
     if key is None:
@@ -62,9 +68,9 @@ def prepare(definitions: Sequence[Definition], state: object) -> Callable[[], in
 
 
 def dispatch_many(
-    definitions: Sequence[Definition], states: Iterable[object], deadline: object
+    definitions: Sequence[Definition], states: Iterable[object], deadline: object, run_at: object
 ) -> list[int]:
-    launch = Launch(definitions, _valid_override(deadline))
+    launch = Launch(definitions, *_valid_times(deadline, run_at))
     encoded = [encode_state(state, f"states[{n}]") for n, state in enumerate(states)]
     db = database()
     if not encoded:
@@ -112,6 +118,7 @@ def _insert(db: Database, launch: Launch, states: list[str]) -> Launched:
         launch.deadline,
         launch.context,
         launch.tenant,
+        run_at=launch.run_at,
         subject_type=subject and subject.type,
         subject_id=subject and subject.id,
     )
@@ -123,6 +130,19 @@ def encode_state(state: object, label: str) -> str:
     if not isinstance(state, dict):
         raise InvalidState(f"Cannot store {label}: it must be a dict, not {type(state).__name__}.")
     return codec.encode(state, label)
+
+
+def _valid_times(
+    given_deadline: object, given_run_at: object
+) -> tuple[datetime | timedelta | None, datetime | None]:
+    deadline = _valid_override(given_deadline)
+    run_at = None if given_run_at is None else valid_moment(given_run_at, "run_at")
+    if run_at and isinstance(deadline, datetime) and deadline <= run_at:
+        raise InvalidValue(
+            f"The deadline, {deadline}, must be later than run_at, {run_at}. A deadline that is a "
+            "timedelta counts from run_at."
+        )
+    return deadline, run_at
 
 
 def _valid_override(deadline: object) -> datetime | timedelta | None:

@@ -38,7 +38,7 @@ from queuety.engine.reads import RowCache
 from queuety.jobs.lifecycle import describe
 from queuety.statuses import ENDED, JobStatus, WorkflowStatus
 from queuety.validation import as_id, no_workflow
-from queuety.workflows import large_states, transitions, urgency, workload
+from queuety.workflows import large_states, start_times, transitions, urgency, workload
 from queuety.workflows.context import Position, WorkflowContext
 from queuety.workflows.definition import Definition
 from queuety.workflows.steps.base import OverBudget
@@ -280,6 +280,7 @@ def launch(
     tenant: str,
     position: Position = _FIRST_STEP,
     parent: UnitOfWork | None = None,
+    run_at: datetime | None = None,
     **columns: object,
 ) -> Launched:
     """Start a run for each state, a batch at a time. The definition must be stored already."""
@@ -289,11 +290,12 @@ def launch(
     while batch := _next_batch(remaining):
         unit = UnitOfWork(db, shared)
         now = unit.now
-        deadline_at = now + deadline if isinstance(deadline, timedelta) else deadline
+        start = max(now, run_at or now)
+        deadline_at = start + deadline if isinstance(deadline, timedelta) else deadline
         times = (
-            deadline_at or _after(now, definition.deadline),
+            deadline_at or _after(start, definition.deadline),
             definition.even_while_waiting,
-            _after(now, definition.soft_deadline),
+            _after(start, definition.soft_deadline),
         )
         started = [
             WorkflowRecord(UNSAVED, definition.digest, now, s, len(s), *times, context, tenant)
@@ -301,6 +303,8 @@ def launch(
         ]
         for run in () if position is _FIRST_STEP else started:
             run.step_index, run.visit, run.memo, run.parents_deadline_at = position
+        for run in started if start > now else ():
+            run.memo = start_times.with_run_at(run.memo, start)
         unit.start(definition, started, job_limit, name=definition.name, **columns)
         unit.send_notifications()
         launched.ids += [run.id for run in started]

@@ -10,7 +10,7 @@ from queuety.db.tables import STEPS
 from queuety.engine.unit_of_work import apply
 from queuety.exceptions import InvalidTransition
 from queuety.statuses import ENDED, FINAL, Cancellation, Event, JobStatus, StepStatus
-from queuety.workflows import compensation, transitions
+from queuety.workflows import compensation, start_times, transitions
 from queuety.workflows.commands import refuse_if
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import Definition, write_node
@@ -66,9 +66,14 @@ def _move_function(ctx: WorkflowContext, new: Definition) -> None:
         transitions.wake(ctx)
 
 
+def _step_to_be_at(ctx: WorkflowContext, new: Definition) -> str:
+    """Return the name of the run's step. A run that has yet to start takes every new step."""
+    return new.steps[0].name if start_times.pending_run_at(ctx.run.memo, ctx.now) else ctx.step_name
+
+
 def _check(ctx: WorkflowContext, new: Definition, visits: list[StepRecord]) -> None:
     _check_same_workflow(ctx, new)
-    if (name := ctx.step_name) not in new.positions:
+    if (name := _step_to_be_at(ctx, new)) not in new.positions:
         raise _refusal(
             ctx,
             f"it is at {name!r}, and the new version has no step of that name. Pass "
@@ -103,7 +108,7 @@ def _renumber(ctx: WorkflowContext, new: Definition, visits: list[StepRecord]) -
 
 
 def _move(ctx: WorkflowContext, new: Definition) -> None:
-    run, old, index = ctx.run, ctx.definition, new.positions[ctx.step_name]
+    run, old, index = ctx.run, ctx.definition, new.positions[_step_to_be_at(ctx, new)]
     step = old.steps[run.step_index]
     has_changed = run.step_started_at and _work_of(step) != _work_of(new.steps[index])
     if has_changed:

@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar, Unpack
 
@@ -93,6 +93,27 @@ def defined_at(module: str, name: str) -> object:
     for part in name.split("."):
         found = getattr(found, part, None)
     return found
+
+
+def path_of_wrapper(
+    path: str, modules: Iterable[str], is_wrapper: Callable[[Any], bool], *, is_shadowed: bool
+) -> str | None:
+    """Return the path of a job or a task whose function is not the one at its own `path`.
+
+    After `safe = job(decorator(f))`, the function's path leads to `f`, which must not run without
+    its decorator. A worker then has to find `safe`, so one of the `modules` must have such a name.
+    Without one, raise if another function is at the path (`is_shadowed`), or else return None.
+    """
+    for module in modules:
+        for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+            if is_wrapper(value):
+                return f"{module}.{name}"
+    if is_shadowed:
+        raise InvalidDefinition(
+            f"A worker would find another function at {path}. Put the decorators on the "
+            "definition, under @queuety.job or @task, or give the job its own name at module level."
+        )
+    return None
 
 
 def check_callable(handler: object, path: str, parameters: Sequence[str] | None) -> None:

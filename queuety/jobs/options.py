@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -170,12 +170,16 @@ def valid_options(
 ) -> dict[str, Any]:
     """Check and return a user's options. Apart from key functions, they have JSON's types."""
     known = {**_VALIDATORS, **(more or {})}
+    check_option_names(given, known)
+    return {name: known[name](value) for name, value in given.items()}
+
+
+def check_option_names(given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             raise InvalidDefinition(
                 f"There is no option {name!r}. The options are {', '.join(known)}."
             )
-    return {name: known[name](value) for name, value in given.items()}
 
 
 #: The stored options that tell a worker to call a handler as a job function.

@@ -12,6 +12,7 @@ from queuety.reports.counting import MAX_COUNTED, Count, Excerpt
 from queuety.reports.progress import Progress, reported_in_visit
 from queuety.reports.reasons import why_it_waits
 from queuety.statuses import ENDED, WAITING, WorkflowStatus
+from queuety.workflows import start_times
 from queuety.workflows.steps.base import Step
 
 if TYPE_CHECKING:
@@ -36,10 +37,12 @@ class CurrentStep:
             return "It is paused. No step starts until it is resumed."
         if run.wake_at and (clock.now() - run.wake_at).total_seconds() > 5:
             return f"No worker has woken it, though it was due at {moments.short(run.wake_at)}."
+        if run_at := start_times.pending_run_at(run.memo, clock.now()):
+            return f"It is to start at {moments.short(run_at)}."
         since = moments.short(run.step_started_at or run.created_at)
         until = f", until {moments.short(run.wake_at)}" if run.wake_at else ""
-        # A machine that is running is asking a guard, so its job is the reason.
-        is_parked = run.status in WAITING or not step.events
+        # While a machine's guard or a step's condition runs, that job is the reason.
+        is_parked = run.status in WAITING or not (step.events or (step.undecided and self.busy_job))
         if is_parked and (sentence := step.describe_wait(since, until)):
             return sentence
         # Only a fan-out can wait for jobs and for workflows at once.

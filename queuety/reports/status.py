@@ -17,6 +17,7 @@ from queuety.reports.current_step import CurrentStep
 from queuety.reports.progress import Progress, reported_by_job
 from queuety.reports.reasons import why_it_waits
 from queuety.statuses import WAITING, JobStatus, Risk, Role, WorkflowStatus
+from queuety.workflows import start_times
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,8 @@ class WorkflowSnapshot:
     reason: str | None
     #: The label of the definition that it runs on, if that has one.
     version: str | None
+    #: When it starts or started, if it was dispatched for a later time.
+    run_at: datetime | None
 
 
 def workflow_status(id: int) -> WorkflowSnapshot:
@@ -86,6 +89,7 @@ def read_workflow(db: Database, id: int) -> WorkflowSnapshot:
         progress=current.progress,
         reason=current.reason,
         version=definition.version or None,
+        run_at=start_times.run_at_in(run.memo),
     )
 
 

@@ -1,7 +1,8 @@
 """The report on one workflow. No handler is imported for it."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
@@ -17,6 +18,7 @@ from queuety.reports.counting import Count, Excerpt, rows
 from queuety.reports.current_step import CurrentStep
 from queuety.reports.deadlines import forecasts
 from queuety.reports.endings import EndingReport, is_being_undone, memo_of, was_compensated
+from queuety.reports.jumps import jumps_taken
 from queuety.reports.log import LogLine
 from queuety.reports.masking import masked
 from queuety.reports.progress import Progress
@@ -24,6 +26,7 @@ from queuety.reports.reasons import Limit, limit_holding
 from queuety.reports.timeline import TimelineEntry
 from queuety.reports.values import show_encoded
 from queuety.statuses import ENDED, Event, StepStatus, WorkflowStatus
+from queuety.workflows import start_times
 from queuety.workflows.definition import Definition
 from queuety.workflows.history import PASSED, is_awaited_wait
 from queuety.workflows.steps import base
@@ -46,6 +49,8 @@ class Node:
     #: "pending", "done" or "failed", if the step is to be undone.
     compensation: str | None = None
     failed_items: int = 0
+    #: How often the run has jumped from the step to each other step, by that step's name.
+    jumps: Mapping[str, int] = field(default_factory=dict)
 
 
 def is_past_deadline(workflow: Workflow) -> bool:
@@ -93,6 +98,18 @@ class WorkflowReport:
         workflow = self.workflow
         is_forecast = workflow.deadline_at and not workflow.finished_at
         return forecasts([workflow.pk]).get(workflow.pk) if is_forecast else None
+
+    @property
+    def run_at(self) -> datetime | None:
+        return start_times.run_at_in(self.workflow.memo)
+
+    @property
+    def _status_of_current_step(self) -> str:
+        workflow = self.workflow
+        has_started = not start_times.pending_run_at(
+            workflow.memo, workflow.finished_at or clock.now()
+        )
+        return workflow.status if has_started else "not started"
 
     @property
     def is_retryable(self) -> bool:
@@ -234,14 +251,16 @@ class WorkflowReport:
             else:
                 visits[index] = "finished late" if status == StepStatus.LATE else status, visit
         if workflow.status not in ENDED or workflow.step_index not in visits:
-            visits[workflow.step_index] = workflow.status, workflow.visit
+            visits[workflow.step_index] = self._status_of_current_step, workflow.visit
         first, nodes = 0 if 0 in visits else self._first_step(), []
+        jumps = jumps_taken(workflow, self.definition) if self.definition else {}
         for n, step in enumerate(steps):
             behind = "inherited" if n < first else "skipped"
             unvisited = behind if n < workflow.step_index else "not started"
             status, visit = visits.get(n, (unvisited, -1))
             compensation = self.ending.compensations.get(step.name)
-            nodes.append(Node(step, status, compensation, self.branches.failures_by_visit[visit]))
+            failures = self.branches.failures_by_visit[visit]
+            nodes.append(Node(step, status, compensation, failures, jumps.get(n, {})))
         return nodes
 
     def _awaited_nodes(self) -> list[Node]:
@@ -259,7 +278,8 @@ class WorkflowReport:
             undo = self.ending.compensations.get(visit.name) if vars(visit)["is_undoable"] else None
             nodes[visit.visit] = Node(step, status, undo, failures[visit.visit])
         if self.step and workflow.visit not in nodes:
-            nodes[workflow.visit] = Node(self.step, workflow.status, None, failures[workflow.visit])
+            status = self._status_of_current_step
+            nodes[workflow.visit] = Node(self.step, status, None, failures[workflow.visit])
         return list(nodes.values())
 
     def _first_step(self) -> int:

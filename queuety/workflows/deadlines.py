@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from queuety.db.records import WorkflowRecord
 from queuety.durations import valid_moment
 from queuety.statuses import ACTIVE, FINAL, Cancellation, Event, Risk, Role, WorkflowStatus
-from queuety.workflows import compensation, urgency
+from queuety.workflows import compensation, start_times, urgency
 from queuety.workflows.commands import refuse_if
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.transitions import stop
@@ -81,7 +81,7 @@ def extend(ctx: WorkflowContext, more: timedelta) -> None:
     run = ctx.run
     before = run.deadline_at
     if before and ctx.memo.allowed_seconds is None:
-        ctx.memo.allowed_seconds = (before - run.created_at).total_seconds()
+        ctx.memo.allowed_seconds = (before - start_times.start_of(run)).total_seconds()
     run.deadline_at = valid_moment(max(ctx.now, before or ctx.now) + more, "A deadline")
     ctx.log(Event.WORKFLOW_DEADLINE_EXTENDED, f"From {_show(before)} to {_show(run.deadline_at)}")
     run.risk = None  # It is judged again, against the new deadline.

@@ -37,7 +37,9 @@ class EngineState:
     rounds = _Empty(dict[str, int])
     workflows_started: int = 0
     was_answered: bool = False
-    #: Seconds from dispatch to the original deadline. Set when the deadline is first extended.
+    #: When it is to start, if that is later than its dispatch.
+    run_at: str = ""
+    #: Seconds from its start to the original deadline. Set when the deadline is first extended.
     allowed_seconds: float | None = None
 
     #: The latest deadlines for which it was announced as at risk, and counted as having missed.

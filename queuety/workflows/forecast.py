@@ -108,8 +108,9 @@ def expected_at(
     # A function that is choosing its next step does not say which that is.
     like = history.step(None if step.function else step.name, run.visit)
     if held_until := _held_until(run, now):
-        if like:
-            return held_until + timedelta(seconds=like.rest)
+        if like:  # A run that waits for its `run_at` has all of its first step to come.
+            left = like.rest if run.step_started_at else like.seconds_left(0)
+            return held_until + timedelta(seconds=left)
         return held_until if held_until > run.deadline_at else None
     if not like:
         return None

@@ -9,7 +9,7 @@ from queuety.exceptions import InvalidState
 from queuety.jobs.lifecycle import MESSAGE_LENGTH, describe
 from queuety.statuses import ACTIVE, FINAL, Cancellation, Event, Role, StepStatus, WorkflowStatus
 from queuety.text import printable
-from queuety.workflows import compensation, large_states, urgency
+from queuety.workflows import compensation, large_states, start_times, urgency
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.history import has_signature, state_after_visit
 from queuety.workflows.steps.base import (
@@ -60,6 +60,8 @@ def proceed(ctx: WorkflowContext) -> None:
         try:
             if run.step_started_at:
                 output = ctx.step.resume(ctx)
+            elif run.memo and (run_at := start_times.pending_run_at(run.memo, ctx.now)):
+                run.wake_at, output = run_at, None
             elif run.visit >= most:
                 raise too_many_steps(most)
             elif run.visit > last_visit:

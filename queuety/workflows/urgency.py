@@ -6,6 +6,7 @@ from datetime import datetime
 from queuety.db.records import UNSAVED, DeadlineResultRecord, JobRecord, WorkflowRecord
 from queuety.jobs import lifecycle
 from queuety.statuses import ACTIVE, ENDED, JobStatus, Risk, Role, WorkflowStatus
+from queuety.workflows import start_times
 from queuety.workflows.context import WorkflowContext
 
 
@@ -51,7 +52,7 @@ def note_result(ctx: WorkflowContext) -> None:
     if not run.deadline_at:
         return
     completed = run.status is WorkflowStatus.COMPLETED
-    times = (run.created_at, run.deadline_at, ctx.now)
+    times = (start_times.start_of(run), run.deadline_at, ctx.now)
     result = DeadlineResultRecord(
         UNSAVED, run.id, ctx.definition.name, *times, run.visit, completed
     )

@@ -67,6 +67,7 @@ def test_a_delay_and_a_timeout_begin_once_the_condition_has_held(sim):
     timed = flow().wait_for_input(timeout=60, when=reached_three).dispatch({"n": 3})
     queuety.pause_queue("default")
     sim.advance(100)
+    assert "paused" in queuety.workflow_status(delayed).reason
     queuety.resume_queue("default")
     sim.advance(59)
     assert (status(delayed), status(timed)) == ("running", "waiting_for_signal")

@@ -14,6 +14,7 @@ from queuety.db.records import FUNCTION_HANDLER, JobRecord, WorkflowRecord
 from queuety.jobs import lifecycle
 from queuety.jobs.lifecycle import describe
 from queuety.statuses import JobStatus, StepStatus
+from queuety.workflows import start_times
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import Definition, JobSpec, read_node, write_node
 from queuety.workflows.engine_state import EngineState
@@ -40,7 +41,7 @@ class FunctionInput(NamedTuple):
     ) -> "FunctionInput":
         step = definition.steps[0].current(memo)
         failure = [memo.signature, step.error, step.at] if isinstance(step, Failed) else None
-        began_at = memo.began_at or run.created_at.astimezone(UTC).isoformat()
+        began_at = memo.began_at or start_times.start_of(run).astimezone(UTC).isoformat()
         return cls(_function_of(definition).handler, began_at, memo.patches, failure)
 
     def written(self) -> str:
