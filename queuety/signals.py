@@ -1,7 +1,8 @@
 """Django signals. All but `job_started` are sent after the commit. A receiver's error is logged.
 
 Those of workflows have `workflow_id`, `name` and `error_message`, and those of jobs have `job_id`,
-`handler`, `workflow_id`, `attempt` and `error_message`. The sender is the model.
+`handler`, `workflow_id`, `attempt` and `error_message`. All have `tenant`, which is None if there
+is none. The sender is the model.
 """
 
 from django.dispatch import Signal

@@ -48,7 +48,7 @@ def test_a_jobs_signals_follow_its_attempts(sim, heard):
     sim.advance(10)
     assert names(heard) == ["job.started", "job.failed"] * 2 + ["job.buried"]
     about = {"job_id": job, "handler": jobs.flaky.path, "workflow_id": None, "attempt": 2}
-    assert heard[-1][1:3] == (Job, about | {"error_message": "ValueError: boom"})
+    assert heard[-1][1:3] == (Job, about | {"error_message": "ValueError: boom", "tenant": None})
 
 
 def test_each_outcome_of_a_workflow_is_sent_once_and_a_receiver_harms_nothing(sim, heard):
@@ -61,7 +61,7 @@ def test_each_outcome_of_a_workflow_is_sent_once_and_a_receiver_harms_nothing(si
         for name in ("cancelled", "completed", "overdue", "failed", "deadline_exceeded")
     ]
     about = {"workflow_id": missed, "name": "late", "error_message": "Deadline exceeded"}
-    assert ("workflow.deadline_exceeded", Workflow, about, 1) in heard
+    assert ("workflow.deadline_exceeded", Workflow, about | {"tenant": None}, 1) in heard
     assert (status(completed), trail.alerts()) == ("completed", [missed])
 
 
@@ -153,6 +153,7 @@ def test_a_webhook_is_signed_and_has_only_public_state(queuety_sim, listen, rece
             "workflow_id": run,
             "name": "flow",
             "error_message": None,
+            "tenant": None,
             "state": {"price": "1.50", "n": 1},
         },
     }

@@ -8,6 +8,7 @@ from django.utils.html import format_html
 
 from queuety.admin import operations
 from queuety.admin.lists import CauseFilter, Filter, IdFilter, ListAdmin, error_line, notes_for
+from queuety.admin.tenants import TenantFilter, with_tenant
 from queuety.control.audit import note_action
 from queuety.models import Job
 from queuety.reports import failures, listing, queues, search
@@ -73,7 +74,14 @@ class JobAdmin(ListAdmin):
     facts = operations.JOB_FACTS
     operations = operations.FOR_JOBS
     columns = ("job", "state", "queue", "attempts", "part_of", "due")
-    list_filter = (JobCauseFilter, WorkflowFilter, WorkerFilter, PlaceFilter, QueueFilter)
+    list_filter = (
+        JobCauseFilter,
+        WorkflowFilter,
+        WorkerFilter,
+        TenantFilter,
+        PlaceFilter,
+        QueueFilter,
+    )
     search_help_text = "A handler, an id, a queue, an error, or workflow 7."
 
     def rows(self) -> Jobs:
@@ -100,7 +108,8 @@ class JobAdmin(ListAdmin):
             site, pk = self.admin_site.name, job.workflow_id
             return link_html(request, site, f"#{pk}", "workflow", id=pk) if pk else None
 
-        return [part_of if name == "part_of" else name for name in self.columns]
+        columns = (part_of if name == "part_of" else name for name in self.columns)
+        return with_tenant(request, Job, columns)
 
     @admin.display(description="Job")
     def job(self, job: Job) -> str:

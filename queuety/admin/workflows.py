@@ -16,6 +16,7 @@ from django.utils.html import format_html
 from queuety import clock
 from queuety.admin import charts, workflow_operations
 from queuety.admin.lists import CauseFilter, Filter, IdFilter, ListAdmin, error_line, notes_for
+from queuety.admin.tenants import TenantFilter, with_tenant
 from queuety.control.audit import note_action
 from queuety.exceptions import QueuetyError
 from queuety.jobs import artifacts
@@ -82,13 +83,23 @@ class WorkflowAdmin(ListAdmin):
     operations = workflow_operations.FOR_WORKFLOWS
     facts = workflow_operations.FACTS
     list_display = ("workflow", "state", "subject", "step", "time_left", "dispatched")
-    list_filter = (WorkflowCauseFilter, ParentFilter, StatusFilter, DeadlineFilter, NameFilter)
+    list_filter = (
+        WorkflowCauseFilter,
+        ParentFilter,
+        TenantFilter,
+        StatusFilter,
+        DeadlineFilter,
+        NameFilter,
+    )
     search_help_text = (
         "A name, an id, a subject such as order 7, an idempotency key, a step or an error."
     )
 
     def rows(self) -> Workflows:
         return listing.workflows()
+
+    def get_list_display(self, request: HttpRequest) -> list[Any]:
+        return with_tenant(request, Workflow, self.list_display)
 
     def find(self, key: str, *, lock: bool) -> Workflow | None:
         return (self.rows().select_for_update() if lock else self.rows()).filter(pk=key).first()
@@ -108,7 +119,7 @@ class WorkflowAdmin(ListAdmin):
     ) -> tuple[Workflows, bool]:
         if not search_term.strip():
             return queryset, False
-        matches = search.workflows(queryset, search_term)
+        matches = search.workflows(queryset, search_term, request.GET.get("tenant", ""))
         notes_for(request).extend(matches.notes)
         return matches.rows, False
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 
 from queuety.exceptions import InvalidContext
+from queuety.jobs import tenants
 
 if TYPE_CHECKING:  # The default lets users write `JobCall` with no parameter.
     import typing_extensions
@@ -101,6 +102,11 @@ class Awaitable(ABC, Generic[T_co]):
     def __await__(self) -> Generator[Any, Any, T_co]:
         scope = current_scope("Awaiting a call or a wait")
         scope.exit_if_dropped()
+        if tenants.is_in_block():
+            scope.refuse(
+                "A durable function cannot await inside queuety.tenant(), because every step has "
+                "the tenant of its run. Dispatch for another tenant from a job."
+            )
         scope.use(self)
         result: T_co = yield self
         return result

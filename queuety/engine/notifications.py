@@ -5,6 +5,7 @@ are jobs too, since no user's code may run on the threads that commit.
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,6 +19,7 @@ from queuety.db.records import EventRecord, JobRecord
 from queuety.db.tables import JOBS, WORKFLOWS
 from queuety.jobs import endpoints, handlers, lifecycle
 from queuety.jobs.options import AS_FUNCTION, write_options
+from queuety.jobs.tenants import NO_TENANT, tenant
 from queuety.statuses import HOOK_QUEUE, Event, Lane
 from queuety.workflows.context import WorkflowContext
 
@@ -40,6 +42,10 @@ class Notification:
     event: str
     data: Mapping[str, Any]
 
+    @property
+    def tenant(self) -> str:
+        return self.data["tenant"] or NO_TENANT
+
 
 def are_wanted() -> bool:
     return bool(settings().webhooks) or any(s.receivers for s in signals.OUTCOMES.values())
@@ -61,12 +67,13 @@ def collect(
         if event.workflow_id and (name := _OF_WORKFLOWS.get(event.event)):
             ctx = contexts[event.workflow_id]
             about = {"workflow_id": event.workflow_id, "name": ctx.definition.name}
-            yield Notification(name, about | {"error_message": ctx.run.error_message})
+            about |= {"error_message": ctx.run.error_message, "tenant": ctx.run.tenant or None}
+            yield Notification(name, about)
 
 
 def _about(job: JobRecord, error: str | None) -> dict[str, Any]:
     about = {"job_id": job.id, "handler": job.handler, "workflow_id": job.workflow_id}
-    return about | {"attempt": job.attempts, "error_message": error}
+    return about | {"attempt": job.attempts, "error_message": error, "tenant": job.tenant or None}
 
 
 def with_receivers(notifications: Iterable[Notification]) -> list[Notification]:
@@ -78,15 +85,21 @@ def with_receivers(notifications: Iterable[Notification]) -> list[Notification]:
 
 
 def signal_jobs(notifications: Sequence[Notification], now: datetime) -> Iterator[JobRecord]:
-    """Yield the jobs that send signals. They run in the process for hooks, after every hook."""
-    for start in range(0, len(notifications), 100):
-        listed = [(each.event, dict(each.data)) for each in notifications[start : start + 100]]
-        arguments = codec.encode({"notices": listed}, limit=2**22)
-        job = lifecycle.new_job(
-            handlers.SEND_SIGNALS, _SIGNAL_OPTIONS, HOOK_QUEUE, -100, now, arguments
-        )
-        job.lane = Lane.HOOKS
-        yield job
+    """Yield the jobs that send signals. They run in the process for hooks, after every hook.
+
+    Each job has the signals of one tenant, so that middleware can set that tenant up for receivers.
+    """
+    by_tenant = defaultdict[str, list[tuple[str, dict[str, Any]]]](list)
+    for each in notifications:
+        by_tenant[each.tenant].append((each.event, dict(each.data)))
+    for name, listed in by_tenant.items():
+        for start in range(0, len(listed), 100):
+            arguments = codec.encode({"notices": listed[start : start + 100]}, limit=2**22)
+            job = lifecycle.new_job(
+                handlers.SEND_SIGNALS, _SIGNAL_OPTIONS, HOOK_QUEUE, -100, now, arguments
+            )
+            job.lane, job.tenant = Lane.HOOKS, name
+            yield job
 
 
 def webhook_jobs(
@@ -107,7 +120,7 @@ def webhook_jobs(
                 job = lifecycle.new_job(
                     endpoints.SENDER, each.options, each.queue, each.priority, now, arguments
                 )
-                job.limits = each.limits
+                job.limits, job.tenant = each.limits, notification.tenant
                 lifecycle.enqueue(job, now)
                 yield job
 
@@ -122,7 +135,8 @@ def send_signals(notices: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
     """Send Django signals. Stored jobs pass the argument by its name, which must not change."""
     for event, data in notices:
         sender = (JOBS if "job_id" in data else WORKFLOWS).model
-        _send(signals.OUTCOMES[event], sender, data)
+        with tenant(data.get("tenant")):  # The thread that has committed may have another.
+            _send(signals.OUTCOMES[event], sender, data)
 
 
 def send_job_started(job: JobRecord) -> None:

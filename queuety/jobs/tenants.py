@@ -50,6 +50,11 @@ def active_tenant() -> str:
     return claim.job.tenant if claim else NO_TENANT
 
 
+def is_in_block() -> bool:
+    """Return whether this context is inside a `tenant()` block."""
+    return _chosen.get(None) is not None
+
+
 def key_digest(tenant: str, scope: str, key: str) -> str:
     """Return the digest of a tenant's key. `scope` is a workflow's name or a job's handler.
 

@@ -9,13 +9,14 @@ from django.db.models import Q, QuerySet
 
 from queuety.db import database
 from queuety.db.tables import WORKFLOWS
+from queuety.jobs.tenants import NO_TENANT, key_digest
 from queuety.models import Definition, IdempotencyKey, Workflow
 from queuety.reports import listing
 from queuety.reports.counting import rows
 from queuety.reports.listing import Jobs, Workflows
 from queuety.reports.masking import masked
 from queuety.statuses import WorkflowStatus
-from queuety.text import digest_of, printable
+from queuety.text import printable
 from queuety.validation import as_id
 
 MAX_FOUND = 1000
@@ -35,10 +36,17 @@ class Matches(Generic[Rows]):
     notes: list[str]
 
 
-def workflows(found: Workflows, text: str) -> Matches[Workflows]:
-    """Search by id, label, key or subject. Failing those, search by status, name, step or error."""
+def workflows(found: Workflows, text: str, tenant: str = NO_TENANT) -> Matches[Workflows]:
+    """Search by id, label, key or subject. Failing those, search by status, name, step or error.
+
+    `tenant` is the one to which `found` is limited, if any.
+    """
+    first = database().newest_id(WORKFLOWS) - NEWEST_WORKFLOWS
     term, names = _tidy(text), listing.workflow_names()
-    if len(ids := _workflows_labelled(text, term, names)) > 0:
+    ids = _workflows_labelled(text, term, names, tenant := printable(tenant, 1000))
+    if not tenant:
+        ids += _with_any_tenants_key(term, first)
+    if ids:
         return _limited(found, ids, [])
     if (status := term.lower().replace(" ", "_")) in list(WorkflowStatus):
         return Matches(found.filter(status=status), [])
@@ -46,7 +54,6 @@ def workflows(found: Workflows, text: str) -> Matches[Workflows]:
         return Matches(listing.named(found, term), [])
     for name in (name for name in names if term.lower() in name.lower()):
         ids += _newest(listing.named(found, name))
-    first = database().newest_id(WORKFLOWS) - NEWEST_WORKFLOWS
     recent = found.filter(pk__gt=first)
     ids += _with_error(recent, term)
     if steps := _steps_named(term):
@@ -55,9 +62,9 @@ def workflows(found: Workflows, text: str) -> Matches[Workflows]:
     return _limited(found, ids, [note] if first > 0 else [])
 
 
-def _workflows_labelled(text: str, term: str, names: list[str]) -> list[int]:
-    every = rows(Workflow)
-    digests = [digest_of(name, key) for name in names for key in {text, term}]
+def _workflows_labelled(text: str, term: str, names: list[str], tenant: str) -> list[int]:
+    every = rows(Workflow).filter(tenant=tenant) if tenant else rows(Workflow)
+    digests = [key_digest(tenant, name, key) for name in names for key in {text, term}]
     ids = [*rows(IdempotencyKey).filter(digest__in=digests).values_list("workflow_id", flat=True)]
     ids += _newest(every.filter(subject_id=term))
     name, number = label.groups() if (label := _LABEL.fullmatch(term)) else ("", term)
@@ -67,6 +74,13 @@ def _workflows_labelled(text: str, term: str, names: list[str]) -> list[int]:
         of_type = Q(subject_type=model) | Q(subject_type__endswith=f".{model.replace(' ', '')}")
         ids += _newest(every.filter(of_type, subject_id=number))
     return ids
+
+
+def _with_any_tenants_key(term: str, after_id: int) -> list[int]:
+    """Find recent workflows by their key's text, since a digest cannot be made without a tenant."""
+    keys = rows(IdempotencyKey).filter(workflow__gt=after_id, text=term).order_by("-workflow_id")
+    found = keys.values_list("workflow_id", "text")[: MAX_FOUND + 1]
+    return [workflow_id for workflow_id, text in found if text == term]  # MariaDB ignores case.
 
 
 def _steps_named(term: str) -> Q:

@@ -1,0 +1,1 @@
+"""A project that uses django-tenants. Each tenant has its own table of groups."""
