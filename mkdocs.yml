@@ -18,6 +18,7 @@ nav:
       - language.md
       - jobs.md
       - limits.md
+      - tenants.md
       - schedules.md
       - history.md
       - following.md

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import queuety
 from queuety import durations
 from queuety.cli.terminal import Terminal
-from queuety.cli.verbs import argument, flag, read_file, read_json, verb
+from queuety.cli.verbs import FOR_TENANT, argument, flag, read_file, read_json, verb
 from queuety.cli.workflows import DATA, ID, MORE_TIME, tell_status
 from queuety.control.exports import MAX_EXPORT_BYTES
 from queuety.exceptions import InvalidValue
@@ -50,10 +50,14 @@ def export(terminal: Terminal, id: Any, include_private: bool, output: str) -> N
     terminal.done(f"Written to {output}.", {"output": output})
 
 
-@verb("workflow replay", argument("file", "An export that you trust, or - for standard input."))
-def replay(terminal: Terminal, file: str) -> None:
+@verb(
+    "workflow replay",
+    argument("file", "An export that you trust, or - for standard input."),
+    FOR_TENANT,
+)
+def replay(terminal: Terminal, file: str, tenant: str) -> None:
     """Make a new run from an export, and print its id. It arrives paused, unless it had ended."""
-    with warnings.catch_warnings(record=True) as cautions:
+    with warnings.catch_warnings(record=True) as cautions, queuety.tenant(tenant):
         warnings.simplefilter("always")
         terminal.made(queuety.replay_workflow(read_file(file, MAX_EXPORT_BYTES)))
     for caution in cautions:

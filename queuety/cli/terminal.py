@@ -22,6 +22,8 @@ MAX_TEXT_LENGTH = 100_000
 #: In a pipe, lines are left whole.
 PIPE_WIDTH = 10_000
 
+#: A table leaves these columns out if they are empty, since many projects never fill them.
+_OPTIONAL_COLUMNS = ("tenant",)
 _STYLES = {"failed": "red", "buried": "red", "completed": "green", "paused": "yellow"}
 
 
@@ -82,7 +84,12 @@ class Terminal:
         if self.wants_json or not lines:
             return self.say(empty)
         found = [line if isinstance(line, dict) else _plain(line) for line in lines]
-        table, shown = Table(box=box.SIMPLE_HEAD, show_edge=False), list(columns or found[0])
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+        shown = [
+            name
+            for name in columns or found[0]
+            if name not in _OPTIONAL_COLUMNS or any(line[name] for line in found)
+        ]
         for name in shown:
             is_number = any(isinstance(line[name], int | float) for line in found)
             table.add_column(

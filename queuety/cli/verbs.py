@@ -59,6 +59,8 @@ def flag(name: str, help: str) -> Argument:
 
 
 DURATION = "Such as 90s, 15m, 1h30m or 2d."
+TENANT = argument("--tenant", "Only this tenant's.")
+FOR_TENANT = argument("--tenant", "The tenant that the run is for.")
 LIMIT = argument("--limit", "The most lines to show (50).", type=int, default=50, metavar="N")
 
 

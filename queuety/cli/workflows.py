@@ -14,8 +14,19 @@ import queuety
 from queuety import clock, durations
 from queuety.builders import registry
 from queuety.cli.terminal import Terminal
-from queuety.cli.verbs import DURATION, LIMIT, argument, flag, read_json, valid_limit, verb
+from queuety.cli.verbs import (
+    DURATION,
+    FOR_TENANT,
+    LIMIT,
+    TENANT,
+    argument,
+    flag,
+    read_json,
+    valid_limit,
+    verb,
+)
 from queuety.exceptions import InvalidValue
+from queuety.jobs.tenants import valid_tenant
 from queuety.models import Signal, Workflow
 from queuety.reports import graph, listing, moments, values
 from queuety.reports import search as searching
@@ -36,6 +47,7 @@ def line_of(workflow: Workflow) -> dict[str, object]:
     return {
         "id": workflow.pk,
         "name": workflow.name,
+        "tenant": workflow.tenant or None,
         "status": workflow.status,
         "step_name": listing.step_name(workflow),
         "created_at": workflow.created_at,
@@ -60,18 +72,26 @@ def tell_status(terminal: Terminal, id: object) -> None:
     "workflow list",
     argument("--status", "Only this status.", choices=list(map(str, WorkflowStatus))),
     argument("--name", "Only workflows of this name."),
+    TENANT,
     argument("--search", "A name, id, subject, idempotency key, step or error.", metavar="TEXT"),
     flag("--missed-deadline", "Only those that missed their deadline."),
     LIMIT,
 )
 def list_workflows(
-    terminal: Terminal, status: str, name: str, search: str, missed_deadline: bool, limit: int
+    terminal: Terminal,
+    status: str,
+    name: str,
+    tenant: str,
+    search: str,
+    missed_deadline: bool,
+    limit: int,
 ) -> None:
     """List workflows, newest first."""
-    given = {"status": status, "name": name and one_line(name)}
+    tenant = valid_tenant(tenant)
+    given = {"status": status, "name": name and one_line(name), "tenant": tenant}
     found = listing.workflows().filter(**{key: value for key, value in given.items() if value})
     found = listing.missed_deadline(found) if missed_deadline else found
-    matches = searching.workflows(found, search) if search else searching.Matches(found, [])
+    matches = searching.workflows(found, search, tenant) if search else searching.Matches(found, [])
     terminal.first_rows(matches.rows.order_by("-id"), valid_limit(limit), line_of, matches.notes)
 
 
@@ -117,18 +137,26 @@ def status(terminal: Terminal, id: str) -> None:
     argument("--deadline", f"Override the deadline. {DURATION}", metavar="DURATION"),
     argument("--idempotency-key", "Start nothing if this key has been used.", metavar="KEY"),
     argument("--run-at", "Start at this ISO 8601 time, or after this duration.", metavar="WHEN"),
+    FOR_TENANT,
 )
 def dispatch(
-    terminal: Terminal, name: str, state: str, deadline: str, idempotency_key: str, run_at: str
+    terminal: Terminal,
+    name: str,
+    state: str,
+    deadline: str,
+    idempotency_key: str,
+    run_at: str,
+    tenant: str,
 ) -> None:
     """Start a workflow, and print its id."""
-    workflow_id = queuety.dispatch(
-        name,
-        read_json(state, "The state"),
-        deadline=durations.parse(deadline) if deadline else None,
-        idempotency_key=idempotency_key,
-        run_at=None if run_at is None else _read_moment(run_at),
-    )
+    with queuety.tenant(tenant):
+        workflow_id = queuety.dispatch(
+            name,
+            read_json(state, "The state"),
+            deadline=durations.parse(deadline) if deadline else None,
+            idempotency_key=idempotency_key,
+            run_at=None if run_at is None else _read_moment(run_at),
+        )
     terminal.made(workflow_id)
 
 

@@ -20,6 +20,7 @@ from queuety.durations import valid_moment
 from queuety.engine.definitions import family_of
 from queuety.engine.unit_of_work import UnitOfWork, apply, transact
 from queuety.exceptions import InvalidExport, InvalidState, Mismatch
+from queuety.jobs.tenants import active_tenant, valid_tenant
 from queuety.make_async import make_async
 from queuety.statuses import ENDED, Event, WorkflowStatus
 from queuety.text import brief
@@ -64,6 +65,7 @@ def export_workflow(id: int, include_private: bool = False) -> dict[str, Any]:
             "version": VERSION,
             "id": run.id,
             "name": ctx.definition.name,
+            "tenant": run.tenant or None,
             "workflow": writer.write(WORKFLOWS, run),
             "definitions": sorted(set(map(_content, family_of(db, run.definition_digest)))),
             **{
@@ -120,12 +122,14 @@ def _checksum(document: dict[str, Any]) -> str:
 def replay_workflow(data: dict[str, Any] | str | bytes) -> int:
     """Make a new run from an export. It arrives paused, unless it had ended.
 
+    Inside a `tenant()` block the run has that tenant, and otherwise it has the original's.
     An export names code to run, so replay only one that you trust.
     """
     document, db = _verified(data), database()
     try:
         definitions = {d.digest: d for d in map(Definition.read, document["definitions"])}
-        run = _read(WORKFLOWS, document["workflow"], state_size=0)
+        tenant = active_tenant() or valid_tenant(document.get("tenant"))
+        run = _read(WORKFLOWS, document["workflow"], state_size=0, tenant=tenant)
         parts = {
             table: [_read(table, row, workflow_id=0) for row in document[part]]
             for part, table in _PARTS.items()

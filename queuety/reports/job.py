@@ -1,16 +1,18 @@
 """The report on one job. No handler is imported for it."""
 
+from datetime import timedelta
 from functools import cached_property
 
 from queuety.db import database
 from queuety.jobs import blocking
 from queuety.jobs.options import read_options
-from queuety.models import Job, LogEvent
+from queuety.models import Job, LogEvent, UniqueKey
 from queuety.reports import listing, log, progress, values
 from queuety.reports.counting import Excerpt, rows
 from queuety.reports.log import LogLine
 from queuety.reports.reasons import Limit, limit_holding, why_it_waits
-from queuety.statuses import HOOK_QUEUE, HOOKS, Role
+from queuety.statuses import HOOK_QUEUE, HOOKS, Cancellation, Role
+from queuety.text import spell_span
 
 
 class JobReport:
@@ -28,6 +30,23 @@ class JobReport:
     @cached_property
     def limit(self) -> Limit | None:
         return limit_holding(database(), self.job)
+
+    @property
+    def debounce(self) -> str | None:
+        """How a debounced job is timed, in words."""
+        if not (seconds := self.options.debounce):
+            return None
+        spans = {name: spell_span(timedelta(seconds=each)) for name, each in seconds.items()}
+        latest = f", or {spans['max_wait']} after the first" if "max_wait" in spans else ""
+        return f"{spans['wait']} after the last dispatch{latest}"
+
+    @cached_property
+    def superseded_by(self) -> int | None:
+        """The latest job of its debounce key, if this job was cancelled for a later one."""
+        if self.job.error_message != Cancellation.SUPERSEDED or not self.job.unique_digest:
+            return None
+        keys = rows(UniqueKey).filter(digest=self.job.unique_digest)
+        return keys.values_list("job", flat=True).first()
 
     @cached_property
     def is_dismissed(self) -> bool:

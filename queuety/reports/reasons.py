@@ -9,6 +9,7 @@ from queuety import clock
 from queuety.db import Database, database, queues
 from queuety.db.records import JobRecord
 from queuety.jobs import blocking, limits
+from queuety.jobs.debounce import is_debounced
 from queuety.jobs.options import read_options
 from queuety.reports import moments, values
 from queuety.reports.counting import Excerpt
@@ -30,6 +31,8 @@ class Limit:
     gate: limits.Gate
     #: None if the limit is its handler's own.
     key: str | None
+    #: Whether it is the gate that keeps the runs of a debounce key from overlapping.
+    is_debounce: bool = False
 
     @property
     def holders(self) -> Excerpt["Job"]:
@@ -43,6 +46,8 @@ class Limit:
         return Excerpt(list(jobs.order_by("pk")), found.more)
 
     def __str__(self) -> str:
+        if self.is_debounce:
+            return "its debounce, until any earlier run for its key has ended"
         count, per = f"{self.gate.capacity:,}", self.gate.per
         size = f"{count} in {spell_span(timedelta(seconds=per))}" if per else count
         key = "" if self.key is None else f" for the key {self.key!r}"
@@ -53,6 +58,8 @@ def limit_holding(db: Database, job: "Job | JobRecord") -> Limit | None:
     gates = limits.gates(job.limits or "[]")
     if not (gate := next((each for each in gates if each.id == job.gate), None)):
         return None
+    if gate is gates[0] and is_debounced(job):
+        return Limit(gate, None, is_debounce=True)
     rule = read_options(job.options).rules.get("rate_limit" if gate.per else "concurrency")
     if rule and limits.has_fixed_key(rule):
         return Limit(gate, rule["key"])
@@ -90,7 +97,9 @@ def why_it_waits(db: Database, job: "Job | JobRecord") -> str | None:
         return f"Queue {job.queue!r} is paused."
     if job.wake_at and job.wake_at > clock.now():
         what = f"Attempt {job.attempts + 1}" if job.attempts else "It"
-        return f"{what} is due at {moments.short(job.wake_at)}."
+        is_open = is_debounced(job) and not job.started_at
+        unless = ", unless another dispatch for its debounce key puts it off" if is_open else ""
+        return f"{what} is due at {moments.short(job.wake_at)}{unless}."
     if not (job.ready or job.wake_at):
         return "It is held by its workflow."
     if job.queue == HOOK_QUEUE:

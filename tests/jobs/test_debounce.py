@@ -9,6 +9,7 @@ import queuety
 from queuety import Debounce, durable
 from queuety.jobs.lifecycle import Ending
 from queuety.models import Job, Limit, Slot, UniqueKey
+from tests.admin.pages import JOBS, words
 from tests.support import jobs, trail
 from tests.support.driving import (
     START,
@@ -242,6 +243,22 @@ def test_only_the_latest_job_of_a_key_can_be_retried_by_hand(clock):
         clock.tick(1)
         prune({"completed": timedelta(0)})
     assert (Job.objects.get().pk, UniqueKey.objects.count()) == (running.job.id, 0)
+
+
+def test_the_admin_says_what_a_job_waits_for_and_what_has_superseded_it(clock, admin_client):
+    def page(job_id):
+        return words(admin_client.get(f"{JOBS}{job_id}/change/"))
+
+    running = start_a_run(clock)
+    later = reindex.dispatch("a", 2)
+    assert "30 s after the last dispatch, or 1 min 40 s after the first" in page(later)
+    assert "unless another dispatch for its debounce key puts it off" in page(later)
+    clock.tick(30)
+    assert claim() == []
+    assert "until any earlier run for its key has ended" in queuety.job_status(later).reason
+    assert f"held by reindex #{running.job.id}" in page(later)
+    finish(running, Ending.FAILED)
+    assert f"The latest job for its debounce key is #{later}." in page(running.job.id)
 
 
 def test_a_step_dispatches_a_debounced_job_like_any_other(sim, script):

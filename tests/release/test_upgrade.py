@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from django.contrib.auth.models import Group
-from django.db import connection
+from django.db import connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 
 import queuety
@@ -120,6 +120,10 @@ def after(what):
 def assert_keys_are_still_taken(ids):
     assert handlers.unique.dispatch("second") == ids["unique job"]
     assert handlers.keyed.dispatch(idempotency_key="order 7") == ids["keyed"]
+    with transaction.atomic(), queuety.tenant("acme"):
+        assert handlers.unique.dispatch("second") != ids["unique job"]
+        assert handlers.keyed.dispatch(idempotency_key="order 7") != ids["keyed"]
+        transaction.set_rollback(True)
 
 
 def act_as_users_would(ids, export):

@@ -12,6 +12,7 @@ from queuety.models import Job, Workflow
 from tests.support import jobs, trail
 from tests.support.driving import PAST, all_jobs_finished, error, flow, status
 from tests.support.receiver import Receiver
+from tests.workflows.test_exports import VERSION_1
 
 
 @queuety.job
@@ -140,6 +141,18 @@ def test_a_fork_keeps_the_originals_tenant(sim):
             assert queuety.workflow_status(queuety.fork_workflow(run.id)).tenant == run.tenant
     sim.advance(60)
     assert_each_has_its_own(2)
+
+
+def test_a_replayed_export_has_the_blocks_tenant_or_else_the_originals(sim):
+    with queuety.tenant("acme"):
+        export = queuety.export_workflow(flow(relay).dispatch({"for": "acme"}))
+    copies = [queuety.replay_workflow(export), queuety.replay_workflow(VERSION_1.read_bytes())]
+    with queuety.tenant("globex"):
+        copies.append(queuety.replay_workflow(export))
+    assert [queuety.workflow_status(each).tenant for each in copies] == ["acme", None, "globex"]
+    queuety.resume_workflow(copies[2])
+    sim.drain()
+    assert sorted(each.tenant for each in trail.read("leaf")) == ["acme", "globex"]
 
 
 @durable.workflow
