@@ -20,12 +20,15 @@ Reader = Callable[..., Any]
 
 @dataclass(frozen=True, eq=False)
 class Trigger:
+    """Dispatches a workflow when a Django signal is sent. `trigger_on` returns one, connected."""
+
     flow: "Dispatchable"
     signal: Signal
     sender: object
     readers: Mapping[str, Reader]
 
     def connect(self) -> None:
+        """Start dispatching on the signal. Connecting an equal trigger again has no effect."""
         if not isinstance(self.signal, Signal):
             raise InvalidDefinition(f"trigger_on takes a Django signal, not {brief(self.signal)}.")
         for name, reader in self.readers.items():
@@ -34,6 +37,7 @@ class Trigger:
         self.signal.connect(self._receive, self.sender, weak=False, dispatch_uid=self._identity)
 
     def disconnect(self) -> None:
+        """Stop dispatching on the signal. Runs that have been dispatched go on."""
         self.signal.disconnect(sender=self.sender, dispatch_uid=self._identity)
 
     @property
