@@ -37,12 +37,16 @@ from queuety.control.machines import (
     machine_status,
 )
 from queuety.control.schedules import (
+    adelete_schedule,
     apause_schedule,
     aresume_schedule,
     arun_schedule,
+    aset_schedule,
+    delete_schedule,
     pause_schedule,
     resume_schedule,
     run_schedule,
+    set_schedule,
 )
 from queuety.control.workflows import (
     aapprove,
@@ -153,6 +157,7 @@ __all__ = [
     "acancel_job",
     "acancel_workflow",
     "acheck_deadlines",
+    "adelete_schedule",
     "adispatch",
     "aexport_workflow",
     "aextend_deadline",
@@ -176,6 +181,7 @@ __all__ = [
     "aretry_workflow",
     "arewind_workflow",
     "arun_schedule",
+    "aset_schedule",
     "asignal",
     "astream",
     "asubmit_input",
@@ -190,6 +196,7 @@ __all__ = [
     "chain",
     "check_deadlines",
     "current",
+    "delete_schedule",
     "dispatch",
     "durable",
     "export_workflow",
@@ -216,6 +223,7 @@ __all__ = [
     "rewind_workflow",
     "run_schedule",
     "schedule",
+    "set_schedule",
     "signal",
     "signals",
     "step",

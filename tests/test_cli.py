@@ -51,6 +51,7 @@ def ids(sim, tmp_path):
     sim.replace(handlers.nothing, lambda state: queuety.current().put_artifact("report", [1]))
     machine, streamed = ticket.dispatch(), flow(handlers.count_out).dispatch()
     queuety.schedule("nightly", jobs.echo, cron="0 2 * * *")
+    queuety.set_schedule("weekly", jobs.echo, cron="@weekly", payload={"value": "hidden"})
     failed, waiting, paused = built.dispatch_many([{"_hidden": "hidden", "price": Decimal(1)}] * 3)
     completed, buried = flow(handlers.nothing).dispatch(), jobs.explode.dispatch()
     queuety.approve(failed)
@@ -101,6 +102,7 @@ EXAMPLES = {
     "queue resume": ("mail", "is running"),
     "schedule list": ("", "2030-01-01 02:00:00"),
     "schedule run": ("nightly", ""),
+    "schedule delete": ("weekly", "is deleted"),
     "schedule pause": ("nightly", "is paused"),
     "schedule resume": ("nightly", "is running"),
     "deadlines check": ("", "0 workflows expired"),

@@ -199,6 +199,15 @@ def test_the_dispatchers_trace_continues_through_every_step(sim, exporter):
     assert rest[-1].kind is trace.SpanKind.CONSUMER
 
 
+def test_the_runs_of_a_schedule_only_link_to_the_trace_that_set_it(sim, exporter):
+    with otel._tracer.start_as_current_span("request") as request:
+        queuety.set_schedule("s", jobs.echo, every=60)
+    sim.advance(120)
+    spans = exporter.get_finished_spans()
+    assert len({span.context.trace_id for span in spans}) == 3
+    assert spans[-1].links[0].context.span_id == request.get_span_context().span_id
+
+
 @pytest.mark.parametrize(
     ("extra", "needs"), [("prometheus", "prometheus_client"), ("otel", "opentelemetry")]
 )

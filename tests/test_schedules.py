@@ -10,7 +10,7 @@ from django.core.checks import run_checks
 import queuety
 from queuety.db import database
 from queuety.models import Job, Schedule
-from queuety.schedules import declared, ticking
+from queuety.schedules import declared, ticker
 from queuety.testing import Simulator
 from tests.support import handlers, trail
 from tests.support.driving import HOUR, START, all_at_once, flow, once, wait_until
@@ -35,7 +35,7 @@ def redeploy(*args, **options):
 
 
 def tick():
-    ticking.tick_all(database())
+    ticker.tick_all(database())
 
 
 def test_a_job_is_dispatched_with_its_payload_at_each_tick(sim):
@@ -73,7 +73,7 @@ CLOCK_CHANGES = [
 def ticks_around(zone, start, cron, days):
     """Asked at every quarter of an hour, as workers that restart would ask."""
     queuety.schedule("s", echo, cron=cron, timezone=zone)
-    timing = declared.find("s").timing
+    timing = declared.schedules["s"].timetable.timing
     moments = [start + n * HOUR / 4 for n in range(days * 96)]
     upcoming = [timing.next_after(moment, start) for moment in moments]
     assert all(tick > moment for tick, moment in zip(upcoming, moments, strict=True))
@@ -107,7 +107,7 @@ def test_an_hourly_time_runs_in_every_real_hour_across_a_clock_change(zone, star
 @pytest.mark.any_database
 def test_an_expression_means_what_it_does_in_a_crontab(cron, first):
     queuety.schedule("s", echo, cron)
-    assert f"{declared.find('s').timing.next_after(START, START):%m-%d}" == first
+    assert f"{declared.schedules['s'].timetable.timing.next_after(START, START):%m-%d}" == first
 
 
 @pytest.mark.any_database

@@ -6,10 +6,10 @@ from queuety.admin.installation import (
     DeadlinesAdmin,
     OverviewAdmin,
     QueueAdmin,
-    ScheduleAdmin,
     WorkerAdmin,
 )
 from queuety.admin.jobs import JobAdmin
+from queuety.admin.schedules import ScheduleAdmin
 from queuety.admin.workflows import WorkflowAdmin
 from queuety.models import Deadlines, Job, Overview, Queue, Schedule, Worker, Workflow
 

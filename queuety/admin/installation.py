@@ -1,4 +1,4 @@
-"""The pages about the whole installation: overview, deadlines, queues, schedules and workers."""
+"""The pages about the whole installation: overview, deadlines, queues and workers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,8 +10,8 @@ from django.http import HttpRequest, HttpResponse
 from queuety.admin import charts, operations
 from queuety.admin.base import ReadOnlyAdmin
 from queuety.admin.operating import OperatorAdmin
-from queuety.models import Queue, Schedule, Worker, Workflow
-from queuety.reports import failures, health, listing, queues, schedules
+from queuety.models import Queue, Worker, Workflow
+from queuety.reports import failures, health, listing, queues
 from queuety.reports.counting import Count, Excerpt
 from queuety.reports.deadlines import RANGES, DeadlineReport
 from queuety.reports.overview import LINES, MAX_WAIT, Overview
@@ -128,14 +128,12 @@ class OverviewAdmin(ReportAdmin):
         )
 
 
-class PausableAdmin(OperatorAdmin):
-    def find(self, key: str, *, lock: bool) -> Any:
-        """A queue or a schedule has no row until it is first used."""
-        return super().find(key, lock=lock) or self.model(name=key, paused=False)
-
-
-class QueueAdmin(PausableAdmin):
+class QueueAdmin(OperatorAdmin):
     operations = operations.FOR_QUEUES
+
+    def find(self, key: str, *, lock: bool) -> Any:
+        """A queue has no row until it is first paused."""
+        return super().find(key, lock=lock) or Queue(name=key, paused=False)
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         self.require_view(request)
@@ -145,18 +143,6 @@ class QueueAdmin(PausableAdmin):
         return self.page(
             request, "table", "Queues", table="queues", queues=lines, warnings=warnings
         )
-
-
-class ScheduleAdmin(PausableAdmin):
-    operations = operations.FOR_SCHEDULES
-
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        self.require_view(request)
-        lines = [
-            (line, self.offers(request, Schedule(name=line.name, paused=line.is_paused)))
-            for line in schedules.schedules()
-        ]
-        return self.page(request, "table", "Schedules", table="schedules", schedules=lines)
 
 
 class WorkerAdmin(OperatorAdmin):

@@ -1,4 +1,4 @@
-"""What an operator can do to jobs, queues, schedules and workers. Each needs its own permission."""
+"""What an operator can do to jobs, queues and workers. Each needs its own permission."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from queuety.admin.selection import Fact
 from queuety.control.jobs import dismiss_failure
 from queuety.jobs.lifecycle import is_cancelled
 from queuety.models import Job, Worker
-from queuety.reports import listing, schedules
+from queuety.reports import listing
 from queuety.reports.counting import rows
 from queuety.statuses import DISMISSIBLE, JobStatus, Role
 
@@ -109,36 +109,28 @@ FOR_JOBS = (
 )
 
 
-def _pausing(pause: Callable[[str], None], resume: Callable[[str], None]) -> list[Operation]:
+def pausing(
+    pause: Callable[[Any], int | None], resume: Callable[[Any], int | None]
+) -> list[Operation]:
     return [
         Operation(
             "pause",
             "Pause",
             "paused",
-            by_key(pause),
+            pause,
             lambda row: "it is paused already" if row.paused else None,
         ),
         Operation(
             "resume",
             "Resume",
             "resumed",
-            by_key(resume),
+            resume,
             lambda row: None if row.paused else "it is not paused",
         ),
     ]
 
 
-FOR_QUEUES = _pausing(queuety.pause_queue, queuety.resume_queue)
-FOR_SCHEDULES = (
-    Operation(
-        "run",
-        "Run now",
-        "dispatched",
-        by_key(queuety.run_schedule),
-        makes=lambda row: schedules.kind_of_run(row.pk),
-    ),
-    *_pausing(queuety.pause_schedule, queuety.resume_schedule),
-)
+FOR_QUEUES = pausing(by_key(queuety.pause_queue), by_key(queuety.resume_queue))
 
 
 def _restart(worker: Worker) -> None:

@@ -1,4 +1,4 @@
-"""`queuety job`, `queuety queue` and `queuety schedule`."""
+"""`queuety job` and `queuety queue`."""
 
 from dataclasses import asdict
 from typing import Any
@@ -13,7 +13,7 @@ from queuety.control.jobs import dismiss_failure, dismiss_failures
 from queuety.db.workflows import BATCH_ROWS
 from queuety.jobs.lifecycle import is_cancelled
 from queuety.models import Job
-from queuety.reports import health, listing, queues, schedules
+from queuety.reports import health, listing, queues
 from queuety.reports import search as searching
 from queuety.reports.counting import rows
 from queuety.reports.job import JobReport
@@ -22,7 +22,6 @@ from queuety.text import one_line
 
 ID = argument("id", "The job's id.")
 QUEUE = argument("name", "The queue's name.")
-SCHEDULE = argument("name", "The schedule's name.")
 DISMISSED = "Dismissed from the command line"
 
 
@@ -156,30 +155,3 @@ def resume_queue(terminal: Terminal, name: str) -> None:
     """Start a queue's jobs again."""
     queuety.resume_queue(name)
     terminal.done(f"Queue {name!r} is running.", {"name": name, "is_paused": False})
-
-
-@verb("schedule list")
-def list_schedules(terminal: Terminal) -> None:
-    """List the schedules that the code declares."""
-    columns = ["name", "runs", "timing", "is_paused", "next_at", "last_run_at", "last_status"]
-    terminal.listing(schedules.schedules(), columns)
-
-
-@verb("schedule run", SCHEDULE)
-def run_schedule(terminal: Terminal, name: str) -> None:
-    """Dispatch a schedule now, and print the id of its job or workflow."""
-    terminal.made(queuety.run_schedule(name))
-
-
-@verb("schedule pause", SCHEDULE)
-def pause_schedule(terminal: Terminal, name: str) -> None:
-    """Stop a schedule's ticks, across deploys."""
-    queuety.pause_schedule(name)
-    terminal.done(f"Schedule {name!r} is paused.", {"name": name, "is_paused": True})
-
-
-@verb("schedule resume", SCHEDULE)
-def resume_schedule(terminal: Terminal, name: str) -> None:
-    """Let a schedule run again, from its next tick."""
-    queuety.resume_schedule(name)
-    terminal.done(f"Schedule {name!r} is running.", {"name": name, "is_paused": False})

@@ -54,8 +54,10 @@ def _span(run: Run) -> Iterator[None]:
     }
     if run.workflow_id:
         attributes |= {"queuety.workflow_id": run.workflow_id, "queuety.step": run.step_name}
-    token = otel_context.attach(propagate.extract(run.context.get("trace", {})))
-    dispatcher = trace.get_current_span().get_span_context()
+    carried = propagate.extract(run.context.get("trace", {}))
+    dispatcher = trace.get_current_span(carried).get_span_context()
+    # A schedule's runs only link to the trace that set it, which would otherwise never end.
+    token = otel_context.attach(otel_context.Context() if run.scheduled_for else carried)
     try:
         # This is not an attempt, but the key function's own spans join the trace.
         if run.is_for_key:

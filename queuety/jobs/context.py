@@ -20,6 +20,8 @@ from queuety.make_async import make_async
 from queuety.text import brief
 
 PROGRESS_INTERVAL = 0.5
+#: A tick's time is kept under this key of the context, which steps, hooks and children inherit.
+TICK_KEY = "queuety.scheduled_for"
 
 #: A job's id and the token of its claim.
 ClaimKey = tuple[int, int | None]
@@ -123,7 +125,17 @@ class Current:
     def context(self) -> dict[str, Any]:
         """What middleware carried from the dispatch."""
         context: dict[str, Any] = codec.decode(self._claim.job.context or codec.EMPTY)
+        context.pop(TICK_KEY, None)
         return context
+
+    @property
+    def scheduled_for(self) -> datetime | None:
+        """The time of the schedule's tick that dispatched the work, in UTC, or None if none did.
+
+        It stays the same however late the work runs, in every attempt, step, hook and child.
+        """
+        context = self._claim.job.context or codec.EMPTY
+        return codec.decode(context).get(TICK_KEY) if TICK_KEY in context else None
 
     @property
     def step_name(self) -> str:
@@ -184,6 +196,11 @@ class Current:
         if self._claim.refresh:
             self._claim.refresh(self._claim)
         return self._claim
+
+
+def with_tick(context: str | None, tick: datetime) -> str:
+    """Return an encoded context with the time of a schedule's tick added to it."""
+    return codec.merge(context or codec.EMPTY, codec.encode({TICK_KEY: tick}))
 
 
 def _is_amount(value: object) -> bool:

@@ -1,7 +1,9 @@
 """QUEUETY["MIDDLEWARE"]: code around every handler call, in the shape of Django's middleware."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,6 +17,8 @@ from queuety.jobs import handlers
 from queuety.jobs.context import Claim, Current
 
 CONTEXT_BYTES = 2**14
+
+_carried: ContextVar[str | None] = ContextVar("queuety_carried", default=None)
 
 
 class Run(Current):
@@ -60,8 +64,20 @@ def call(run: Run) -> Any:
     return stack.around_sync(run)
 
 
+@contextmanager
+def carrying(context: str) -> Iterator[None]:
+    """Give the dispatches in this block a context that was captured earlier."""
+    token = _carried.set(context)
+    try:
+        yield
+    finally:
+        _carried.reset(token)
+
+
 def captured_context() -> str | None:
     """Return what the middleware wants carried from this dispatch to its handlers."""
+    if carried := _carried.get():
+        return carried
     if not (paths := settings().middleware):
         return None
     context: dict[str, Any] = {}

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cache
 
 from queuety.builders import registry
-from queuety.builders.batches import JobGroup
 from queuety.db import database, unfinished
 from queuety.db.records import StepRecord
 from queuety.db.tables import WHOLE_JOBS
@@ -20,7 +19,7 @@ from queuety.jobs import blocking, endpoints, handlers, limits, typed
 from queuety.jobs.context import Claim
 from queuety.jobs.options import read_options
 from queuety.reports import schedules
-from queuety.schedules import declared
+from queuety.schedules import declared, targets
 from queuety.worker import loading
 from queuety.worker.functions import running
 from queuety.workflows.definition import Definition, JobSpec, read_node, tasks_in
@@ -156,11 +155,17 @@ class DeployCheck:
 
     def _check_schedules(self) -> None:
         for name, each in declared.schedules.items():
-            tasks = each.target.builder._tasks if isinstance(each.target, JobGroup) else []
-            reasons = [each.problem, *self._of_tasks(tasks)]
+            reasons = [each.problem, *self._of_tasks(targets.tasks_of(each.target))]
             self._add("schedule", name, filter(None, reasons), 1, None)
         for name, reason in schedules.stopped().items():
             self._add("schedule", name, [reason], 1, None)
+        for group in schedules.stored_groups():
+            try:
+                target = targets.load(group.target, group.payload)
+                found = list(self._of_tasks(targets.tasks_of(target)))
+            except QueuetyError as error:
+                found = [str(error)]
+            self._add("schedule", group.runs, found, group.count, None)
 
 
 def _steps_ahead(definition: Definition, index: int) -> list[Step]:

@@ -1,21 +1,34 @@
-"""The schedules that this code declares, with how far each has got."""
+"""The schedules that this code declares and those set at run time, with how far each has got."""
 
 from dataclasses import dataclass
 from datetime import datetime
 
+from django.db.models import Q, QuerySet
+
 from queuety import clock
 from queuety.builders.jobs import JobCall
+from queuety.jobs import arguments
 from queuety.models import Schedule
 from queuety.reports import listing
-from queuety.reports.counting import rows
-from queuety.schedules import declared, ticking
+from queuety.reports.counting import MAX_COUNTED, Count, rows
+from queuety.schedules import declared, progress, targets
+from queuety.text import one_line
+
+#: The most stopped schedules that the overview names.
+STOPPED_NAMED = 5
+ROWS_AT_ONCE = 2000
 
 
 @dataclass(frozen=True, slots=True)
 class ScheduleLine:
     name: str
+    tenant: str | None
+    #: False if it was set at run time.
+    is_declared: bool
     runs: str
     timing: str
+    #: Why it does not tick, if that is not by choice.
+    problem: str | None
     is_paused: bool
     next_at: datetime | None
     last_run_at: datetime | None
@@ -25,28 +38,142 @@ class ScheduleLine:
     last_status: str | None
 
 
-def schedules() -> list[ScheduleLine]:
-    stored, lines = rows(Schedule).in_bulk(), []
-    jobs = listing.jobs().in_bulk({row.last_job_id or 0 for row in stored.values()})
-    runs = listing.workflows().in_bulk({row.last_workflow_id or 0 for row in stored.values()})
-    for name, each in sorted(declared.schedules.items()):
-        row = stored.get(name) or Schedule(paused=False, rules="{}", done_until=clock.now())
-        problem = each.problem or ticking.damage(row)
-        timing = problem or each.timing.describe()
-        next_at = None if problem else ticking.next_tick(each, row)
+@dataclass(slots=True)
+class Group:
+    """Schedules with the same target and the same names of arguments. `payload` is the first's."""
+
+    runs: str
+    target: str
+    payload: str
+    count: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """Which schedules to list. Declared ones come first, and each kind is ordered by name."""
+
+    #: Part of a name, or of what a schedule runs.
+    text: str = ""
+    tenant: str = ""
+    only_stopped: bool = False
+
+    def page(self, start: int, size: int) -> list[Schedule]:
+        own = self._declared()
+        first, skipped = own[start : start + size], max(0, start - len(own))
+        stored = self._stored().defer("payload", "context")
+        return [*first, *stored[skipped : skipped + size - len(first)]]
+
+    def _declared(self) -> list[Schedule]:
+        text = self.text.casefold()
+        names = [
+            name
+            for name, each in sorted(declared.schedules.items())
+            if not self.tenant and (text in name.casefold() or text in each.runs.casefold())
+        ]
+        known = rows(Schedule).in_bulk(names)
+        found = (known.get(name) or new_row(name) for name in names)
+        return [
+            row for row in found if not row.is_stored and (not self.only_stopped or problem_of(row))
+        ]
+
+    def _stored(self) -> QuerySet[Schedule]:
+        found = _stopped_rows() if self.only_stopped else _stored_rows()
+        if text := one_line(self.text, 1000):
+            found = found.filter(Q(key__icontains=text) | Q(runs__icontains=text))
+        return found.filter(tenant=one_line(self.tenant, 1000)) if self.tenant else found
+
+
+def new_row(key: str) -> Schedule:
+    """Return a row that is not saved, for a declared schedule that no worker has seen yet."""
+    return Schedule(key=key, tenant="", paused=False, rules="{}", done_until=clock.now())
+
+
+def lines(found: list[Schedule]) -> list[ScheduleLine]:
+    jobs = listing.jobs().in_bulk({row.last_job_id or 0 for row in found})
+    runs = listing.workflows().in_bulk({row.last_workflow_id or 0 for row in found})
+    listed = []
+    for row in found:
         job, run = jobs.get(row.last_job_id), runs.get(row.last_workflow_id)
         status = listing.place_of(job) if job else run.status if run else None
-        last = (row.last_run_at, row.last_job_id, row.last_workflow_id, status)
-        lines.append(ScheduleLine(name, each.runs, timing, row.paused, next_at, *last))
-    return lines
+        problem, timetable = problem_of(row), progress.timetable_of(row)
+        sound = timetable if timetable and not timetable.problem else None
+        line = ScheduleLine(
+            row.name,
+            row.tenant or None,
+            not row.is_stored,
+            row.runs or "" if row.is_stored else declared.schedules[row.key].runs,
+            sound.timing.describe() if sound else "",
+            problem,
+            row.paused,
+            progress.next_tick(sound, row) if sound and not problem else None,
+            row.last_run_at,
+            row.last_job_id,
+            row.last_workflow_id,
+            status,
+        )
+        listed.append(line)
+    return listed
+
+
+def problem_of(row: Schedule) -> str | None:
+    own = None if row.is_stored else declared.schedules[row.key].problem
+    return own or progress.damage(row) or row.problem
 
 
 def stopped() -> dict[str, str]:
-    """Return why each declared schedule has stopped, if that is because of its row."""
-    found = rows(Schedule).in_bulk(list(declared.schedules))
-    return {name: problem for name, row in found.items() if (problem := ticking.damage(row))}
+    """Return why schedules have stopped, by name. Past the first few, they are only counted."""
+    problems = {}
+    for name, row in rows(Schedule).in_bulk(list(declared.schedules)).items():
+        if row.is_stored:
+            problems[name] = (
+                f"The schedule {name!r} was set at run time, so its declaration in the code has "
+                "no effect. Delete the schedule to follow the code."
+            )
+        elif problem := progress.damage(row) or row.problem:
+            problems[name] = problem
+    found = list(_stopped_rows()[: STOPPED_NAMED + 1])
+    problems |= {str(row): problem for row in found[:STOPPED_NAMED] if (problem := problem_of(row))}
+    if found[STOPPED_NAMED:]:
+        problems["(others)"] = (
+            f"In all, {Count.of(_stopped_rows(), MAX_COUNTED)} schedules that were set at run time "
+            "have stopped. To see them, run manage.py queuety schedule list --stopped"
+        )
+    return problems
 
 
-def kind_of_run(name: str) -> str:
+def stored_groups() -> list[Group]:
+    """Group the schedules that were set at run time, so that each kind is checked only once."""
+    groups: dict[tuple[str, object], Group] = {}
+    found, after = _stored_rows().values_list("key", "runs", "target", "payload"), Q()
+    while page := list(found.filter(after)[:ROWS_AT_ONCE]):
+        for _, *texts in page:
+            runs, target, payload = (text or "" for text in texts)
+            groups.setdefault((target, _shape_of(payload)), Group(runs, target, payload)).count += 1
+        after = Q(key__gt=page[-1][0])
+    return list(groups.values())
+
+
+def _shape_of(payload: str) -> object:
+    """Return the number and the names of a payload's arguments, or None if it is damaged."""
+    try:
+        args, kwargs = arguments.read(payload)
+        return len(args), *kwargs
+    except (ValueError, TypeError, LookupError, AttributeError):
+        return None
+
+
+def kind_of_run(row: Schedule) -> str:
     """Return whether a schedule dispatches a "job" or a "workflow"."""
-    return "job" if isinstance(declared.find(name).target, JobCall) else "workflow"
+    if row.is_stored:
+        return "job" if targets.is_job(row.target or "") else "workflow"
+    return "job" if isinstance(declared.schedules[row.key].target, JobCall) else "workflow"
+
+
+def _stored_rows() -> QuerySet[Schedule]:
+    return rows(Schedule).exclude(target=None).order_by("key")
+
+
+def _stopped_rows() -> QuerySet[Schedule]:
+    """A host whose clock was ahead has put off the next look, so no worker has noted a problem."""
+    is_ahead = Q(done_until__gt=clock.now() + progress.FURTHEST_AHEAD)
+    return _stored_rows().filter(Q(problem__isnull=False) | is_ahead)

@@ -1,109 +1,55 @@
 """Schedules as the code declares them."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+import inspect
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import tzinfo
 from functools import cached_property
-from typing import Any, Literal, get_args
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from typing import Any
 
-from cronsim import CronSimError
-from django.conf import settings
+from django.urls import get_urlconf
 
-from queuety import clock, codec, conf
-from queuety.builders.batches import JobGroup
-from queuety.builders.compiler import check_whole
-from queuety.builders.functions import DurableWorkflow
-from queuety.builders.jobs import JobCall, JobFunction
-from queuety.builders.workflows import WorkflowBuilder
-from queuety.durations import Seconds, positive
-from queuety.engine import dispatch
-from queuety.exceptions import InvalidDefinition, InvalidValue
-from queuety.jobs import arguments, handlers, limits
-from queuety.schedules.timing import NICKNAMES, Cron, Interval
+from queuety.builders.jobs import JobCall
+from queuety.durations import Seconds
+from queuety.exceptions import InvalidContext, InvalidDefinition, InvalidValue
+from queuety.jobs import handlers
+from queuety.jobs.context import running_claim
+from queuety.schedules import targets
+from queuety.schedules.targets import Schedulable, Target
+from queuety.schedules.timetable import Overlap, Timetable, valid_timetable
 from queuety.text import brief
-from queuety.validation import valid_flag, valid_name
+from queuety.validation import valid_name
 
-Overlap = Literal["allow", "skip", "buffer"]
-Target = JobFunction[..., Any] | JobCall | JobGroup | WorkflowBuilder | DurableWorkflow[..., Any]
+#: Django calls a view from one of these modules, or from asgiref if it has to change threads.
+_CALLERS_OF_VIEWS = ("django.core.handlers.", "asgiref.")
 
-MIN_INTERVAL = 0.01
+logger = logging.getLogger("queuety.schedules")
 
 
 @dataclass(frozen=True)
 class DeclaredSchedule:
     name: str
-    target: JobCall | JobGroup
-    cron: str | None
-    every: Interval | None
-    timezone: str | tzinfo | None
-    overlap: Overlap
-    catch_up: bool
-
-    @cached_property
-    def timing(self) -> Cron | Interval:
-        """The schedule's timing. It needs Django's settings, which have the default zone."""
-        zone = self.timezone or settings.TIME_ZONE or "UTC"
-        return self.every or Cron(
-            self.cron or "", ZoneInfo(zone) if isinstance(zone, str) else zone
-        )
+    target: Target
+    timetable: Timetable
 
     @property
     def runs(self) -> str:
-        """The path of its job, or the name of its workflow."""
-        return self.target.function.path if isinstance(self.target, JobCall) else self.target.name
+        return targets.name_of(self.target)
 
     @property
     def payload(self) -> object:
         target = self.target
         return [target.args, target.kwargs] if isinstance(target, JobCall) else target.state
 
-    @property
-    def needs_project_code(self) -> bool:
-        """Whether a dispatch would call middleware or a key function, or import a handler."""
-        if conf.settings().middleware:
-            return True
-        if isinstance(self.target, JobGroup):
-            paths = (task.handler for task in self.target.builder._tasks)
-            return not all(map(handlers.already_imported, paths))
-        options = self.target.function.options
-        keys = [rule["key"] for rule in limits.rules_in(options).values()]
-        return any(map(callable, [options.get("unique_key"), *keys]))
-
-    def prepare(self) -> Callable[[], int]:
-        """Run the project's code that a dispatch needs, and return a function that only writes."""
-        if isinstance(target := self.target, JobCall):
-            return target._prepare()
-        return dispatch.prepare(target.builder._definitions, self._state())
-
-    def _state(self) -> object:
-        assert isinstance(self.target, JobGroup)
-        return self.target.builder._as_stored(dict(self.target.state))
-
     @cached_property
     def problem(self) -> str | None:
         """Why the schedule could never run, or None."""
         try:
-            target = self.target
-            stored = target._as_stored() if isinstance(target, JobCall) else self._state()
-            codec.encode(stored, "its payload")
-            if self.timing.next_after(clock.now(), clock.now()) is None:
-                return f"No date matches the cron expression {self.cron!r}."
-        except CronSimError as error:
-            return (
-                f"The cron expression {self.cron!r} is not valid: {error}. "
-                "Write it like '0 2 * * *'."
-            )
+            targets.write_payload(self.target)
         except InvalidValue as error:
             return str(error)
-        except (ZoneInfoNotFoundError, ValueError, OSError, NotImplementedError) as error:
-            if isinstance(self.timezone, tzinfo):
-                return (
-                    f"Its time zone cannot convert a time from UTC ({error}). "
-                    "Pass the zone's name, such as 'Europe/Paris'."
-                )
-            return f"There is no time zone {self.timezone!r}."
-        return None
+        return self.timetable.problem
 
 
 schedules: dict[str, DeclaredSchedule] = {}
@@ -111,7 +57,7 @@ schedules: dict[str, DeclaredSchedule] = {}
 
 def schedule(
     name: str,
-    job_or_workflow: Target,
+    job_or_workflow: Schedulable,
     cron: str | None = None,
     *,
     every: Seconds | None = None,
@@ -120,61 +66,52 @@ def schedule(
     catch_up: bool = False,
     payload: dict[str, Any] | None = None,
 ) -> None:
-    """Dispatch once for each tick. `payload` is a job's keywords, or a workflow's state."""
-    if (cron is None) == (every is None):
-        raise InvalidDefinition(f"The schedule {brief(name)} needs one of cron= and every=.")
-    if overlap not in get_args(Overlap):
-        raise InvalidDefinition(
-            f"overlap must be 'allow', 'skip' or 'buffer', not {brief(overlap)}."
-        )
-    if not isinstance(cron, str | None) or not isinstance(timezone, str | tzinfo | None):
-        raise InvalidDefinition("cron must be a string, and timezone a zone or its name.")
-    declared = DeclaredSchedule(
-        valid_name(name, "A schedule's name"),
-        _with_payload(job_or_workflow, payload),
-        cron and NICKNAMES.get(cron.strip().lower(), " ".join(cron.split())),
-        None if every is None else _interval(every),
-        timezone,
-        overlap,
-        valid_flag(catch_up, "catch_up"),
-    )
+    """Declare a schedule, which dispatches a job or a workflow once for each tick.
+
+    Call this at the top level of an app's `jobs`, `workflows` or `schedules` module, which every
+    worker imports. In a request or a handler it raises `InvalidContext`: use `set_schedule` there.
+
+    Give either `cron`, with its `timezone`, or `every`. `payload` is a job's keyword arguments, or
+    a workflow's state. `overlap` says what becomes of a tick that comes while the last run is
+    unfinished. With `catch_up`, downtime is followed by each missed run instead of one.
+    """
+    _refuse_at_run_time(name)
+    timetable = valid_timetable(cron, every, timezone, overlap, catch_up)
+    name = valid_name(name, "A schedule's name")
+    new = DeclaredSchedule(name, targets.with_payload(job_or_workflow, payload), timetable)
     # An equal schedule may come again, if its module is imported under two names.
-    known = schedules.setdefault(name, declared)
-    alike = replace(declared, target=known.target) == known
-    if not alike or (known.runs, known.payload) != (declared.runs, declared.payload):
+    known = schedules.setdefault(name, new)
+    if (known.timetable, known.runs, known.payload) != (timetable, new.runs, new.payload):
         raise InvalidDefinition(f"Another schedule is named {name!r} already.")
 
 
-def _interval(every: Seconds) -> Interval:
-    if (length := positive(every, "every")).total_seconds() < MIN_INTERVAL:
-        raise InvalidDefinition(f"every must be at least {MIN_INTERVAL} s.")
-    return Interval(length)
+def _refuse_at_run_time(name: object) -> None:
+    """Refuse a call from a request or a handler, because no worker would hear of the schedule.
+
+    A module may be imported for the first time by either, and that must not fail.
+    """
+    in_handler = running_claim.get(None) is not None
+    if not (in_handler or get_urlconf()):  # Django sets the URLconf for each request.
+        return
+    callers = set(_calling_modules())
+    if any(map(handlers.is_being_imported, callers)):
+        if in_handler:
+            logger.warning(
+                "The schedule %s will not tick, because its module was first imported by a "
+                "handler. Declare it in an app's jobs, workflows or schedules module.",
+                brief(name),
+            )
+    elif in_handler or any(module.startswith(_CALLERS_OF_VIEWS) for module in callers):
+        raise InvalidContext(
+            f"queuety.schedule() has no effect in a {'handler' if in_handler else 'request'}, "
+            "because it only declares a schedule to its own process. Use queuety.set_schedule()."
+        )
 
 
-def _with_payload(target: object, payload: object) -> JobCall | JobGroup:
-    if not isinstance(payload, dict | None):
-        raise InvalidDefinition(f"payload must be a dict, not {brief(payload)}.")
-    if isinstance(target, JobFunction):
-        return target.call(**(payload or {}))
-    if isinstance(target, DurableWorkflow):
-        arguments.check(target.function, (), payload or {})
-        return JobGroup(target._builder, payload or {})
-    if isinstance(target, WorkflowBuilder):
-        check_whole(target.draft)
-        return JobGroup(target, payload or {})
-    if isinstance(target, JobCall | JobGroup) and not payload:
-        return target
-    raise InvalidDefinition(
-        "A schedule takes a @queuety.job function or a workflow, or else a call, chain or batch "
-        f"with no payload. It cannot take {brief(target)}."
-    )
-
-
-def find(name: object) -> DeclaredSchedule:
-    if isinstance(name, str) and name in schedules:
-        return schedules[name]
-    known = ", ".join(sorted(schedules)) or "none"
-    raise InvalidValue(f"No schedule is declared as {brief(name)}. Declared: {known}.")
+def _calling_modules() -> Iterator[str]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield str(frame.f_globals.get("__name__"))
 
 
 def problems() -> Iterator[str]:

@@ -1,24 +1,25 @@
 """Dispatching a tick from a job, because the dispatch needs the project's code.
 
 That code may be slow, or may exit. In a job it has a process and a timeout, and it holds no lock.
+If the code is missing, the job is blocked until a worker has it.
 """
 
 from contextlib import suppress
+from datetime import datetime
 from typing import TYPE_CHECKING
 
-from queuety import clock
-from queuety.builders.jobs import JobCall
+from queuety import clock, conf
 from queuety.db import Database, database
 from queuety.db.tables import JOBS
 from queuety.engine import dispatch
 from queuety.engine import schedules as stored
 from queuety.engine.complete import Unwanted, complete_in_transaction
-from queuety.exceptions import Mismatch
-from queuety.jobs import arguments, lifecycle
-from queuety.jobs.context import running_claim
+from queuety.exceptions import InvalidContext
+from queuety.jobs import arguments, lifecycle, middleware
+from queuety.jobs.context import current, running_claim, with_tick
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.jobs.options import AS_FUNCTION, write_options
-from queuety.schedules.declared import DeclaredSchedule, schedules
+from queuety.schedules import progress, runs
 from queuety.statuses import HOOK_QUEUE
 from queuety.workflows import hooks
 
@@ -33,9 +34,10 @@ PRIORITY = -99
 _OPTIONS = write_options({"timeout": TIMEOUT, "retries_errors": True} | AS_FUNCTION)
 
 
-def queue(declared: DeclaredSchedule, row: "Schedule") -> None:
-    given = arguments.write([declared.name], {}, "the schedule's name")
+def queue(row: "Schedule", tick: datetime) -> None:
+    given = arguments.write([row.key], {}, "the schedule's name")
     job = lifecycle.new_job(HANDLER, _OPTIONS, HOOK_QUEUE, PRIORITY, clock.now(), given)
+    job.tenant, job.context = row.tenant or "", with_tick(row.context, tick)
     hooks.put_in_lane(job)
     row.last_job_id, row.last_workflow_id = dispatch.dispatch_jobs([job])[0], None
 
@@ -46,22 +48,39 @@ def is_under_way(db: Database, row: "Schedule") -> bool:
     return any(job.handler == HANDLER and not job.finished_at for job in found)
 
 
-def dispatch_tick(name: str) -> None:
+def dispatch_tick(key: str) -> None:
     """Dispatch a tick, and complete this job in the same transaction so that it happens once."""
-    if not (declared := schedules.get(name)) or declared.problem:
-        raise Mismatch(f"This code does not declare the schedule {name!r}, or it cannot run.")
-    db, write = database(), declared.prepare()
+    db = database()
+    if not (found := db.rows("Schedule").filter(key=key).first()):
+        return  # The schedule has been deleted since its tick.
+    write = _prepare(found, current().scheduled_for or clock.now())
     success = Outcome(running_claim.get().job, Ending.SUCCEEDED, output="null")
 
     def dispatch_and_complete(row: "Schedule") -> None:
-        note_run(declared, row, write())
+        write(row)
+        if row.buffered:  # The next tick has been waiting for this job, and not for its run.
+            progress.look_at(row, clock.now())
         complete_in_transaction(db, success)
 
     with suppress(Unwanted):
-        stored.change(db, name, dispatch_and_complete)
+        stored.change(db, key, dispatch_and_complete)
 
 
-def note_run(declared: DeclaredSchedule, row: "Schedule", run_id: int) -> None:
-    is_job = isinstance(declared.target, JobCall)
-    row.last_job_id, row.last_workflow_id = (run_id, None) if is_job else (None, run_id)
-    row.last_run_at = clock.now()
+def _prepare(row: "Schedule", tick: datetime) -> runs.Write:
+    """Prepare a run. Key functions run inside the middleware, which may have to set a schema."""
+    target, prepared = runs.target_of(row), []
+
+    def prepare(*call: object) -> None:
+        prepared.append(runs.prepare(row, target, tick))
+
+    if row.context and conf.settings().middleware:
+        middleware.call(
+            middleware.Run(prepare, running_claim.get(), prepare, (), {}, is_for_key=True)
+        )
+    else:
+        prepare()
+    if not prepared:
+        raise InvalidContext(
+            "Middleware did not return call_next(run) when run.is_for_key was set."
+        )
+    return prepared[0]

@@ -1,131 +1,155 @@
-"""Dispatching each tick once: under the lock of the schedule's row, and in its transaction.
+"""Dispatching each tick once: under the lock of the schedule's row, and in its transaction."""
 
-The row holds a schedule's progress, not its declaration, so old and new code can share the row.
-"""
-
-import json
 import logging
-import shlex
 from collections.abc import Iterable
 from datetime import datetime, timedelta
-from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from queuety import clock
+from queuety.builders.jobs import JobCall
 from queuety.db import Database
 from queuety.engine import schedules as stored
 from queuety.engine.unit_of_work import transact
-from queuety.schedules import tick_jobs
-from queuety.schedules.declared import DeclaredSchedule, schedules
+from queuety.schedules import progress, runs, tick_jobs
+from queuety.schedules.targets import Target
+from queuety.schedules.timetable import Timetable
 
 if TYPE_CHECKING:
     from queuety.models import Schedule
 
+#: The most ticks that one transaction catches up on. Each of its schedules gets at least one.
 TICKS_AT_ONCE = 100
-RULES_KEPT = 10
-ABANDONED_AFTER = timedelta(minutes=1)
-#: The clocks of hosts may differ by this much before a schedule is reported as stopped.
-FURTHEST_AHEAD = timedelta(minutes=5)
+#: How soon workers look again at a schedule that has stopped, whose cause may have been repaired.
+STOPPED_RETRY = timedelta(minutes=5)
 
 logger = logging.getLogger("queuety.schedules")
 
 
-def tick_all(
-    db: Database, names: Iterable[str] | None = None, *, runs_project_code: bool = True
-) -> datetime | None:
-    """Dispatch what is due. Return the next tick, which is in the past if one is still to do.
+class Ticking:
+    """Dispatches the ticks that locked rows owe. It lives for one transaction.
 
     Without `runs_project_code`, a tick that needs such code is left to a job.
     """
-    chosen = [schedules[name] for name in (list(schedules) if names is None else names)]
-    rows = db.rows("Schedule").in_bulk([each.name for each in chosen])
-    upcoming = []
-    for declared in (each for each in chosen if not each.problem):
-        row = rows.get(declared.name)
-        if row and (problem := damage(row)):
-            _report_once(problem)
-            continue
-        is_known = row and _first_seen(declared, row)
-        next_at = next_tick(declared, row) if row and is_known else clock.now()
-        if next_at and next_at <= clock.now():
-            by_job = not runs_project_code and declared.needs_project_code
-            tick = partial(_tick, db, declared, by_job)
-            ticked = stored.change(db, declared.name, tick, skip_locked=bool(row))
-            next_at = next_tick(declared, ticked) if ticked else clock.now()
-        upcoming.append(next_at)
-    return min(filter(None, upcoming), default=None)
+
+    def __init__(self, db: Database, *, runs_project_code: bool) -> None:
+        self._db = db
+        self._runs_project_code = runs_project_code
+        self._ticks_left = TICKS_AT_ONCE
+        self._jobs = runs.JobBatch()
+        self._messages: list[tuple[int, str]] = []
+
+    def advance(self, rows: Iterable["Schedule"]) -> None:
+        """Dispatch the ticks that are due, and note when to look at each schedule again."""
+        for row in rows:
+            self._visit(row)
+        self._jobs.write()
+
+    def _visit(self, row: "Schedule") -> None:
+        now, timetable = clock.now(), progress.timetable_of(row)
+        if problem := progress.damage(row):
+            if problem != row.problem:
+                self._messages.append((logging.ERROR, problem))
+            progress.look_at(row, now + STOPPED_RETRY)
+            row.problem = problem
+        elif timetable is None:  # Workers that declare it know its next tick without the index.
+            progress.look_at(row, None)
+        else:
+            progress.note_timing(timetable, row, now)
+            self._advance(row, timetable, now)
+
+    def _advance(self, row: "Schedule", timetable: Timetable, now: datetime) -> None:
+        tick = progress.next_tick(timetable, row)
+        while tick and tick <= now:
+            if not self._take(row, timetable, tick, now, may_wait=True):
+                progress.look_at(row, None)
+                row.buffered = True
+                return
+            tick = progress.next_tick(timetable, row)
+            if self._ticks_left <= 0:
+                break
+        # One that is still behind goes to the back of the line, so that it delays no other.
+        progress.look_at(row, tick and max(tick, now))
+
+    def close_timing(self, row: "Schedule", timetable: Timetable, now: datetime) -> None:
+        """Dispatch what a timing still owes, because another is about to replace it."""
+        while (tick := progress.next_tick(timetable, row)) and tick <= now:
+            if self._ticks_left <= 0 or not self._take(row, timetable, tick, now, may_wait=False):
+                last = progress.last_tick(timetable, row, tick, now)
+                self._skip(row, _ticks(tick, last), "its timing was changed")
+                break
+        self._jobs.write()
+
+    def log(self) -> None:
+        """Log what was skipped or has stopped. Call this after the commit."""
+        for level, message in self._messages:
+            logger.log(level, "%s", message)
+
+    def _take(
+        self,
+        row: "Schedule",
+        timetable: Timetable,
+        first: datetime,
+        now: datetime,
+        *,
+        may_wait: bool,
+    ) -> bool:
+        """Dispatch or skip the first tick that is owed. Return False if it has to be buffered."""
+        db, target = self._db, self._target(row)
+        if may_wait and not target and tick_jobs.is_under_way(db, row):
+            return False  # One at a time, so that slow ticks cannot fill the processes for hooks.
+        if timetable.overlap != "allow" and self._jobs.ends_with(row):
+            self._jobs.write()  # The next check reads the last run from the database.
+        overlaps = timetable.overlap != "allow" and stored.last_run_is_unfinished(db, row)
+        if overlaps and timetable.overlap == "buffer":
+            return False
+        tick = first if timetable.catch_up else progress.last_tick(timetable, row, first, now)
+        if overlaps:
+            self._skip(row, _ticks(first, tick), "its last run is unfinished")
+        else:
+            if tick > first:
+                missed = f"its ticks from {_spell(first)} until the one at {_spell(tick)}"
+                self._skip(row, missed, "they were missed and catch_up is off")
+            if target:
+                self._dispatch(row, target, tick)
+            else:
+                tick_jobs.queue(row, tick)
+        row.done_until = tick if timetable.catch_up else now
+        self._ticks_left -= 1
+        return True
+
+    def _target(self, row: "Schedule") -> Target | None:
+        """Return what to dispatch, or None to leave the tick to a job."""
+        try:
+            return (runs.target_of if self._runs_project_code else runs.engine_target_of)(row)
+        except (Exception, SystemExit):
+            return None  # The job meets the same error, and is blocked until some code can run it.
+
+    def _dispatch(self, row: "Schedule", target: Target, tick: datetime) -> None:
+        db = self._db
+        if not self._runs_project_code:
+            # A failure here stops the schedule for a while, and loses no tick.
+            if isinstance(target, JobCall):
+                self._jobs.add(row, target, tick)
+            else:
+                runs.prepare(row, target, tick)(row)
+            return
+        try:
+            transact(db, lambda unit: runs.prepare(row, target, tick)(row))
+        except (Exception, SystemExit) as error:
+            if isinstance(error, Exception) and db.is_transient(error):
+                raise
+            logger.exception("The schedule %s could not dispatch, and has lost a tick.", row.label)
+
+    def _skip(self, row: "Schedule", ticks: str, reason: str) -> None:
+        message = f"The schedule {row.label} skipped {ticks}, because {reason}."
+        self._messages.append((logging.WARNING, message))
 
 
-def damage(row: "Schedule") -> str | None:
-    """Return why a schedule's row keeps it from ticking, and what to do about that."""
-    try:
-        times = [row.done_until, *map(datetime.fromisoformat, json.loads(row.rules).values())]
-        if max(times) <= clock.now() + FURTHEST_AHEAD:
-            return None
-        cause = f"A host whose clock was ahead has taken it to {max(times):%Y-%m-%d %H:%M} UTC."
-    except (TypeError, ValueError, AttributeError):
-        cause = "Its row is damaged."
-    return (
-        f"The schedule {row.name!r} has stopped. {cause} To start it again from now, run "
-        f"manage.py queuety schedule resume {shlex.quote(row.name)}"
-    )
+def _ticks(first: datetime, last: datetime) -> str:
+    if first == last:
+        return f"its tick at {_spell(first)}"
+    return f"its ticks from {_spell(first)} to {_spell(last)}"
 
 
-@lru_cache(maxsize=1024)
-def _report_once(problem: str) -> None:
-    logger.error("%s", problem)
-
-
-def next_tick(declared: DeclaredSchedule, row: "Schedule") -> datetime | None:
-    first_seen = _first_seen(declared, row) or clock.now()
-    since = max(row.done_until, first_seen)
-    return None if row.paused else declared.timing.next_after(since, first_seen)
-
-
-def _first_seen(declared: DeclaredSchedule, row: "Schedule") -> datetime | None:
-    """Return when this timing was first seen. Ticks from before that time are not made up."""
-    text = json.loads(row.rules).get(str(declared.timing))
-    return datetime.fromisoformat(text) if text else None
-
-
-def _tick(db: Database, declared: DeclaredSchedule, by_job: bool, row: "Schedule") -> "Schedule":
-    now = clock.now()
-    _note_timing(declared, row, now)
-    for _ in range(TICKS_AT_ONCE):
-        if not (tick := next_tick(declared, row)) or tick > now:
-            break
-        if by_job and tick_jobs.is_under_way(db, row):
-            break  # One at a time, so that slow ticks cannot fill the processes for hooks.
-        overlaps = declared.overlap != "allow" and stored.last_run_is_unfinished(db, row)
-        if overlaps and declared.overlap == "buffer":
-            break
-        if by_job and not overlaps:
-            tick_jobs.queue(declared, row)
-        elif not overlaps:
-            _dispatch_or_log(db, declared, row)
-        row.done_until = tick if declared.catch_up else now
-    return row
-
-
-def _note_timing(declared: DeclaredSchedule, row: "Schedule", now: datetime) -> None:
-    """Record a timing that is new, or that has come back after another one replaced it."""
-    rules, own = json.loads(row.rules), str(declared.timing)
-    tick = next_tick(declared, row)
-    has_returned = own in rules and own != [*rules][-1] and tick and now - tick > ABANDONED_AFTER
-    if own not in rules or has_returned:
-        rules.pop(own, None)
-        row.rules = json.dumps(dict([*rules.items(), (own, now.isoformat())][-RULES_KEPT:]))
-
-
-def _dispatch_or_log(db: Database, declared: DeclaredSchedule, row: "Schedule") -> None:
-    try:
-        transact(db, lambda unit: dispatch(declared, row))
-    except (Exception, SystemExit) as error:
-        if isinstance(error, Exception) and db.is_transient(error):
-            raise
-        logger.exception("The schedule %r could not dispatch, and has lost a tick.", declared.name)
-
-
-def dispatch(declared: DeclaredSchedule, row: "Schedule") -> int:
-    tick_jobs.note_run(declared, row, run_id := declared.target.dispatch())
-    return run_id
+def _spell(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"

@@ -11,8 +11,10 @@ from queuety.builders.functions import DurableWorkflow
 from queuety.builders.jobs import JobFunction
 from queuety.builders.workflows import WorkflowBuilder
 from queuety.conf import settings
+from queuety.control.schedules import no_schedule
 from queuety.db import database, jobs, risks, workflows
 from queuety.db.backends.base import PRIMARY
+from queuety.db.schedules import named
 from queuety.db.tables import WHOLE_JOBS
 from queuety.durations import Seconds, duration, valid_moment
 from queuety.engine import timers
@@ -27,7 +29,7 @@ from queuety.jobs.context import running_claim
 from queuety.jobs.handlers import Handler
 from queuety.make_async import make_async
 from queuety.reports.status import JobSnapshot, WorkflowSnapshot, workflow_status
-from queuety.schedules import declared, ticking
+from queuety.schedules import declared, ticker
 from queuety.statuses import Lane
 from queuety.text import brief
 from queuety.worker.functions.cache import cache
@@ -143,8 +145,14 @@ class Simulator:
         handlers.stand_ins[_path_of(handler)] = fake
 
     def only_schedules(self, *names: str) -> None:
-        """Let only these schedules tick, or none. By default all do."""
-        self._schedules = [declared.find(name).name for name in names]
+        """Let only these schedules tick, or none. By default all do.
+
+        A name stands for a declared schedule, or for those that any tenants have set by now.
+        """
+        for name in names:
+            if name not in declared.schedules and not named(database(), name).exists():
+                raise no_schedule(database(), name)
+        self._schedules = list(names)
 
     @overload
     def dispatched(
@@ -176,7 +184,7 @@ class Simulator:
         while True:
             if end and self.now > end:
                 return count, None
-            next_tick = ticking.tick_all(db, self._schedules)
+            next_tick = ticker.tick_all(db, self._schedules)
             polled = jobs.poll(db, Lane.SHARED, None)
             if may_unblock and polled.any_blocked:
                 may_unblock = False

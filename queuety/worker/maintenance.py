@@ -40,6 +40,7 @@ class MaintenanceProcess:
             config,
             link.send,
             lambda: background.has_ticked and background.has_checked_risks and self._has_caught_up,
+            [background.watch_for_schedules],
         )
         self._watched: dict[int, psutil.Process] = {}
         #: For each thread, its `progress_count` and the time at which that value was first seen.

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from queuety import clock
 from queuety.conf import settings
-from queuety.db import Database, dedicated_database, jobs, metrics, workers
+from queuety.db import Database, dedicated_database, jobs, metrics, schedules, workers
 from queuety.db.workers import WorkerRecord
 from queuety.engine import limits, recovery
 from queuety.engine.deadlines import DeadlineCheck
@@ -21,7 +21,7 @@ from queuety.engine.outage import Outage
 from queuety.engine.recovery import RECONNECTION_SECONDS, ProcessExit
 from queuety.engine.retention import Pruning
 from queuety.engine.risks import RiskCheck
-from queuety.schedules import declared, ticking
+from queuety.schedules.ticker import BATCH_SIZE, Ticker
 from queuety.statuses import Lane
 from queuety.worker import messages
 from queuety.worker.config import WorkerConfig, queues_of
@@ -34,10 +34,16 @@ BEATS_PER_TIMEOUT = 6
 RECOVERY_INTERVAL = 5.0
 #: How soon to return to rows that were locked, and how often a drain asks whether it is done.
 RETRY_INTERVAL = 0.05
-#: Schedules are read this often, because an operator may resume one at any time.
-MAX_SLEEP = 5.0
-#: How soon to look again at a tick that is buffered, or that another worker is dealing with.
+#: Schedules are polled this often, because one may be set or resumed at any time.
+SCHEDULE_INTERVAL = 1.0
+#: The background thread closes its connection before it sleeps for longer than this.
+MAX_CONNECTED_SLEEP = 10.0
+#: How soon to look again at a tick that another transaction has locked.
 TICK_RETRY_INTERVAL = 0.25
+#: The pause after some ticks, in which the next few fall due and can share a transaction.
+MIN_TICK_INTERVAL = 0.005
+#: After a full batch, ticking sleeps this many times the batch's duration, to let others write.
+TICKING_REST = 0.25
 PRUNE_INTERVAL = 60.0
 #: After each batch, pruning sleeps this many times the batch's duration, to limit database load.
 REST = 4
@@ -130,9 +136,16 @@ class UrgentTasks(MaintenanceThread):
         config: WorkerConfig,
         tell: Callable[[object], object],
         may_drain: Callable[[], bool] = lambda: True,
+        more: Iterable[MaintenanceTask] = (),
     ) -> None:
-        tasks = [self._beat, self._free_jobs_of_exited, self._check_deadlines, self._recover]
-        tasks += [self._note_check, self._recount_limits]
+        tasks: list[MaintenanceTask] = [self._beat, self._free_jobs_of_exited]
+        tasks += [
+            self._check_deadlines,
+            self._recover,
+            self._note_check,
+            self._recount_limits,
+            *more,
+        ]
         if config.drain:
             tasks.append(self._see_if_drained)
         super().__init__(tasks, urgent=True)
@@ -276,20 +289,38 @@ class BackgroundTasks(MaintenanceThread):
         self._pruning: Pruning | None = None
         self._risks: RiskCheck | None = None
         self._check_risks_at = 0.0
+        self._ticker: Ticker | None = None
         self.has_ticked = self.has_checked_risks = False
 
     def do_what_is_due(self, db: Database) -> float:
-        if (wait := super().do_what_is_due(db)) > 2 * MAX_SLEEP:
+        if (wait := super().do_what_is_due(db)) > MAX_CONNECTED_SLEEP:
             db.disconnect()
         return wait
 
+    def watch_for_schedules(self, db: Database) -> float:
+        """Wake this thread when the first schedule is set. Another thread runs this task.
+
+        A worker with no schedules then needs no second connection to poll for them.
+        """
+        if self._due[self._tick] == math.inf and not schedules.poll(db).is_empty:
+            self._due[self._tick] = -math.inf
+            self._asked.set()
+        return SCHEDULE_INTERVAL
+
     def _tick(self, db: Database) -> float:
-        next_at = ticking.tick_all(db, runs_project_code=False)
+        began = time.monotonic()
+        ticker = self._ticker = self._ticker or Ticker(db, runs_project_code=False)
+        count = ticker.next_batch(clock.now())
+        if count >= BATCH_SIZE:
+            return TICKING_REST * (time.monotonic() - began)
         self.has_ticked = True
-        if not declared.schedules:
+        if count:
+            return MIN_TICK_INTERVAL
+        if ticker.is_idle:
             return math.inf
-        wait = (next_at - clock.now()).total_seconds() if next_at else MAX_SLEEP
-        return min(wait, MAX_SLEEP) if wait > 0 else TICK_RETRY_INTERVAL
+        wait = (ticker.next_at - clock.now()).total_seconds() if ticker.next_at else math.inf
+        is_locked = wait < began - time.monotonic()
+        return TICK_RETRY_INTERVAL if is_locked else min(wait, SCHEDULE_INTERVAL)
 
     def _check_risks(self, db: Database) -> float:
         began = time.monotonic()

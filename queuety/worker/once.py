@@ -13,7 +13,7 @@ from queuety.engine.unit_of_work import UnitOfWork
 from queuety.jobs.context import Claim
 from queuety.jobs.options import read_options
 from queuety.make_async import make_async
-from queuety.schedules import ticking
+from queuety.schedules import ticker
 from queuety.statuses import HOOK_QUEUE, Lane
 from queuety.worker.config import queues_of
 from queuety.worker.inline import InlineWorker, database_outside_transactions, recover_dead_workers
@@ -25,7 +25,7 @@ def work_once(queues: Queues = None, batch_size: int = BATCH_SIZE) -> int:
     """Run the jobs that are due now, and not their successors. Return how many ran."""
     db = database_outside_transactions("queuety_work --once")
     recover_dead_workers(db)
-    ticking.tick_all(db)
+    ticker.tick_all(db)
     if jobs.blocked_gates(db):
         with (worker := InlineWorker(db, queues)).alive():
             worker.unblock()

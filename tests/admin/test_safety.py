@@ -101,6 +101,7 @@ OPERATIONS = {
     ("queue", "pause"): (lambda: "q", {}),
     ("queue", "resume"): (paused_queue, {}),
     ("schedule", "run"): (schedule, {}),
+    ("schedule", "delete"): (lambda: queuety.set_schedule("s", jobs.echo, every=60) or "s", {}),
     ("schedule", "pause"): (schedule, {}),
     ("schedule", "resume"): (lambda: schedule(pause=True), {}),
     ("worker", "restart"): (lambda: pages.register_worker(7) or 7, {}),

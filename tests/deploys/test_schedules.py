@@ -9,7 +9,7 @@ import queuety
 from queuety import clock
 from queuety.db import database
 from queuety.models import Job, Schedule, Workflow
-from queuety.schedules import declared, ticking
+from queuety.schedules import declared, ticker
 from tests.deploys.checking import problems, warnings
 from tests.support import handlers, trail
 from tests.support.driving import HOUR, START, blocked_jobs, drain, flow, once, status, wait_until
@@ -74,7 +74,7 @@ class Capturing:
 
 
 def tick_as_a_worker_does():
-    ticking.tick_all(database(), runs_project_code=False)
+    ticker.tick_all(database(), runs_project_code=False)
 
 
 @pytest.mark.parametrize("target", [echo, flow(handlers.count)])
@@ -89,7 +89,7 @@ def test_a_tick_that_needs_middleware_is_dispatched_once_by_a_job(clock, setting
         "queuety.schedules.tick_jobs.dispatch_tick"
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ticking, "_tick", lambda *args, **options: None)
+        patch.setattr(ticker, "tick_all", lambda *args, **options: None)
         drain()
     assert [each.tenant for each in trail.read("tenant")] == ["a"]
     row = Schedule.objects.get()
@@ -130,11 +130,10 @@ def test_once_goes_on_after_a_key_function_that_exits(clock):
     "damage", [{"rules": "{"}, {"rules": '{"x": 3}'}, {"done_until": START + timedelta(days=1)}]
 )
 def test_a_damaged_schedule_says_so_once_and_can_be_started_again(clock, caplog, damage):
-    ticking._report_once.cache_clear()
     for name in ("damaged", "sound"):
         queuety.schedule(name, echo, every=HOUR, payload={"value": name})
     once()
-    Schedule.objects.filter(name="damaged").update(**damage)
+    Schedule.objects.filter(key="damaged").update(**damage)
     for _ in range(2):
         clock.tick(HOUR)
         once()
