@@ -121,7 +121,11 @@ def status(terminal: Terminal, id: str) -> None:
     terminal.json(
         asdict(snapshot) | more | tables | {"more": left_out, "traceback": report.traceback}
     )
-    own = {"visit": snapshot.visit, "run_at": snapshot.run_at, "finished_at": snapshot.finished_at}
+    own = {
+        "visit": snapshot.visit,
+        "start_time": snapshot.run_at,
+        "finished_at": snapshot.finished_at,
+    }
     terminal.facts(line_of(report.workflow) | own | more)
     terminal.tables(tables, left_out)
     for heading, text in [("Traceback", report.traceback), ("State", values.show(snapshot.state))]:

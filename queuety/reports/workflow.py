@@ -52,6 +52,11 @@ class Node:
     #: How often the run has jumped from the step to each other step, by that step's name.
     jumps: Mapping[str, int] = field(default_factory=dict)
 
+    @property
+    def listed_jumps(self) -> list[tuple[str, int]]:
+        """The jumps for a template, in which a step called "items" would hide `jumps.items`."""
+        return sorted(self.jumps.items())
+
 
 def is_past_deadline(workflow: Workflow) -> bool:
     return workflow.deadline_at is not None and workflow.deadline_at <= clock.now()

@@ -1,8 +1,9 @@
-"""The jumps that a run has taken, in `workflow graph`."""
+"""The jumps that a run has taken, in `workflow graph` and the admin."""
 
 import pytest
 
 import queuety
+from tests.admin.pages import page
 from tests.deploys.checking import report
 from tests.support.driving import flow
 from tests.support.handlers import count, nothing, reached_three, scripted
@@ -58,3 +59,10 @@ def test_a_machines_transitions_keep_their_events(sim):
         "close, once",
         "release, once",
     ]
+
+
+@pytest.mark.parametrize("name", ["items", "<b>x</b>"])
+def test_the_admin_names_the_jumps(sim, admin_client, name):
+    run = flow().then(count, name).repeat_until(name, reached_three).dispatch()
+    sim.drain()
+    assert f"jumped to {name} 2 times" in page(admin_client, run)

@@ -10,6 +10,7 @@ import queuety
 from queuety import durable
 from queuety.db.metrics import Series
 from queuety.models import Job, Tally
+from tests.admin.pages import page
 from tests.deploys.checking import report
 from tests.support import functions, trail
 from tests.support.driving import HOUR, PAST, START, error, events, flow, state, status
@@ -212,8 +213,9 @@ def test_the_command_line_refuses_any_other_text(db):
 
 
 @pytest.mark.parametrize("kind", ["builder", "function"])
-def test_an_operator_sees_that_a_run_has_yet_to_start(sim, kind):
+def test_an_operator_sees_that_a_run_has_yet_to_start(sim, admin_client, kind):
     run = STARTERS[kind](LATER)
     snapshot = queuety.workflow_status(run)
     assert (snapshot.run_at, snapshot.reason) == (LATER, "It is to start at 01:00:00.")
     assert "(not started)" in report("workflow", "graph", run)["mermaid"]
+    assert "Start time" in page(admin_client, run)
