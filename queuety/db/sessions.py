@@ -15,7 +15,8 @@ _TRANSACTION_CONTROL = ("savepoint", "release", "rollback", "commit")
 _SIDE_EFFECTS = ("set_config", "advisory_lock", "get_lock", ":=", "into @", "into temp", ";")
 _FUNCTION_AS_TABLE = re.compile(r"from [\w.]+\(")
 _SERVER_IS_FULL = re.compile(
-    "too many (clients|connections)|remaining connection slots|max_user_connections", re.IGNORECASE
+    "too many (clients|connections)|remaining connection slots|max_(user_connections|client_conn)",
+    re.IGNORECASE,
 )
 
 

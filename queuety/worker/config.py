@@ -10,7 +10,7 @@ from queuety.statuses import HOOK_QUEUE, Lane
 @dataclass(frozen=True, slots=True)
 class WorkerConfig:
     queues: Queues = None
-    threads: int = 4
+    threads: int | None = None  # By default, each process chooses.
     processes: int = 1
     drain: bool = False
     once: bool = False

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -15,6 +15,7 @@ from django.db.backends.signals import connection_created
 
 from queuety.db import VENDORS, sessions
 from queuety.jobs.lifecycle import Ending, Outcome
+from queuety.worker.connection_limits import ConnectionLimit
 
 #: A thread that is idle this long closes its connections, before a server or firewall does.
 IDLE_SECONDS = 1.0
@@ -39,8 +40,15 @@ _inherited: list[object] = []
 class Session:
     """One connection of a thread that runs handlers, and its state before any handler ran."""
 
-    def __init__(self, connection: BaseDatabaseWrapper, address: Settings | None = None) -> None:
+    def __init__(
+        self,
+        connection: BaseDatabaseWrapper,
+        address: Settings | None = None,
+        limits: Mapping[str, ConnectionLimit] | None = None,
+    ) -> None:
         self.connection = connection
+        self._limits = limits or {}
+        self._limit = self._limits.get(connection.alias)
         self.depth = len(connection.atomic_blocks)
         self._vendor = VENDORS.get(connection.vendor)
         self._settings = _copy(connection.settings_dict)
@@ -83,16 +91,25 @@ class Session:
         for key, value in _copy(self._shared).items():
             if value != self._shared_before.get(key):
                 connection.settings_dict[key] = value
-        give_up_at = time.monotonic() + MAX_CONNECT_WAIT
+        if self._limit:
+            holds_another = any(
+                connections[name] in it.holders for name, it in self._limits.items()
+            )
+            self._limit.connect(connection, self._connect_when_free, holds_another=holds_another)
+        else:
+            self._connect_when_free()
+        self._is_altered = False  # Every new connection runs the statements that set it up.
+
+    def _connect_when_free(self) -> None:
+        connection, give_up_at = self.connection, time.monotonic() + MAX_CONNECT_WAIT
         while True:
             try:
                 type(connection).connect(connection)
-                break
+                return
             except Exception as error:
                 if not sessions.is_server_full(error) or time.monotonic() > give_up_at:
                     raise
             time.sleep(0.25)
-        self._is_altered = False  # Every new connection runs the statements that set it up.
 
     def is_shareable(self) -> bool:
         """Return whether another job could use the connection now, and notice no difference."""
@@ -120,6 +137,12 @@ class Session:
                 self.close()
         if (self._is_altered or self._is_reconfigured()) and not self.depth:
             self._reset()
+        if (
+            (limit := self._limit)
+            and limit.holders
+            and (limit.waiting or not connection.connection)
+        ):
+            self.close()
         return left_open
 
     def _is_reconfigured(self) -> bool:
@@ -183,6 +206,8 @@ class Session:
     def close(self) -> None:
         with suppress(Exception):
             self.connection.close()
+        if self._limit:
+            self._limit.release(self.connection)
 
 
 def _copy(settings: Settings) -> Settings:
@@ -203,14 +228,16 @@ class HandlerConnections:
         self._returns_to_pools = returns_to_pools
 
     @classmethod
-    def for_this_thread(cls) -> "HandlerConnections":
+    def for_this_thread(
+        cls, limits: Mapping[str, ConnectionLimit] | None = None
+    ) -> "HandlerConnections":
         """Give this thread new connections, each with its own copy of the settings."""
         made = []
         for alias in connections:
             connection = connections[alias] = connections.create_connection(alias)
             address = _addresses.get(alias, {})
             connection.settings_dict = _copy(connection.settings_dict | address)
-            made.append(Session(connection, address))
+            made.append(Session(connection, address, limits))
             made[-1].track()
         return cls(made, returns_to_pools=True)
 

@@ -96,7 +96,7 @@ class Poller:
         self._with_cells: list[Outcome] = []
         self._poll_at = self._watch_at = self._save_statistics_at = 0.0
         self._notified_at = -math.inf
-        self._may_have_work = False
+        self._may_have_work = self._left_ready = False
         #: Whether the last cycle stopped at a job with one attempt, which is never prefetched.
         self._meets_single_attempts = False
         self._slow_commits = 0
@@ -128,6 +128,11 @@ class Poller:
         self._progress.note(finished, now)
         self._statistics.note(finished)
         self.unblocker.note(finished)
+        resize_at = pool.resize(
+            left_ready=bool(max_claims)
+            and (self._left_ready or (self._may_have_work and not pool.room())),
+            needs_free_threads=self._meets_single_attempts,
+        )
         room, self._may_exceed_room = int(min(pool.room(), max_claims)), max_claims == math.inf
         if finished or now >= self._poll_at or (room and self._may_have_work):
             self._poll_at = 0  # If the poll fails, it is still due.
@@ -143,7 +148,7 @@ class Poller:
             self.save_statistics()
         if pool.has_waiting:
             return time.monotonic() + COLLECT_INTERVAL
-        watch_at = math.inf if pool.is_empty else now + WATCH_INTERVAL
+        watch_at = math.inf if pool.is_empty else min(now + WATCH_INTERVAL, resize_at)
         return min(self._poll_at, watch_at, self.unblocker.look_at if max_claims else math.inf)
 
     def _unblock(self, max_claims: float) -> None:
@@ -188,6 +193,7 @@ class Poller:
             was_just_notified=now < self._notified_at + NOTIFY_INTERVAL + BURST_INTERVAL,
             until_timer=until_timer,
         )
+        self._left_ready = last.left_ready
         decision = next_poll(last, self.poll_interval)
         if decision.when_there_is_room:
             self._may_have_work = True

@@ -5,22 +5,27 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from queue import Empty, SimpleQueue
+
+from django.db import connections as all_connections
 
 from queuety import clock
 from queuety.jobs.context import Claim
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.worker import event_loop
 from queuety.worker.attempt import Unfinished
-from queuety.worker.connections import IDLE_SECONDS, HandlerConnections
+from queuety.worker.connection_limits import ConnectionLimit
+from queuety.worker.connections import HandlerConnections
 from queuety.worker.executor import Executor, WorkingDirectory
 from queuety.worker.forking import start_thread
 from queuety.worker.functions import running
 from queuety.worker.ipc import SharedStatus
 from queuety.worker.isolation import Batch, HandlerProcesses
+from queuety.worker.sizing import MAX_THREADS, Load, Sizer
 from queuety.worker.sync_calls import SharedThreadExecutor
+from queuety.worker.threads import Threads
 
 #: Prefetch about this many seconds of work, which is well inside the life of a claim.
 PREFETCH_SECONDS = 0.025
@@ -44,6 +49,8 @@ class PoolSize:
     max_isolated_async: int
     #: Whether every handler gets a process, and not only those that have a timeout.
     isolates_all: bool
+    #: Whether it adds threads while handlers wait. Only `threads` of them use handler processes.
+    sizes_itself: bool = False
 
 
 class _Replaced(Exception):
@@ -83,25 +90,33 @@ class Pool:
         self._held_back: dict[Claim, tuple[Outcome, float, bool]] = {}
         self._finished: deque[Outcome] = deque()
         self._durations: deque[float] = deque()
-        self._wake_ups: SimpleQueue[None] = SimpleQueue()
         self._now = clock.Coarse().now
-        self._threads = 0
+        self._threads = Threads(size.threads, self._waiting, self._work)
+        self._sizer = Sizer() if size.sizes_itself else None
+        self._connection_limits = {a: ConnectionLimit() for a in all_connections if self._sizer}
+        #: The claims whose threads have a handler process, or wait for one.
+        self._isolating: set[Claim] = set()
+        self._process_places = threading.Semaphore(size.threads if self._sizer else CELLS)
+        self._busy_seconds = 0.0
         self._free_cells: list[int] = []
         self._cells_made = 0
         self.uncollected = 0
-        self._handler_seconds = 2 * PREFETCH_SECONDS
+        #: How long a handler takes, and how long the pool takes for each when several overlap.
+        self._handler_seconds = self._seconds_per_job = 2 * PREFETCH_SECONDS
         self._loop_asked_at = math.inf
 
     # For the poller's thread
 
     @property
     def prefetch(self) -> int:
-        return min(MAX_PREFETCHED, int(PREFETCH_SECONDS / self._handler_seconds))
+        if self._handler_seconds > PREFETCH_SECONDS:
+            return 0
+        return min(MAX_PREFETCHED, int(PREFETCH_SECONDS / self._seconds_per_job))
 
     @property
     def free_threads(self) -> int:
         """The threads that have no claim. It is negative while claims are prefetched."""
-        return self._capacity() - self.uncollected + len(self._finished) + len(self._awaiting)
+        return self._threads.limit - self.uncollected + len(self._finished) + len(self._awaiting)
 
     def room(self) -> int:
         most = MAX_AWAITING if event_loop.shared.is_started else MAX_PREFETCHED
@@ -109,12 +124,23 @@ class Pool:
         cells = CELLS - self._cells_made + len(self._free_cells)
         return max(0, min(self.free_threads + self.prefetch, for_async, cells))
 
-    def _capacity(self) -> int:
-        size = self._size
-        if size.max_threads == size.threads:
-            return size.threads
-        stuck = set(self.running_since(time.monotonic() - STUCK_SECONDS)) - self._awaiting.copy()
-        return min(size.threads + len(stuck), size.max_threads)
+    def resize(self, *, left_ready: bool, needs_free_threads: bool) -> float:
+        """Change the number of threads if that is due. Return when to call this again."""
+        size, threads, sizer, now = self._size, self._threads, self._sizer, time.monotonic()
+        has_backlog = left_ready or self.has_waiting
+        if sizer and now >= sizer.due_at:
+            blocked = sum(limit.waiting for limit in self._connection_limits.values())
+            # More threads are of no use to a backlog of handlers that all need a process.
+            blocked += max(0, len(self._isolating) - size.threads + 1)
+            sizer.update(
+                Load(threads.awake, blocked, has_backlog, needs_free_threads, threads.busy_seconds)
+            )
+            threads.limit = sizer.limit
+        elif size.max_threads > size.threads:
+            stuck = set(self.running_since(now - STUCK_SECONDS)) - self._awaiting.copy()
+            threads.limit = min(size.threads + len(stuck), size.max_threads)
+        threads.wake_one()
+        return sizer.due_at if sizer and has_backlog and sizer.limit < MAX_THREADS else math.inf
 
     def running_since(self, moment: float) -> list[Claim]:
         return [claim for claim, began in self._running.copy().items() if began <= moment]
@@ -143,20 +169,18 @@ class Pool:
             self._directory.restore()
         self._waiting.extend(claims)
         self.uncollected += len(claims)
-        wanted = min(self._capacity(), self.uncollected)
-        while self._threads < wanted:
-            self._threads += 1
-            start_thread(f"queuety-handler-{self._threads}", self._work)
-        for _ in range(min(len(claims), self._threads - self._wake_ups.qsize())):
-            self._wake_ups.put(None)
+        self._threads.wake_one()
 
     def collect(self) -> list[Outcome]:
         if self._held_back:
             self._take_from_stuck_functions()
         if count := len(self._durations):
             mean = sum(self._durations.popleft() for _ in range(count)) / count
+            before, self._busy_seconds = self._busy_seconds, self._threads.busy_seconds
+            each = min(mean, max((self._busy_seconds - before) / count, mean / self._threads.limit))
             # The prefetch shrinks quickly, and grows more slowly.
             self._handler_seconds = max(mean, self._handler_seconds / 4, 1e-6)
+            self._seconds_per_job = max(each, self._seconds_per_job / 4, 1e-6)
         outcomes = [self._finished.popleft() for _ in range(len(self._finished))]
         self.uncollected -= len(outcomes)
         return outcomes
@@ -167,7 +191,8 @@ class Pool:
             if time.monotonic() <= since + STUCK_SECONDS:
                 continue
             if self._held_back.pop(claim, None):
-                self._threads -= holds_thread
+                if holds_thread:
+                    self._threads.give_up_one()
                 self._finish(claim, outcome)
 
     def release(self, recorded: list[Outcome]) -> None:
@@ -200,30 +225,30 @@ class Pool:
 
     def _unstarted(self, claim: Claim) -> None:
         self._durations.clear()
-        self._handler_seconds = 2 * PREFETCH_SECONDS
+        self._stop_prefetching()
         self._finished.append(Outcome(claim.job, Ending.UNSTARTED, cell=claim.cell))
+
+    def _stop_prefetching(self) -> None:
+        self._handler_seconds = self._seconds_per_job = 2 * PREFETCH_SECONDS
 
     # On a handler thread
 
     def _work(self) -> None:
-        connections = HandlerConnections.for_this_thread()
-        executor = Executor(connections, self._sync_calls, self._now)
-        while True:
-            try:
-                self._wake_ups.get(timeout=IDLE_SECONDS)
-            except Empty:
-                connections.close()
-                self._wake_ups.get()
-            connections.check_before_next_use()
-            try:
-                while claim := self._next():
+        """Run claims until this thread has been idle for a while, or has been given up."""
+        connections = HandlerConnections.for_this_thread(self._connection_limits)
+        executor, threads = Executor(connections, self._sync_calls, self._now), self._threads
+        with suppress(_Replaced):
+            while True:
+                while threads.awake <= threads.limit and (claim := self._next()):
+                    if not threads.is_waking and threads.awake < threads.limit:
+                        threads.wake_one()
                     self._run(claim, executor)
-            except _Replaced:
-                connections.close()
-                return
-            connections.reinstate()
-            # Waking the poller gives up the GIL, so it waits until the batch of quick jobs is done.
-            self._wake()
+                connections.reinstate()
+                # Waking the poller gives up the GIL, so it waits until the batch is done.
+                if not threads.sleep(self._wake, connections.close):
+                    break
+                connections.check_before_next_use()
+        connections.close()
 
     def _next(self) -> Claim | None:
         while True:
@@ -243,8 +268,7 @@ class Pool:
             or self._size.isolates_all
             or (self._isolated_handlers and claim.job.handler in self._isolated_handlers)
         ):
-            self._run_isolated(claims := self._batch_from(claim))
-            self._durations.append((time.monotonic() - began) / len(claims))
+            self._isolate(claim)
             return
         claim.shares_process = True
         if isinstance(result := executor.run(claim), Outcome):
@@ -265,6 +289,18 @@ class Pool:
         else:
             unfinished.close()
 
+    def _isolate(self, claim: Claim) -> None:
+        """Run a claim in a handler process, or give it back if none is free while it may start."""
+        began = self._running[claim]
+        self._isolating.add(claim)
+        if self._process_places.acquire(timeout=min(max(0, claim.start_by - began), STUCK_SECONDS)):
+            self._run_isolated(claims := self._batch_from(claim))
+            self._process_places.release()
+            self._durations += [(time.monotonic() - began) / len(claims)] * len(claims)
+        else:
+            self._finish_isolated(claim, Outcome(claim.job, Ending.UNSTARTED))
+        self._isolating.remove(claim)
+
     def _batch_from(self, first: Claim) -> list[Claim]:
         """While handlers are quick, take the claims of the same handler that come next."""
         claims, job = [first], first.job
@@ -281,7 +317,7 @@ class Pool:
             ):
                 del self._running[claim]
                 self._waiting.appendleft(claim)
-                self._wake_ups.put(None)  # Another thread may have found nothing meanwhile.
+                self._threads.wake_one()  # Another thread may have found nothing meanwhile.
                 break
             claims.append(claim)
         return claims
@@ -305,7 +341,7 @@ class Pool:
         self._awaiting.discard(claim)
         self._finish(claim, outcome)
         if outcome.ending is Ending.UNSTARTED:
-            self._handler_seconds = 2 * PREFETCH_SECONDS
+            self._stop_prefetching()
             self._wake()  # The handler ahead of it may keep this thread for a long time.
 
     def _finish_step(self, claim: Claim, outcome: Outcome, *, holds_thread: bool) -> bool:

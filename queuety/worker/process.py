@@ -22,6 +22,7 @@ from queuety.worker.ipc import Link, Phase, SharedStatus, WakeupPipe
 from queuety.worker.isolation import Exit, HandlerProcesses
 from queuety.worker.poller import Poller
 from queuety.worker.pool import Pool, PoolSize
+from queuety.worker.sizing import MIN_THREADS
 from queuety.worker.stop_signals import on_stop_signals
 
 #: Each handler process may hold a connection, so their number is bounded.
@@ -50,8 +51,9 @@ class WorkerProcess:
         self._wakeup = WakeupPipe()
         self._db = dedicated_database()
         connections.set_up_process(engine=self._db.connection)
+        threads = config.threads or MIN_THREADS
         size = {
-            Lane.SHARED: PoolSize(config.threads, config.threads, MAX_ISOLATED_ASYNC, False),
+            Lane.SHARED: PoolSize(threads, threads, MAX_ISOLATED_ASYNC, False, not config.threads),
             Lane.HOOKS: POOL_FOR_HOOKS,
             Lane.ALONE: POOL_FOR_SUSPECTS,
         }[lane]

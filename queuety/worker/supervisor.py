@@ -23,6 +23,7 @@ from queuety.worker.config import WorkerConfig
 from queuety.worker.ipc import WakeupPipe, wait_for_any
 from queuety.worker.maintenance import CLOSING_SECONDS
 from queuety.worker.messages import Heartbeat
+from queuety.worker.sizing import MAX_THREADS, MIN_THREADS
 from queuety.worker.stop_signals import on_stop_signals
 from queuety.worker.supervised import SupervisedMaintenance, SupervisedWorker
 from queuety.worker.watchdog import Watchdog
@@ -70,7 +71,7 @@ class Supervisor:
             os.getpid(),
             ", ".join(config.queues) if config.queues else "every queue",
             config.processes,
-            config.threads,
+            config.threads or f"{MIN_THREADS} to {MAX_THREADS}",
         )
         sessions.make_paths_absolute()
         connections.close_all()

@@ -192,6 +192,10 @@ class Connection(ABC):
         """Return advice if the database is set up badly for workers."""
         return None
 
+    def share_of_connections(self) -> float:
+        """Return the share of the server's connections that are in use, or 1 if it is unknown."""
+        return 1
+
     def reserve_writing(self) -> None:
         """Make sure that this transaction, which may read first, will be allowed to write."""
         return

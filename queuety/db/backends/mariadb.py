@@ -146,6 +146,15 @@ class MariaDB(Database):
     def has_raw_transaction(self) -> bool:
         return bool(self.fetch("SELECT @@in_transaction")[0][0])
 
+    def share_of_connections(self) -> float:
+        [(of_server, of_user)] = self.fetch(
+            "SELECT VARIABLE_VALUE / @@max_connections, (SELECT COUNT(*) "
+            "FROM information_schema.PROCESSLIST WHERE USER = SUBSTRING_INDEX(USER(), '@', 1)) "
+            "/ NULLIF(@@max_user_connections, 0) FROM information_schema.GLOBAL_STATUS "
+            "WHERE VARIABLE_NAME = 'THREADS_CONNECTED'"
+        )
+        return float(max(of_server, of_user or 0))
+
     def statement_canceller(self) -> Callable[[], object]:
         # mysqlclient gives the id only when idle.
         session_id = self.connection.connection.thread_id()

@@ -26,6 +26,16 @@ _LIVENESS = {
     "keepalives_count": 3,
     "tcp_user_timeout": 10_000,
 }
+# The server, the role and the database may each have a limit. It is -1 where there is none.
+_SHARE_OF_CONNECTIONS = """
+SELECT pg_backend_pid(), GREATEST(
+    COUNT(*) / current_setting('max_connections')::float,
+    COUNT(*) FILTER (WHERE usesysid = r.oid) / NULLIF(r.rolconnlimit, 0)::float,
+    COUNT(*) FILTER (WHERE datid = d.oid) / NULLIF(d.datconnlimit, 0)::float
+) FROM pg_stat_get_activity(NULL), pg_roles r, pg_database d
+WHERE datid IS NOT NULL AND r.rolname = session_user AND d.datname = current_database()
+GROUP BY r.rolconnlimit, d.datconnlimit
+"""
 
 
 class PostgreSQL(Pipeline, Database):
@@ -90,6 +100,11 @@ class PostgreSQL(Pipeline, Database):
         dedicated["OPTIONS"].pop("server_side_binding", None)
         dedicated["OPTIONS"].pop("cursor_factory", None)
         return dedicated
+
+    def share_of_connections(self) -> float:
+        [(backend_pid, share)] = self.fetch(_SHARE_OF_CONNECTIONS)
+        # A pooler has a limit of its own, which it does not tell to its clients.
+        return float(share) if backend_pid == self.connection.connection.info.backend_pid else 1
 
     def statement_canceller(self) -> Callable[[], object]:
         cancel: Callable[[], object] = self.connection.connection.cancel
