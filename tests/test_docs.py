@@ -19,7 +19,11 @@ from queuety.management.commands.queuety_work import Command
 from queuety.statuses import Event
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT)).removeprefix("docs/")
 
 
 def examples(page):
@@ -27,7 +31,7 @@ def examples(page):
 
 
 @pytest.mark.django_db
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name_of)
 @pytest.mark.any_database
 def test_the_examples_run(page, monkeypatch, request):
     monkeypatch.setattr(registry, "_registered", {})
@@ -45,7 +49,7 @@ def test_the_examples_run(page, monkeypatch, request):
                 case.debug()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 @pytest.mark.any_database
 def test_the_links_lead_somewhere(page):
     assert page.read_text().startswith("# ")
