@@ -49,7 +49,9 @@ class ScheduleAdmin(OperatorAdmin):
             "Delete",
             "deleted",
             _for_its_tenant(queuety.delete_schedule),
-            lambda row: None if row.is_stored else "it was not set at run time",
+            lambda row: (
+                None if row.is_stored else "it is declared in the code, or no longer exists"
+            ),
             DeleteForm,
         ),
     )

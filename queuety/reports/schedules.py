@@ -174,6 +174,7 @@ def _stored_rows() -> QuerySet[Schedule]:
 
 
 def _stopped_rows() -> QuerySet[Schedule]:
-    """A host whose clock was ahead has put off the next look, so no worker has noted a problem."""
+    """Include the rows that no worker will look at soon, and so has noted no problem on."""
     is_ahead = Q(done_until__gt=clock.now() + progress.FURTHEST_AHEAD)
-    return _stored_rows().filter(Q(problem__isnull=False) | is_ahead)
+    is_lost = Q(next_at=None, paused=False, buffered=None)
+    return _stored_rows().filter(Q(problem__isnull=False) | is_ahead | is_lost)

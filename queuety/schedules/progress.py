@@ -47,6 +47,8 @@ def stopped(row: "Schedule", reason: str) -> str:
 
 
 def damaged_progress(row: "Schedule") -> str | None:
+    if row.is_stored and not (row.next_at or row.paused or row.buffered):
+        return "Its next time is missing."
     try:
         times = [row.done_until, *map(datetime.fromisoformat, json.loads(row.rules).values())]
         if max(times) <= clock.now() + FURTHEST_AHEAD:

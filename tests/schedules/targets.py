@@ -24,6 +24,11 @@ def keyed(value=None):
     return facts() | {"value": value}
 
 
+@queuety.job(debounce=queuety.Debounce(30, key=lambda value: value))
+def debounced(value):
+    return value
+
+
 def report_step(state):
     return facts()
 

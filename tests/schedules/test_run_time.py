@@ -86,6 +86,7 @@ def test_every_kind_of_target_knows_its_tick(sim, make):
     make("assigned", targets.assigned, every=HOUR, payload={"value": 1})
     make("typed job", targets.typed_job.call(Period(3)), every=HOUR)
     make("typed function", targets.typed_function, every=HOUR, payload={"period": Period(4)})
+    make("debounced", targets.debounced.call("quiet"), every=HOUR)
     report.dispatch("by hand")
     sim.advance(hours=1.5)
     [run], [function] = sim.dispatched(built), sim.dispatched(reporting)
@@ -97,6 +98,7 @@ def test_every_kind_of_target_knows_its_tick(sim, make):
     assert set(Workflow.objects.values_list("status", flat=True)) == {"completed"}
     assert Job.objects.get(queue="mail").started_at == START + HOUR + timedelta(seconds=60)
     assert results(targets.assigned) + results(targets.typed_job) == ["assigned", 3]
+    assert results(targets.debounced) == ["quiet"]
     assert sim.dispatched(targets.typed_function)[0].state["result"] == 4
 
 
@@ -133,6 +135,7 @@ def test_ticks_follow_a_deploy_unless_the_workflow_is_not_registered(
         ({"every": 5, "name": "a\tb"}, "control characters"),
         ({"every": 5, "name": "nightly"}, "is declared in the code"),
         ({"every": 5, "job_or_workflow": report.using(unique_key=str)}, "job's decorator"),
+        ({"every": 5, "job_or_workflow": reporting.using(deadline=HOUR)}, "use the deadline"),
     ],
 )
 @pytest.mark.any_database
@@ -326,6 +329,7 @@ def test_a_tick_whose_job_is_gone_is_blocked_until_the_job_is_found(clock, monke
         {"timetable": '{"cron":"@daily","timezone":"No/Zone","overlap":"allow","catch_up":false}'},
         {"rules": "[]"},
         {"done_until": START + timedelta(days=9), "next_at": START + timedelta(days=9)},
+        {"next_at": None},
         {"context": "["},
         {"target": "7"},
         {"target": '{"definitions":["{}"]}'},
