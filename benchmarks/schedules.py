@@ -28,7 +28,7 @@ from project import median_milliseconds, model, set_up_empty_database, wait_unti
 
 IDLE_SECONDS = 15
 CHANGES = 5
-BURST = 20_000
+BURST = 10_000
 SLOW_BURST = 500
 
 

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
+from django.core.checks import CheckMessage
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils import timezone
@@ -55,6 +56,10 @@ class NameField(CharField):
 
     def db_type(self, connection: BaseDatabaseWrapper) -> str:
         return _collated(super().db_type(connection), "utf8mb4_nopad_bin", connection)
+
+    def check(self, **kwargs: Any) -> list[CheckMessage]:
+        # Django warns of a key over 255 characters, but MariaDB's default row format allows 768.
+        return [each for each in super().check(**kwargs) if each.id != "mysql.W003"]
 
 
 class MessageField(TextField):

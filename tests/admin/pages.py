@@ -122,6 +122,8 @@ def fill_with(text, subject):
     queuety.signal(failed, text, {text: text})
     jobs.scripted.using(queue=text, max_attempts=1).dispatch(text, **{text: text})
     queuety.schedule(text, jobs.echo, every=3600)
+    with queuety.tenant(text):
+        queuety.set_schedule(f"{text} 2", jobs.echo, "@daily")
     slow = queuety.workflow(text).delay(days=1, name=text)
     slow.dispatch(deadline=timedelta(hours=1)), slow.dispatch(deadline=PAST)
     drain()

@@ -74,6 +74,13 @@ def test_the_command_line_limits_its_list_and_needs_the_tenant(capsys):
         call_command("queuety", "schedule", "delete", "report", "--tenant", "other")
 
 
+def test_the_longest_name_and_tenant_fit_and_cause_no_warning():
+    with queuety.tenant(longest := "\N{GRINNING FACE}" * 150):
+        queuety.set_schedule(longest, echo, "@daily")
+    assert Schedule.objects.get(tenant=longest).name == longest
+    assert Schedule.check(databases=["default"]) == []
+
+
 def test_many_stopped_schedules_are_counted_and_can_be_listed_and_resumed(sim):
     Schedule.objects.update(rules="{")
     sim.advance(days=1)
