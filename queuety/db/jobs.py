@@ -4,20 +4,20 @@ A probe for any one row has an ORDER BY, without which PostgreSQL may scan the t
 of an early match. No ORDER BY names a column that is fixed already: MariaDB would sort.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from datetime import datetime
 
 from queuety.db.backends.base import PRIMARY, Database, Lock, placeholders
-from queuety.db.queues import IN_LINE, READY, Queues, is_ready_sql, paused, paused_sql
+from queuety.db.lines import Head, HeadSearch
+from queuety.db.queues import READY, Queues, is_ready_sql, paused, paused_sql
 from queuety.db.records import FUNCTION_HANDLER, JobRecord
 from queuety.db.slots import GATE
 from queuety.db.tables import EVENTS, JOBS, SLOTS, WAITS, WORKFLOWS, Table, read_instant
-from queuety.statuses import HOOK_QUEUE, UNRANKED, Event, JobStatus, Lane, Role, WorkflowStatus
+from queuety.statuses import HOOK_QUEUE, Event, JobStatus, Lane, Role, WorkflowStatus
 from queuety.validation import as_id, no_job
 
 CLAIMED = "queuety_job_worker"
-MAX_EXPECTED = 20
 #: Each paused queue takes three columns, and a result on PostgreSQL has at most 1,664.
 MAX_PROBED = 100
 OF_WORKFLOW = "queuety_job_workflow"
@@ -43,15 +43,13 @@ HOOKS_OWED = {
 class PollResult:
     """What a poll has found: ready jobs, timers, and paused queues."""
 
-    heads: dict[str, int]  # The highest priority that is ready on each queue that has any.
+    heads: dict[str, Head]  # Of each queue that has ready jobs.
     next_retry: datetime | None
     next_timer: datetime | None
     next_admission: datetime | None
     waits_due: bool
     any_blocked: bool
     paused: frozenset[str]  # The paused queues, which `heads` leaves out.
-    #: The `rank_at` of the first job of each queue, if that job is urgent.
-    urgent: dict[str, datetime] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,10 +68,9 @@ def find(db: Database, given_id: object, table: Table[JobRecord] = JOBS) -> JobR
     raise no_job(given_id)
 
 
-def poll(db: Database, lane: Lane, queues: Queues, expected: Iterable[str] = ()) -> PollResult:
-    """Find what is due. It takes one query, and one more for each busy queue not in `expected`."""
-    starts = [HOOK_QUEUE, *expected][:MAX_EXPECTED] if queues is None else queues
-    probes = _probes(db, lane, ["="] * len(starts) if queues else [">="] + [">"] * len(starts[1:]))
+def poll(db: Database, lane: Lane, queues: Queues, expected: Collection[str] = ()) -> PollResult:
+    """Find what is due. It takes one query if `expected` has the few queues that are busy."""
+    search = HeadSearch(db, lane, queues, expected)
     timers = [
         db.INSTANT_AS_TEXT.format(
             f"(SELECT {column} FROM {table} WHERE {column} IS NOT NULL ORDER BY {column} LIMIT 1)"
@@ -82,18 +79,9 @@ def poll(db: Database, lane: Lane, queues: Queues, expected: Iterable[str] = ())
     ]
     flags = [f"({probe} LIMIT 1)" for probe in (_due_wait(), paused_sql(), _blocked(db))]
     [(retry, timer, admission, wait, any_paused, blocked, *found)] = db.fetch(
-        f"SELECT {', '.join([*timers, *flags, *probes])}", starts
+        f"SELECT {', '.join([*timers, *flags, *search.probes])}", search.starts
     )
-    heads, urgent, asked = {}, {}, set(starts[1:])
-    while found:
-        if head := found.pop():
-            priority, rank_at, queue = head.split(" ", 2)
-            heads[queue] = int(priority)
-            if rank_at and (moment := read_instant(rank_at)) > UNRANKED:
-                urgent[queue] = moment
-            if queues is None and queue not in asked:
-                asked.add(queue)
-                found += db.fetch(f"SELECT {_probes(db, lane, ['>'])[0]}", [queue])[0]
+    heads = search.finish(found)
     on_hold = paused(db) if any_paused else frozenset()
     return PollResult(
         {queue: head for queue, head in heads.items() if queue not in on_hold},
@@ -103,25 +91,7 @@ def poll(db: Database, lane: Lane, queues: Queues, expected: Iterable[str] = ())
         waits_due=wait is not None,
         any_blocked=blocked is not None,
         paused=on_hold,
-        urgent={queue: at for queue, at in urgent.items() if queue not in on_hold},
     )
-
-
-def _probes(db: Database, lane: Lane, operators: list[str]) -> list[str]:
-    """Return subqueries for the priority, rank and queue of the first job from some queue on."""
-    rank = f"REPLACE({db.INSTANT_AS_TEXT.format('rank_at')}, ' ', 'T')"
-    if_urgent = f"CASE WHEN rank_at < run_at THEN {rank} ELSE '' END"
-    both = db.JOINED.format("priority", db.JOINED.format(if_urgent, "queue"))
-    return [
-        f"(SELECT {both} {_ready(db, lane)} AND queue {operator} %s "
-        f"ORDER BY {'' if operator == '=' else 'queue, '}priority DESC, rank_at LIMIT 1)"
-        for operator in operators
-    ]
-
-
-def next_ready(db: Database, lane: Lane, queue: str, count: int, lock: Lock) -> list[JobRecord]:
-    where = f"{is_ready_sql(lane)} AND queue = %s ORDER BY {IN_LINE} LIMIT {count:d}"
-    return db.select(JOBS, READY, where, [queue], lock)
 
 
 def blocked_gates(db: Database, *, hooks: bool | None = None) -> list[int]:

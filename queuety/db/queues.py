@@ -8,8 +8,9 @@ from queuety.db.tables import JOBS, table_name
 from queuety.statuses import Lane
 
 READY = "queuety_job_ready"
+WITHIN_TENANT = "rank_at, run_at, id"
 #: The order of that index within a queue, and of the jobs at a gate.
-IN_LINE = "priority DESC, rank_at, run_at, id"
+IN_LINE = f"priority DESC, tenant, {WITHIN_TENANT}"
 #: The queues that a worker serves. None stands for all of them.
 Queues = Sequence[str] | None
 
@@ -48,7 +49,7 @@ def backlogs(
     # If the count stops early, the job that waits longest is likely to have the lowest priority.
     lowest = f"SELECT priority FROM {source} ORDER BY priority LIMIT 1"
     last = (
-        f"(SELECT run_at FROM {source} AND priority = ({lowest}) ORDER BY rank_at, run_at LIMIT 1)"
+        f"(SELECT run_at FROM {source} AND priority = ({lowest}) ORDER BY tenant, rank_at LIMIT 1)"
     )
     times = ", ".join(map(db.INSTANT_AS_TEXT.format, ["MIN(run_at)", last]))
     parts = [

@@ -4,29 +4,28 @@ A worker chooses the jobs by queue. `--once` and the simulator choose them by id
 only what was due when they started. A probe takes the first of some blocked jobs.
 """
 
-import math
+import itertools
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import takewhile
 from operator import attrgetter
 
 from queuety import clock, codec
 from queuety.db import Database, jobs, slots, workflows
 from queuety.db.backends.base import Lock
+from queuety.db.lines import Lines
 from queuety.db.queues import Queues, is_served, paused
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
 from queuety.engine import debounce, limits
+from queuety.engine.turns import LastServed, take_turns
 from queuety.jobs import lifecycle
 from queuety.jobs.context import Claim
 from queuety.jobs.options import Options, read_options
 from queuety.statuses import Lane
 from queuety.workflows.context import WorkflowContext
-
-#: A queue that has been passed over for this many seconds goes first, whatever its priority.
-MAX_QUEUE_WAIT = 1.0
 
 _NO_WORKFLOW = workflows.StepInput(codec.EMPTY, None)
 _WITHOUT_JOIN = Options(problem="The row that joins the items of its step has been deleted.")
@@ -105,53 +104,6 @@ def _inputs(db: Database, ready: list[JobRecord]) -> dict[bool, dict[int, workfl
     }
 
 
-class QueueSelector:
-    def __init__(self) -> None:
-        self._heads: Mapping[str, int] = {}
-        self._served_at: dict[str, float] = {}
-        self._now = 0.0
-        self._starved: list[str] = []
-        #: A job below this priority would jump ahead of work that is more urgent.
-        self.min_priority = -100
-        self._urgent: Mapping[str, datetime] = {}
-        #: A job of that priority with a later `rank_at` than this would jump ahead of a deadline.
-        self.max_rank_at: datetime | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self._heads)
-
-    def update(
-        self, heads: Mapping[str, int], now: float, urgent: Mapping[str, datetime] | None = None
-    ) -> None:
-        """Take what a poll has found, as of the monotonic time `now`."""
-        self._heads, self._now = heads, now
-        self._urgent = {queue: at for queue, at in (urgent or {}).items() if queue in heads}
-        self._served_at = {queue: self._served_at.get(queue, now) for queue in heads}
-        self._starved = [q for q, at in self._served_at.items() if now - at > MAX_QUEUE_WAIT]
-        self.min_priority = 101 if self._starved else max(heads.values(), default=-100)
-        first = (at for queue, at in self._urgent.items() if heads[queue] >= self.min_priority)
-        self.max_rank_at = min(first, default=None)
-
-    def order(self) -> Iterator[tuple[str, int]]:
-        """Yield each queue in claim order, with the number of queues that share the capacity."""
-        heads, served_at, starved = self._heads, self._served_at, self._starved
-        urgent = {queue: at.timestamp() for queue, at in self._urgent.items()}
-
-        def place(queue: str) -> tuple[int, float, float]:
-            if queue in starved:
-                return -101, 0, served_at[queue]
-            return -heads[queue], urgent.get(queue, math.inf), served_at[queue]
-
-        queues = sorted(heads, key=place)
-        for position, queue in enumerate(queues):
-            rest = queues[position:]
-            served_at[queue] = self._now
-            yield (
-                queue,
-                len(rest) if queue in starved else sum(heads[q] == heads[queue] for q in rest),
-            )
-
-
 @dataclass(slots=True)
 class Capacity:
     """How many jobs a process can take, and of which kinds."""
@@ -188,32 +140,32 @@ class Capacity:
         return True
 
 
-def ready_jobs(db: Database, lanes: Mapping[Lane, Queues], count: int) -> list[JobRecord]:
-    """Return the first jobs that are ready now, hooks before steps. Take no lock."""
-    found = [
-        job
-        for lane, queues in lanes.items()
-        for queue in jobs.poll(db, lane, queues).heads
-        for job in jobs.next_ready(db, lane, queue, count, Lock.NONE)
-    ]
-    found.sort(key=lambda job: (not job.is_hook, -job.priority, job.rank_at, job.run_at, job.id))
+def ready_jobs(
+    db: Database,
+    lanes: Mapping[Lane, Queues],
+    count: int,
+    last_served: defaultdict[str, LastServed] | None = None,
+) -> list[JobRecord]:
+    """Return the first jobs that are ready now, hooks before steps. Take no lock.
+
+    To let tenants go on taking turns from one call to the next, pass the same `last_served`.
+    """
+    found: list[JobRecord] = []
+    for lane, queues in lanes.items():
+        lines = Lines.of_lane(lane)
+        for queue, head in jobs.poll(db, lane, queues).heads.items():
+            if len(first := lines.first(db, queue, count, Lock.NONE)) == count:
+                served = {} if last_served is None else last_served[queue]
+                first = take_turns(
+                    db, lines, queue, head.priority, count, served, Lock.NONE, turns=count
+                )
+            found += first
+    found.sort(key=lambda job: (job.rank_at, job.run_at, job.id))
+    turns = defaultdict[tuple[bool, int, str], Iterator[int]](itertools.count)
+    found.sort(
+        key=lambda j: (not j.is_hook, -j.priority, next(turns[j.is_hook, j.priority, j.tenant]))
+    )
     return found[:count]
-
-
-def lock_by_queue(
-    db: Database, capacity: Capacity, selector: QueueSelector
-) -> tuple[list[JobRecord], bool]:
-    """Lock as many ready jobs as there is room for. Also return whether that was all of them."""
-    locked: list[JobRecord] = []
-    is_all = capacity.room > 0
-    for queue, sharers in selector.order() if capacity.room > 0 else ():
-        share = math.ceil(capacity.room / sharers)
-        found = jobs.next_ready(db, capacity.lane, queue, share, Lock.SKIP)
-        is_all &= len(found) < share
-        locked += takewhile(capacity.admits, found)
-        if capacity.room <= 0:
-            break
-    return locked, is_all
 
 
 def claim_by_id(db: Database, seen: JobRecord, worker_id: int) -> Claim | None:

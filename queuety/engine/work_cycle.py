@@ -3,13 +3,17 @@
 import math
 import time
 from collections.abc import Container
+from itertools import takewhile
 
 from queuety.db import Database
 from queuety.db.backends.base import Lock
+from queuety.db.lines import Lines
 from queuety.db.queues import is_served
 from queuety.db.records import JobRecord
-from queuety.engine.claim import Capacity, Claimant, QueueSelector, claim_jobs, lock_by_queue
+from queuety.engine.claim import Capacity, Claimant, claim_jobs
 from queuety.engine.complete import complete_jobs
+from queuety.engine.queues import QueueSelector
+from queuety.engine.turns import TURNS
 from queuety.engine.unit_of_work import UnitOfWork, transact
 from queuety.jobs.context import Claim
 from queuety.jobs.lifecycle import Outcome
@@ -35,21 +39,35 @@ class WorkCycle:
 
     def run(self, outcomes: list[Outcome]) -> list[Outcome]:
         """Return the outcomes whose rows were locked, which the next cycle must record."""
+        capacity, selector = self._capacity, self._selector
 
         def work(unit: UnitOfWork) -> list[Outcome]:
-            claimant = Claimant(self._capacity.worker_id, unit.now)
+            claimant = Claimant(capacity.worker_id, unit.now)
             unrecorded = complete_jobs(unit, outcomes, Lock.SKIP) if outcomes else []
             in_memory = {each.job.workflow_id for each in outcomes if _is_of_function(each)}
+            # Next steps leave some room to the queue, or one tenant's workflows could take it all.
+            kept = math.ceil(capacity.room / TURNS) if self._tenants_wait(outcomes) else 0
+            capacity.room -= kept
             next_steps = self._claim_next_steps(unit, claimant, in_memory)
+            capacity.room += kept
             unit.write(job_ids=bool(next_steps))
-            ready, is_all = lock_by_queue(self._db, self._capacity, self._selector)
+            if unit.has_made_work:
+                selector.expect_new_jobs()
+            lines, room = Lines.of_lane(capacity.lane), capacity.room
+            found = selector.lock(self._db, lines, room) if room > 0 else []
+            ready = list(takewhile(capacity.admits, found))
             taken = claim_jobs(self._db, claimant, ready)
             self.claims, self.left_work = next_steps + taken, unit.has_made_work
-            self.took_all = is_all and len(taken) == len(ready) and self._capacity.is_unmet
+            self.took_all = not selector and len(taken) == len(found) and capacity.is_unmet
             self.committing_at = time.monotonic()
             return unrecorded
 
         return transact(self._db, work, batched=True, retried=False)
+
+    def _tenants_wait(self, outcomes: list[Outcome]) -> bool:
+        """Return whether the jobs that are ready may be another tenant's than those finished."""
+        selector = self._selector
+        return selector.has_tenants or (bool(selector) and any(o.job.tenant for o in outcomes))
 
     def _claim_next_steps(
         self, unit: UnitOfWork, claimant: Claimant, in_memory: Container[int | None]

@@ -16,6 +16,10 @@ from queuety.models.workflow import Workflow
 from queuety.statuses import UNRANKED, JobStatus, Lane, Role
 from queuety.text import NAME_LENGTH
 
+#: The order of the jobs in a queue or at a gate. Each tenant's are together, so that tenants can
+#: take turns.
+IN_LINE = ("-priority", "tenant", "rank_at", "run_at", "id")
+
 
 class Job(models.Model):
     """One call of a handler, with all its attempts.
@@ -68,12 +72,10 @@ class Job(models.Model):
     class Meta:
         indexes = (
             SparseIndex(
-                fields=("ready", "lane", "queue", "-priority", "rank_at", "run_at", "id"),
+                fields=("ready", "lane", "queue", *IN_LINE),
                 name="queuety_job_ready",
             ),
-            SparseIndex(
-                fields=("gate", "-priority", "rank_at", "run_at", "id"), name="queuety_job_gate"
-            ),
+            SparseIndex(fields=("gate", *IN_LINE), name="queuety_job_gate"),
             SparseIndex(fields=("workflow", "visit", "item"), name="queuety_job_workflow"),
             FinishedIndex(fields=("status", "role", "finished_at"), name="queuety_job_finished"),
             SparseIndex(fields=("wake_at",), name="queuety_job_wake"),

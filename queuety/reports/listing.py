@@ -14,6 +14,7 @@ from queuety.engine.definitions import definition_of
 from queuety.jobs.blocking import is_blocked
 from queuety.jobs.lifecycle import is_cancelled
 from queuety.models import Dismissal, Job, Workflow
+from queuety.models.job import IN_LINE
 from queuety.reports.counting import Count, rows
 from queuety.statuses import (
     ACTIVE,
@@ -35,7 +36,6 @@ FEW = 20_000
 #: A filter on jobs that no index serves looks at this many of the newest.
 NEWEST_JOBS = 100_000
 
-_IN_LINE = ("-priority", "rank_at", "run_at", "id")
 
 Workflows = QuerySet[Workflow]
 Jobs = QuerySet[Job]
@@ -137,11 +137,11 @@ CANCELLED = Q(error_message__in=CANCELLATIONS) | Q(role=Role.STEP, attempts=0)
 #: Where a job can be, with the order of the index that holds those jobs.
 JOB_PLACES: dict[str, Callable[[Jobs], Jobs]] = {
     "ready": lambda found: found.filter(ready__in=[True]).order_by(
-        "ready", "lane", "queue", *_IN_LINE
+        "ready", "lane", "queue", *IN_LINE
     ),
     "scheduled": lambda found: found.filter(wake_at__isnull=False).order_by("wake_at"),
-    "blocked": lambda found: found.filter(gate__lt=0).order_by("gate", *_IN_LINE),
-    "limited": lambda found: found.filter(gate__gt=0).order_by("gate", *_IN_LINE),
+    "blocked": lambda found: found.filter(gate__lt=0).order_by("gate", *IN_LINE),
+    "limited": lambda found: found.filter(gate__gt=0).order_by("gate", *IN_LINE),
     "processing": lambda found: found.filter(
         worker_id__isnull=False, status=JobStatus.PROCESSING
     ).order_by("worker_id"),
@@ -166,7 +166,7 @@ def place_of(job: Job) -> str:
 
 
 def ready_on(ready: Jobs, queue: str) -> Jobs:
-    return ready.filter(lane=Lane.SHARED, queue=queue).order_by(*_IN_LINE)
+    return ready.filter(lane=Lane.SHARED, queue=queue).order_by(*IN_LINE)
 
 
 def newest_job_id() -> int:

@@ -1,5 +1,6 @@
 """The real engine in the test's own thread, on a frozen clock that jumps between due times."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import datetime, timedelta
@@ -21,6 +22,7 @@ from queuety.engine import timers
 from queuety.engine.claim import ready_jobs
 from queuety.engine.deadlines import DeadlineCheck
 from queuety.engine.risks import RiskCheck
+from queuety.engine.turns import LastServed
 from queuety.exceptions import InvalidContext, InvalidValue
 from queuety.extras import extra
 from queuety.following import callers
@@ -181,6 +183,7 @@ class Simulator:
             else database_outside_transactions("The simulator")
         )
         count, stalled_since, may_unblock = 0, (self.now, 0), not running_claim.get(None)
+        last_served = defaultdict[str, LastServed](dict)
         while True:
             if end and self.now > end:
                 return count, None
@@ -191,7 +194,7 @@ class Simulator:
                 InlineWorker(db, None).unblock()
             elif timers.run_due(db, polled):
                 timers.run_all_due(db)
-            elif ready := ready_jobs(db, _lanes(), 100):
+            elif ready := ready_jobs(db, _lanes(), 100, last_served):
                 count += InlineWorker(db).claim_and_run(ready)
                 if self.now > stalled_since[0]:
                     stalled_since = (self.now, count)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,11 +10,13 @@ from queuety import clock
 from queuety.db import Database, jobs
 from queuety.db.backends.connection import NOTIFY_INTERVAL
 from queuety.db.jobs import PollResult
+from queuety.db.lines import MAX_PROBES
 from queuety.db.queues import Queues
 from queuety.engine import timers
-from queuety.engine.claim import Capacity, QueueSelector
+from queuety.engine.claim import Capacity
 from queuety.engine.complete import record_outcomes
 from queuety.engine.metrics import Statistics
+from queuety.engine.queues import QueueSelector
 from queuety.engine.timers import Timer
 from queuety.engine.unblocking import Unblocker
 from queuety.engine.work_cycle import WorkCycle
@@ -33,6 +36,11 @@ BURST_INTERVAL = 0.005
 RETRY_INTERVAL = 0.05
 #: A cycle that follows closely on another reuses its poll.
 MAX_POLL_AGE = 0.005
+SLOW_POLL = 0.003
+#: With a smaller prefetch than this, handlers take too long for a slow poll to matter.
+QUICK_PREFETCH = 100
+#: After slow polls, a job that is ahead of those being claimed is found within this long.
+MAX_HEADS_AGE = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +92,8 @@ class Poller:
         # A hook's retry must not depend on a process in which a step may hold the GIL.
         self._timers = Timer.RETRIES if lane is Lane.HOOKS else Timer.ALL
         self._polled: PollResult | None = None
-        self._polled_at = -math.inf
+        self._polled_at = self._keep_heads_until = -math.inf
+        self._poll_seconds = deque([0.0], maxlen=3)
         self._busy_queues: list[str] = []
         self._any_blocked = False
         self._selector = QueueSelector()
@@ -175,11 +184,10 @@ class Poller:
         if self._may_have_work or not finished:
             self._may_have_work, self._polled = False, None
         polled = self._poll(now)
-        self._selector.update(polled.heads, now, polled.urgent)
         has_work = finished or (room and polled.heads)
         cycle = self._run_cycle(room, polled.paused) if has_work else None
         until_timer, claimed = self._run_timers(polled), len(cycle.claims) if cycle else 0
-        took_all = bool(cycle and claimed and cycle.took_all)
+        took_all = bool(cycle and claimed and cycle.took_all and now >= self._keep_heads_until)
         if claimed < finished or (cycle and cycle.left_work):
             self._polled = None
         elif took_all and self._polled:
@@ -200,11 +208,33 @@ class Poller:
         return decision.seconds
 
     def _poll(self, now: float) -> PollResult:
+        """Poll, unless the last result will do, and tell the selector what is ready."""
+        resumes = bool(self._selector) and now < self._keep_heads_until
         if not self._polled or now > self._polled_at + MAX_POLL_AGE:
-            self._polled = jobs.poll(self._db, self._lane, self._queues, self._busy_queues)
+            began = time.monotonic()
+            queues = () if resumes else self._queues
+            self._polled = jobs.poll(self._db, self._lane, queues, self._busy_queues)
             self._polled_at, self._any_blocked = now, self._polled.any_blocked
-            self._busy_queues = sorted(self._polled.heads) or self._busy_queues
+            if resumes:
+                heads = self._selector.heads
+                heads = {queue: heads[queue] for queue in heads.keys() - self._polled.paused}
+                self._polled = replace(self._polled, heads=heads)
+            else:
+                self._busy_queues = sorted(self._polled.heads) or self._busy_queues[:MAX_PROBES]
+                self._note_poll(time.monotonic() - began, len(self._polled.heads))
+        self._selector.update(self._polled.heads, now, resumes=resumes)
         return self._polled
+
+    def _note_poll(self, seconds: float, queues: int) -> None:
+        """Keep the queues' heads for a while if finding them has taken long several times in a row.
+
+        That happens with hundreds of queues. It also happens while another session holds an old
+        snapshot, because the index then keeps an entry for every job that has been claimed since.
+        """
+        self._poll_seconds.append(seconds)
+        least = min(self._poll_seconds)
+        if least > SLOW_POLL and (queues > MAX_PROBES or self._pool.prefetch > QUICK_PREFETCH):
+            self._keep_heads_until = time.monotonic() + min(10 * least, MAX_HEADS_AGE)
 
     def _run_timers(self, polled: PollResult) -> float:
         """Run the timers that are due, and return the seconds until the next one needs a poll."""

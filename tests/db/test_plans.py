@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from unittest.mock import ANY
 
 import pytest
 from django.db import connection
@@ -10,6 +11,7 @@ from django.test.utils import CaptureQueriesContext
 import queuety
 from queuety.db import database, jobs, workers
 from queuety.db.backends.base import Lock
+from queuety.db.lines import Head, Lines
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.models import Job, Workflow
 from queuety.statuses import Lane
@@ -57,9 +59,12 @@ def test_a_check_with_nothing_due_is_one_indexed_query_and_is_recorded(full_tabl
 def test_polling_claiming_and_recovery_neither_scan_nor_sort(full_tables):
     db = database()
     with CaptureQueriesContext(connection) as queries:
-        assert jobs.poll(db, Lane.SHARED, None).heads == {"default": 0}
+        assert jobs.poll(db, Lane.SHARED, None).heads == {"default": Head(0, ANY)}
         assert jobs.poll(db, Lane.SHARED, ["other"]).heads == {}
-        assert len(jobs.next_ready(db, Lane.SHARED, "default", 100, Lock.NONE)) == 100
+        lines = Lines.of_lane(Lane.SHARED)
+        assert len(first := lines.first(db, "default", 100, Lock.NONE)) == 100
+        assert len(lines.behind(db, first[-1], 100, Lock.NONE)) == 100
+        assert lines.first(db, "default", 100, Lock.NONE, [first[0].id], (0, "")) == []
         assert not jobs.anything_left(db, ["other"], datetime.now(UTC))
         assert workers.gone_with_jobs(db) == []
     for query in queries:

@@ -14,9 +14,11 @@ import queuety
 from queuety import clock
 from queuety.conf import PRUNABLE
 from queuety.db import database, workers
+from queuety.db.lines import Head
 from queuety.engine import timers
-from queuety.engine.claim import Capacity, Claimant, QueueSelector, claim_jobs, ready_jobs
+from queuety.engine.claim import Capacity, Claimant, claim_jobs, ready_jobs
 from queuety.engine.complete import record_outcomes
+from queuety.engine.queues import QueueSelector
 from queuety.engine.retention import Pruning
 from queuety.engine.work_cycle import WorkCycle
 from queuety.jobs.lifecycle import FAILURES, Ending, Outcome
@@ -156,7 +158,7 @@ def prune(ages=None, **options):
 def turn(outcomes, room, *, worker_id=1, lane=Lane.SHARED, queue="default"):
     """Record and claim in one work cycle, as a worker does. Return the claims."""
     selector = QueueSelector()
-    selector.update({queue: 0}, 0)
+    selector.update({queue: Head(0)}, 0)
     cycle = WorkCycle(database(), Capacity(worker_id, lane, None, room, room, True), selector)
     assert cycle.run(outcomes) == []
     return cycle.claims

@@ -9,7 +9,9 @@ import queuety
 from queuety import durable
 from queuety.db import database
 from queuety.db import jobs as stored
-from queuety.engine.claim import Capacity, QueueSelector
+from queuety.db.lines import Lines
+from queuety.engine.claim import Capacity
+from queuety.engine.queues import QueueSelector
 from queuety.engine.work_cycle import WorkCycle
 from queuety.jobs.lifecycle import EXPIRED, Ending, Outcome
 from queuety.models import Job, LogEvent
@@ -24,14 +26,14 @@ one, two = flow(count), flow(count, count)
 
 def in_line(queue="default"):
     """The workflow of each ready job, or else the job's id negated, as a worker would take them."""
-    found = stored.next_ready(database(), Lane.SHARED, queue, 1000, stored.Lock.NONE)
+    found = Lines.of_lane(Lane.SHARED).first(database(), queue, 1000, stored.Lock.NONE)
     return [job.workflow_id or -job.id for job in found]
 
 
 def cycle(outcomes, room):
     """Poll, record and claim as a worker with quick handlers does."""
     polled, selector = stored.poll(database(), Lane.SHARED, None), QueueSelector()
-    selector.update(polled.heads, 0, polled.urgent)
+    selector.update(polled.heads, 0)
     work = WorkCycle(database(), Capacity(1, Lane.SHARED, None, room, room, True), selector)
     assert work.run([Outcome(each.job, Ending.SUCCEEDED) for each in outcomes]) == []
     return work.claims
@@ -111,7 +113,7 @@ def test_jobs_from_before_the_upgrade_keep_their_order_and_are_not_urgent(db, cl
     runs = [clock.tick(MINUTE) and one.dispatch() for _ in range(3)]
     Job.objects.update(rank_at=UNRANKED)
     Job.objects.filter(workflow=runs[2]).update(run_at=START)
-    assert stored.poll(database(), Lane.SHARED, None).urgent == {}
+    assert stored.poll(database(), Lane.SHARED, None).heads["default"].urgent_at is None
     assert [*in_line(), newer := one.dispatch()] == in_line() == [runs[2], *runs[:2], newer]
 
 

@@ -1,7 +1,7 @@
 """What the engine asks of a database. Each vendor's module fills in its SQL."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,6 +14,7 @@ from queuety.db.records import Row
 from queuety.db.tables import Kind, R, Table
 
 PRIMARY = "PRIMARY"
+MAX_UNION = 500  # SQLite allows no more.
 
 
 class Lock(Enum):
@@ -49,6 +50,8 @@ class Database(Connection):
     JOINED: ClassVar[str] = "{} || ' ' || {}"
     #: How many characters of the offset `+00:00` to drop from an instant that is written.
     OFFSET_LENGTH: ClassVar[int] = 6
+    #: Makes a query that has a LIMIT fit to be part of a UNION.
+    UNION_MEMBER: ClassVar[str] = "SELECT * FROM ({})"
     ROWS_PER_STATEMENT: ClassVar[int]
 
     def fetch_many(
@@ -88,6 +91,29 @@ class Database(Connection):
     ) -> list[R]:
         source = f"{table.name} {self.index_hint(index)} WHERE {where} {self.locking(lock)}"
         return table.read(self.fetch_many(_readable(table, self.INSTANT_AS_TEXT), source, params))
+
+    def select_each(
+        self, table: Table[R], index: str, where: str, groups: Sequence[Row], lock: Lock
+    ) -> list[R]:
+        """Select once for each group of parameters, in two statements. The order is not kept."""
+        if len(groups) == 1:
+            return self.select(table, index, where, groups[0], lock)
+        source = f"{table.name} {self.index_hint(index)} WHERE {where} {self.locking(lock)}"
+        return self.get(table, self.fetch_each("id", source, groups), lock)
+
+    def fetch_each(self, column: str, source: str, groups: Sequence[Row]) -> list[Any]:
+        """Read a column once for each group of parameters, and return all the values together."""
+        query, values = self.UNION_MEMBER.format(f"SELECT {column} AS value FROM {source}"), []
+        for start in range(0, len(groups), MAX_UNION):
+            some = groups[start : start + MAX_UNION]
+            union = f"({' UNION ALL '.join([query] * len(some))}) AS everything"
+            params = [value for group in some for value in group]
+            values += [value for (value,) in self.fetch_many(["value"], union, params)]
+        return values
+
+    def later_than(self, values: Mapping[str, Any]) -> tuple[str, list[Any]]:
+        """Return a test that a row sorts after these values of its columns, and its parameters."""
+        return f"({', '.join(values)}) > {placeholders(values)}", [*values.values()]
 
     def get(self, table: Table[R], ids: Iterable[int], lock: Lock = Lock.NONE) -> list[R]:
         if not (ordered := sorted(ids)):

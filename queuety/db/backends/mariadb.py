@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain
 from typing import Any
@@ -36,6 +36,7 @@ class MariaDB(Database):
     NOW = "UTC_TIMESTAMP(6)"
     INSTANT_AS_TEXT = "CONCAT({}, 'Z')"
     JOINED = "CONCAT({}, ' ', {})"
+    UNION_MEMBER = "({})"
     CAN_NOTIFY = False
     ROWS_PER_STATEMENT = 250  # FIELD() searches its arguments for each row.
     CHARACTERS_PER_STATEMENT = (_SMALLEST_PACKET - _ROW_MARGIN) // 4
@@ -58,6 +59,14 @@ class MariaDB(Database):
     def distinct(self, table: str, index: str, column: str, where: str = "TRUE") -> list[str]:
         source = f"{table} {self.index_hint(index)} WHERE {where}"
         return [value for (value,) in self.fetch(f"SELECT DISTINCT {column} FROM {source}")]
+
+    def later_than(self, values: Mapping[str, Any]) -> tuple[str, list[Any]]:
+        """Spell the test out, since MariaDB uses no index to compare rows."""
+        *earlier, last = values
+        sql, params = f"{last} > %s", [values[last]]
+        for name in reversed(earlier):
+            sql, params = f"({name} > %s OR ({name} = %s AND {sql}))", [values[name]] * 2 + params
+        return sql, params
 
     def delete_ids(self, table: str, ids: Collection[int]) -> None:
         """Look each row up, since even with a hint a list of most of a table's ids is a scan."""

@@ -8,7 +8,7 @@ from django.db import Error, OperationalError
 
 from queuety.db.backends.base import Column, Database, Lock
 from queuety.db.backends.pipeline import Pipeline
-from queuety.db.records import UNSAVED
+from queuety.db.records import UNSAVED, Row
 from queuety.db.tables import Kind
 
 CHANNEL = "queuety"
@@ -49,6 +49,18 @@ class PostgreSQL(Pipeline, Database):
 
     def among_bound(self, ids: Iterable[int]) -> tuple[str, list[str]]:
         return "= ANY(%s::bigint[])", [f"{{{','.join(map(int.__repr__, ids))}}}"]
+
+    def fetch_each(self, column: str, source: str, groups: Sequence[Row]) -> list[Any]:
+        if not groups:
+            return []
+        columns = [
+            Column(f"p{n}", Kind.TEXT if isinstance(values[0], str) else Kind.INTEGER, values)
+            for n, values in enumerate(zip(*groups, strict=True))
+        ]
+        batch, arrays = _unnest(columns)
+        query = f"SELECT {column} FROM {source % tuple(f'batch.{c.name}' for c in columns)}"
+        rows = self.fetch(f"SELECT found.* FROM {batch}, LATERAL ({query}) AS found", arrays)
+        return [value for (value,) in rows]
 
     def locking(self, lock: Lock) -> str:
         return {Lock.WAIT: "FOR UPDATE", Lock.SKIP: "FOR UPDATE SKIP LOCKED"}.get(lock, "")
