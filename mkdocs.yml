@@ -7,6 +7,25 @@ theme:
 validation:
   omitted_files: warn
   anchors: warn
+exclude_docs: |
+  *.py
+  __pycache__
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/public_api.py]
+            filters: ["!^_", "!^OUTCOMES$"]
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_attribute_values: false
+            show_bases: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
 nav:
   - index.md
   - Tutorial: getting-started.md
@@ -36,6 +55,7 @@ nav:
       - command-line.md
       - metrics.md
   - Reference:
+      - api.md
       - reference.md
       - guarantees.md
       - benchmarks.md

@@ -32,7 +32,7 @@ class ArtifactNotFound(QueuetyError, LookupError):
 
 
 class InvalidExport(InvalidValue):
-    """A document that `export_workflow` did not write like this. Nothing was written."""
+    """`replay_workflow` got a document that is damaged, edited, too large or of a newer format."""
 
 
 class InvalidTransition(QueuetyError):
@@ -56,18 +56,18 @@ class Fail(QueuetyError):
 
 
 class StepFailed(QueuetyError):
-    """Raised in a durable function when a job that it awaits is buried, or a child has failed.
-
-    `error_type` is the name of the exception's class, and `message` is its text. Both are taken
-    from the stored error. If no exception was the cause, as with a cancelled child, `error_type`
-    is empty and `message` is the whole error.
-    """
+    """Raised in a durable function when a job that it awaits is buried, or a child has failed."""
 
     def __init__(self, error: str) -> None:
         super().__init__(error)
         found = re.fullmatch(r"(?:The child workflow \d+ failed: )*(\w+)(?:: (.*))?", error, re.S)
         self.error_type: str = found[1] if found else ""
+        """The name of the exception's class.
+
+        It is empty if no exception was the cause, as with a cancelled child.
+        """
         self.message: str = (found[2] or "") if found else error
+        """The exception's text, or the whole error if no exception was the cause."""
 
 
 class TimedOut(QueuetyError):

@@ -8,16 +8,26 @@ is none. The sender is the model.
 from django.dispatch import Signal
 
 workflow_completed = Signal()
+"""Sent when a workflow completes."""
 workflow_failed = Signal()
+"""Sent when a workflow fails for any reason, a missed deadline included."""
 workflow_cancelled = Signal()
+"""Sent when a workflow is cancelled."""
 workflow_deadline_exceeded = Signal()
+"""Sent when a deadline check expires a workflow."""
 workflow_overdue = Signal()
+"""Sent when a workflow has passed its soft deadline."""
 workflow_at_risk = Signal()
+"""Sent when a workflow is forecast to miss its deadline."""
 
 job_started = Signal()
+"""Sent in the handler's thread as each attempt starts."""
 job_completed = Signal()
-job_failed = Signal()  # Sent for each failed attempt, whether or not it was the last.
+"""Sent when a job completes."""
+job_failed = Signal()
+"""Sent for each failed attempt, whether or not it was the last."""
 job_buried = Signal()
+"""Sent when a job has failed for good, or is cancelled."""
 
 #: The signals, by the names that webhooks use for them.
 OUTCOMES = {

@@ -5,13 +5,22 @@ from enum import StrEnum, auto
 
 
 class WorkflowStatus(StrEnum):
+    """The status of a workflow. Each member equals its name in lower case, such as "running"."""
+
     RUNNING = auto()
+    """It is running a step, or is waiting for a worker, a retry, a delay or a child."""
     PAUSED = auto()
+    """It starts no step until it is resumed."""
     WAITING_FOR_SIGNAL = auto()
+    """It is waiting for a signal, a person's answer or a machine's event."""
     WAITING_FOR_WORKFLOWS = auto()
+    """It is waiting for other workflows to complete."""
     COMPLETED = auto()
+    """It has reached its end."""
     FAILED = auto()
+    """A step has failed or its deadline has passed. Unless it was compensated, you can retry."""
     CANCELLED = auto()
+    """It was cancelled, and cannot be retried."""
 
 
 WAITING = frozenset({WorkflowStatus.WAITING_FOR_SIGNAL, WorkflowStatus.WAITING_FOR_WORKFLOWS})
@@ -38,10 +47,16 @@ class StepStatus(StrEnum):
 
 
 class JobStatus(StrEnum):
+    """The status of a job. Each member equals its name in lower case, such as "pending"."""
+
     PENDING = auto()
+    """It is waiting for its due time, a limit, a worker, or code that can run it."""
     PROCESSING = auto()
+    """A worker has claimed it."""
     COMPLETED = auto()
+    """Its handler has returned, and the result is stored."""
     BURIED = auto()
+    """It has failed for good, or was cancelled."""
 
 
 class Cancellation(StrEnum):

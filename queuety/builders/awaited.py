@@ -32,10 +32,12 @@ Defaults = tuple[tuple[str, Any], ...]
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """The answer to `wait_for_decision`. `data` is what `approve` or `reject` was given."""
+    """The answer that `wait_for_decision` returns."""
 
     approved: bool
+    """True after `approve`, and False after `reject`."""
     data: Any
+    """The data that was passed to `approve` or `reject`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -83,7 +83,10 @@ def batch(
 
 @dataclass(frozen=True, eq=False)
 class JobGroup:
-    """A chain or a batch. What follows it is a job's call, or a handler of the public state."""
+    """A chain or a batch, as `queuety.chain` and `queuety.batch` return it.
+
+    A `follower` is a job's call, or a handler that takes the public state.
+    """
 
     builder: WorkflowBuilder
     _first_state: Mapping[str, Any]

@@ -71,7 +71,11 @@ def workflow(
     **options: Unpack[WorkflowOptions],
 ) -> Callable[[Callable[P, Coroutine[Any, Any, R]]], "DurableWorkflow[P, R]"]: ...
 def workflow(function: Any = None, /, **options: Unpack[WorkflowOptions]) -> Any:
-    """Make a module-level `async def` function a workflow, and register it by its name."""
+    """Make a module-level `async def` function a workflow, and register it by its name.
+
+    The options are `name`, `queue`, `priority`, `even_while_waiting`, and the builder's methods for
+    versions, deadlines, hooks and budgets, such as `must_complete_within` and `on_deadline`.
+    """
     check_option_names(options, WorkflowOptions.__annotations__)
 
     def decorate(function: Callable[P, Coroutine[Any, Any, R]]) -> DurableWorkflow[P, R]:
@@ -133,7 +137,11 @@ class FunctionBuilder(WorkflowBuilder):
 
 
 class DurableWorkflow(Generic[P, R]):
-    """A durable function. Calling it in another runs it as a helper, and `call` makes a child."""
+    """A durable function, as `@durable.workflow` returns it.
+
+    Another durable function can await it directly, which runs its steps in the caller's workflow,
+    or can await `call(...)`, which runs it as a child.
+    """
 
     __name__: str
 
@@ -141,7 +149,9 @@ class DurableWorkflow(Generic[P, R]):
         self, function: Callable[P, Coroutine[Any, Any, R]], builder: FunctionBuilder
     ) -> None:
         update_wrapper(self, function)
-        self.function, self.name, self._builder = function, builder.name, builder
+        self.function, self._builder = function, builder
+        self.name = builder.name
+        """The workflow's name."""
         self._given: DispatchOptions = {}
 
     def __repr__(self) -> str:

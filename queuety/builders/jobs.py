@@ -61,7 +61,11 @@ def job(function: Callable[P, R], /) -> "JobFunction[P, R]": ...
 @overload
 def job(**options: Unpack[JobOptions]) -> Callable[[Callable[P, R]], "JobFunction[P, R]"]: ...
 def job(function: Any = None, /, **options: Unpack[JobOptions]) -> Any:
-    """Make a module-level function dispatchable. Calling it still runs it inline."""
+    """Make a module-level function a job that can be dispatched. Calling it still runs it inline.
+
+    The options are `queue`, `priority`, `max_attempts`, `backoff`, `timeout`, `atomic`,
+    `concurrency`, `rate_limit`, `delay`, `expires`, `unique_key` and `debounce`.
+    """
     declared = valid_options(options, DISPATCH_OPTIONS)
     if "run_at" in declared:
         raise InvalidDefinition("run_at belongs to one dispatch. Pass it to .using().")
@@ -89,8 +93,11 @@ class JobCall(Awaitable[T_co]):
 
     _kind = "job"
     function: "JobFunction[..., Any]"
+    """The job function to call."""
     args: Sequence[Any]
+    """The positional arguments."""
     kwargs: Mapping[str, Any]
+    """The keyword arguments."""
 
     def __hash__(self) -> int:
         """Without this, `asyncio.gather` would fail before the error that says not to use it."""
@@ -122,10 +129,7 @@ class JobCall(Awaitable[T_co]):
 
 
 class JobFunction(Generic[P, R]):
-    """A function that workers can run. `home` is the module that called the decorator.
-
-    The `declared` options come from the decorator, and the `given` ones from `using`.
-    """
+    """A function that workers can run, as `@queuety.job` returns it."""
 
     __name__: str
 
@@ -169,7 +173,7 @@ class JobFunction(Generic[P, R]):
             raise AttributeError(f"A job has no attribute {name!r}.{advice}", name=name, obj=self)
 
     def using(self, **options: Unpack[JobOptions]) -> "JobFunction[P, R]":
-        """Return the same job with other options."""
+        """Return the same job with other options. It takes those of `queuety.job`, and `run_at`."""
         given = valid_options(options, DISPATCH_OPTIONS)
         if given.get("delay") is not None and given.get("run_at"):
             raise InvalidDefinition("Give delay or run_at, not both.")

@@ -53,9 +53,9 @@ def _retry_follower(db: Database, ctx: WorkflowContext, job_id: int) -> None:
 
 
 def retry_jobs(ids: Iterable[int]) -> dict[int, QueuetyError]:
-    """Retry every job that has failed, and return the reason for each of the others.
+    """Retry those of the jobs that have failed. Return a dict from each other id to its error.
 
-    A cancelled job is left out, since it was stopped on purpose. `retry_job` does take one.
+    A cancelled job is left out, since it was stopped on purpose. Use `retry_job` for that job.
     """
     refusals: dict[int, QueuetyError] = {}
     for job_id in ids:
@@ -96,7 +96,10 @@ def dismiss_failures(ids: Collection[int], note: str) -> list[int]:
 
 
 def cancel_job(id: int) -> None:
-    """Bury a job. If it is running, `should_stop()` becomes true and its result is dropped."""
+    """Cancel a plain job, which is then buried. Use `cancel_workflow` for a workflow's job.
+
+    If the job is running, `should_stop()` becomes true and its result is dropped.
+    """
     db = database()
     if (job := _find(db, id)).workflow_id:
         raise _belongs_to_its_workflow(job, "cancel")
@@ -109,6 +112,7 @@ def pause_queue(name: str) -> None:
 
 
 def resume_queue(name: str) -> None:
+    """Let workers start the jobs of a paused queue again."""
     _set_paused(name, False)
 
 

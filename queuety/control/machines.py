@@ -19,19 +19,28 @@ from queuety.workflows.steps import machine
 
 @dataclass(frozen=True, slots=True)
 class MachineSnapshot:
+    """A state machine as it stood when it was read. The snapshot does not change afterwards."""
+
     id: int
+    """The id of its workflow."""
     name: str
-    #: The name of the state that it is in.
+    """The machine's name."""
     state: str
-    #: The events that are valid now.
+    """The name of the state that it is in."""
     events: list[str]
+    """The events that are valid now."""
     status: WorkflowStatus
-    #: Its workflow's public state.
+    """The status of its workflow."""
     data: codec.State
+    """The public state of its workflow."""
 
 
 def machine_event(id: int, event: str, data: codec.State | None = None) -> None:
-    """Send an event. Events are taken in order, and the public keys of `data` join the state."""
+    """Send an event to a machine, which takes its events in order.
+
+    If the event is taken, the public keys of `data` are merged into the state. An event that no
+    transition could take raises `InvalidTransition`.
+    """
     event, encoded = valid_name(event, "An event's name"), dispatch.encode_state(data, "the data")
 
     def send(ctx: WorkflowContext) -> None:
@@ -51,6 +60,7 @@ def machine_event(id: int, event: str, data: codec.State | None = None) -> None:
 
 
 def machine_status(id: int) -> MachineSnapshot:
+    """Return a snapshot of a state machine, or raise `WorkflowNotFound`."""
     db = database()
     run = workflows.find(db, id)
     definition = definition_of(db, run.definition_digest)

@@ -13,22 +13,33 @@ from queuety.workflows.steps.waits import APPROVAL, INPUT, REJECTION
 
 
 def pause_workflow(id: int) -> None:
-    """Let a running step finish, and start no other until the resume."""
+    """Pause a workflow. A running step finishes, and no other step starts until the resume.
+
+    A workflow that has ended raises `InvalidTransition`.
+    """
     apply(id, commands.pause)
 
 
 def resume_workflow(id: int) -> None:
-    """Go on from a pause. A wait or delay continues where it was."""
+    """Resume a paused workflow. A wait or a delay keeps its original end time."""
     apply(id, commands.resume)
 
 
 def cancel_workflow(id: int) -> None:
-    """End the workflow for good, and bury its pending jobs."""
+    """Cancel a workflow for good, and run its compensations and its `on_cancel` hook.
+
+    Its pending jobs are buried, and a running step is not interrupted. A workflow that has
+    completed or been cancelled raises `InvalidTransition`.
+    """
     apply(id, commands.cancel)
 
 
 def retry_workflow(id: int, extend_deadline: Seconds | None = None) -> None:
-    """Run a failed workflow on from its failed step. Its deadline stands unless it is extended."""
+    """Continue a failed workflow from the step that failed, with fresh attempts.
+
+    The deadline does not move unless you pass `extend_deadline`. A workflow that has not failed, or
+    has been compensated, raises `InvalidTransition`.
+    """
     more = None if extend_deadline is None else positive(extend_deadline, "extend_deadline")
 
     def retry(ctx: WorkflowContext) -> None:
@@ -41,7 +52,10 @@ def retry_workflow(id: int, extend_deadline: Seconds | None = None) -> None:
 
 
 def signal(id: int, name: str, data: object = None) -> None:
-    """Deliver a signal. One that comes early is kept until a wait consumes it."""
+    """Send a signal to a workflow. A signal that comes early is kept until a wait consumes it.
+
+    A workflow that has completed or been cancelled raises `InvalidTransition`.
+    """
     name, encoded = valid_name(name, "A signal's name"), codec.encode(data, "the signal's data")
     apply(id, lambda ctx: commands.deliver(ctx, name, encoded))
 
@@ -49,14 +63,23 @@ def signal(id: int, name: str, data: object = None) -> None:
 def approve(
     id: int, data: object = None, *, step: str | None = None, visit: int | None = None
 ) -> None:
-    """Answer `wait_for_approval` or `wait_for_decision`."""
+    """Approve a workflow that is at `wait_for_approval` or `wait_for_decision`.
+
+    Pass the `visit` of the snapshot that the person saw, so that a double click cannot approve a
+    later step. `step` names a waiting step that has not been answered before. With neither, only
+    the workflow's first answer is accepted. Any other answer raises `InvalidTransition`.
+    """
     _answer(id, APPROVAL, data, step, visit)
 
 
 def reject(
     id: int, data: object = None, *, step: str | None = None, visit: int | None = None
 ) -> None:
-    """Answer `wait_for_decision`, or fail a workflow at its `wait_for_approval`."""
+    """Reject a workflow that is at `wait_for_approval` or `wait_for_decision`.
+
+    At `wait_for_approval` the workflow fails, with `data` as the reason. At `wait_for_decision` it
+    continues. `step` and `visit` are as for `approve`.
+    """
     _answer(id, REJECTION, data, step, visit)
 
 
@@ -75,7 +98,7 @@ def _valid_visit(given: object) -> int:
 
 
 def submit_input(id: int, data: object = None) -> None:
-    """Answer `wait_for_input`."""
+    """Send the data that a `wait_for_input` step waits for. Data that comes early is kept."""
     signal(id, INPUT, data)
 
 
@@ -87,7 +110,10 @@ def retry_compensation(id: int) -> None:
 def extend_deadline(
     id: int, seconds: Seconds = 0, minutes: float = 0, hours: float = 0, days: float = 0
 ) -> None:
-    """Move the deadline to this long after the later of now and the old deadline."""
+    """Give a workflow more time, or give it a deadline if it has none.
+
+    The duration is added to the old deadline, or to the present if that deadline has passed.
+    """
     more = duration(seconds, minutes, hours, days)
     apply(id, lambda ctx: deadlines.extend(ctx, more))
 

@@ -24,15 +24,16 @@ from queuety.validation import as_id, no_workflow, valid_flag
 class StreamChunk:
     """A chunk with its origin, as a stream gives it with `detailed=True`."""
 
-    #: Its place in the stream, from 1. Pass it as `after` to go on from here.
     index: int
-    #: The name of the step that yielded it.
+    """Its place in the stream, from 1. Pass it as `after` to continue from here."""
     step: str
-    #: The job that yielded it. Each visit to a step, and each branch or item, has its own.
+    """The name of the step that yielded it."""
     job_id: int
-    #: The attempt of that job, from 1. It rises whenever the handler starts again, for any reason.
+    """The job that yielded it. Each visit to a step, and each branch or item, has its own job."""
     attempt: int
+    """The attempt of that job, from 1. It rises whenever the handler starts again."""
     value: Any
+    """What the handler yielded."""
 
 
 def stream(

@@ -91,7 +91,7 @@ running_claim: ContextVar[Claim] = ContextVar("queuety_claim")
 
 
 class Current:
-    """The attempt that is running."""
+    """The attempt that is running, as `queuety.current()` returns it."""
 
     __slots__ = ("_claim",)
 
@@ -105,6 +105,7 @@ class Current:
 
     @property
     def job_id(self) -> int:
+        """The id of the job that is running."""
         return self._claim.job.id
 
     @property
@@ -114,6 +115,7 @@ class Current:
 
     @property
     def queue(self) -> str:
+        """The name of the job's queue."""
         return self._claim.job.queue
 
     @property
@@ -123,7 +125,7 @@ class Current:
 
     @property
     def context(self) -> dict[str, Any]:
-        """What middleware carried from the dispatch."""
+        """The dict that middleware's `on_dispatch` filled when the work was dispatched."""
         context: dict[str, Any] = codec.decode(self._claim.job.context or codec.EMPTY)
         context.pop(TICK_KEY, None)
         return context
@@ -139,23 +141,27 @@ class Current:
 
     @property
     def step_name(self) -> str:
-        """In a hook, the step that the workflow was on when the hook fell due."""
+        """The step's name. In a hook, it is the step at which the hook became due."""
         return self._claim.job.step_name
 
     @property
     def attempt(self) -> int:
-        """The number of this attempt, from 1."""
+        """The number of this attempt, from 1. A manual retry starts the count again."""
         return self._claim.job.attempts
 
     @property
     def idempotency_key(self) -> str:
-        """A key that is the same on every attempt and retry of this visit, and on no other."""
+        """A key to pass to outside services, so that a repeated attempt has no second effect.
+
+        It is the same on every attempt and retry of this job. Each round of a loop has its own.
+        """
         job = self._claim.job
         # With the time in it, two databases that reach the same id do not share a key.
         return str(uuid5(NAMESPACE_OID, f"queuety:{job.id}:{job.created_at.isoformat()}"))
 
     @property
     def deadline_at(self) -> datetime | None:
+        """The deadline, or None. A child gets its parent's deadline if that is earlier."""
         return self._refreshed().deadline_at
 
     def time_left(self) -> timedelta | None:
@@ -172,7 +178,10 @@ class Current:
         return self._refreshed().unwanted
 
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
-        """Report progress to the admin and the command line. It is saved a few times a second."""
+        """Report how far the handler has got, for snapshots, the admin and the command line.
+
+        It is cheap enough to call for every row, because it is saved only a few times a second.
+        """
         if not (_is_amount(done) and (total is None or _is_amount(total))):
             raise InvalidValue(f"progress takes numbers from 0, not {brief((done, total))}.")
         claim = self._claim
@@ -186,7 +195,10 @@ class Current:
         return list(self._claim.chunks)
 
     def put_artifact(self, key: str, content: object) -> None:
-        """Keep bytes, a file or any value that the state could hold, apart from the state."""
+        """Store bytes, a file or any value that the state could hold, apart from the state.
+
+        `queuety.get_artifact` reads it. Putting the same key again replaces the content.
+        """
         if path := artifacts.put(self._claim.job, key, content):
             self._claim.files = (*self._claim.files, path)
 
@@ -208,6 +220,7 @@ def _is_amount(value: object) -> bool:
 
 
 def current() -> Current:
+    """Return the attempt that is running. Outside a handler or a hook, raise `InvalidContext`."""
     try:
         return Current(running_claim.get())
     except LookupError:

@@ -43,8 +43,11 @@ class Debounce:
     """
 
     wait: Seconds
+    """How long after the last dispatch the job runs."""
     key: str | Callable[..., object] | None = None
+    """Which dispatches are merged: those for which the key is equal."""
     max_wait: Seconds | None = None
+    """The longest that the job waits after the first dispatch, or None for no limit."""
 
     def __post_init__(self) -> None:
         if not (self.key is None or isinstance(self.key, str) or callable(self.key)):

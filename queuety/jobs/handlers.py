@@ -36,7 +36,10 @@ _DECLARED = "_queuety_options"
 
 
 def step(**options: Unpack[StepOptions]) -> Callable[[H], H]:
-    """Give a handler its own options. Those given to `.then()` still win."""
+    """Give a step's handler its own options, such as `queue`, `max_attempts` or `timeout`.
+
+    They apply in every workflow that uses the handler. Options given to `.then()` override them.
+    """
     declared = valid_options(options)
 
     return lambda handler: declare(handler, declared)

@@ -34,6 +34,7 @@ class RetryLater(QueuetyError):
         self, seconds: Seconds = 0, minutes: float = 0, hours: float = 0, days: float = 0
     ) -> None:
         self.delay = duration(seconds, minutes, hours, days)
+        """The time until the handler runs again, as a `timedelta`."""
         super().__init__(self.delay)
 
 

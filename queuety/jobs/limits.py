@@ -24,10 +24,15 @@ KEY_SHOWN = 80
 
 @dataclass(frozen=True)
 class Concurrency:
-    """At most `limit` attempts at a time, across all workers."""
+    """Allow at most `limit` attempts at a time, across all workers. Pass it as `concurrency=`."""
 
     limit: int
+    """The most attempts that may run at once."""
     key: Key = None
+    """A string, or a function that returns a key. Jobs and steps with equal keys share the limit.
+
+    Without a key, the jobs of one handler share it.
+    """
 
     def __post_init__(self) -> None:
         self.as_rule()
@@ -38,11 +43,14 @@ class Concurrency:
 
 @dataclass(frozen=True)
 class Rate:
-    """At most `count` attempts start in any period of `per`, across all workers."""
+    """Start at most `count` attempts in any period, on all workers. Pass it as `rate_limit=`."""
 
     count: int
+    """The most attempts that may start in one period. Retries count too."""
     per: Seconds
+    """The length of the period, in seconds or as a `timedelta`."""
     key: Key = None
+    """Which jobs and steps share the limit, as for `Concurrency`."""
 
     def __post_init__(self) -> None:
         self.as_rule()

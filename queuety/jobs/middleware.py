@@ -22,7 +22,7 @@ _carried: ContextVar[str | None] = ContextVar("queuety_carried", default=None)
 
 
 class Run(Current):
-    """What middleware is given: all that `queuety.current()` has, and the call itself."""
+    """The argument of a middleware. It has all that `Current` has, and the call's arguments."""
 
     __slots__ = ("_invoke", "_target", "args", "is_for_key", "kwargs")
 
@@ -37,9 +37,13 @@ class Run(Current):
         is_for_key: bool = False,
     ) -> None:
         super().__init__(claim)
-        self._invoke, self._target, self.args, self.kwargs = invoke, target, args, kwargs
-        #: True if the call is to the key functions of a step's limits, and not to its handler.
+        self._invoke, self._target = invoke, target
+        self.args = args
+        """The positional arguments of the handler."""
+        self.kwargs = kwargs
+        """The keyword arguments of the handler."""
         self.is_for_key = is_for_key
+        """True if the call is to the key functions of a step's limits, and not to its handler."""
 
     def _call(self) -> Any:
         return self._invoke(self._claim, self._target, self.args, self.kwargs)

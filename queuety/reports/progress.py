@@ -13,13 +13,14 @@ from queuety.jobs.options import read_options
 class Progress:
     """The counts of a fan-out, or what a handler last gave to `current().progress()`."""
 
-    #: In a fan-out, the number of items that have succeeded.
     done: float
-    #: It is None if the handler gave no total.
+    """The amount that is done. In a fan-out, it is the number of items that have succeeded."""
     total: float | None
+    """The whole amount, or None if the handler gave no total."""
     message: str = ""
-    #: The number of a fan-out's items that have failed for good. They are not part of `done`.
+    """The text that the handler gave, such as a unit."""
     failed: int = 0
+    """The number of a fan-out's items that have failed for good. They are not part of `done`."""
 
     def __str__(self) -> str:
         done, total = (f"{round(n or 0, 2):,}" for n in (self.done, self.total))

@@ -22,40 +22,54 @@ from queuety.workflows import start_times
 
 @dataclass(frozen=True, slots=True)
 class WorkflowSnapshot:
-    """How a workflow stood when it was read. It does not change afterwards."""
+    """A workflow as it stood when it was read. The snapshot does not change afterwards."""
 
     id: int
+    """The id that `dispatch` returned."""
     name: str
+    """The workflow's name."""
     status: WorkflowStatus
+    """Whether it is running, waiting or paused, or how it has ended."""
     state: codec.State
+    """The public state, which leaves out keys that start with `_`."""
     current_step: int
+    """The index of the step that it is at, from 0. It equals `total_steps` once completed."""
     step_name: str | None
+    """The name of the step that it is at, or None once it has completed."""
     total_steps: int
+    """The number of its steps. A durable function counts only the steps that it has reached."""
     error_message: str | None
+    """Why it failed, or None."""
     deadline_at: datetime | None
+    """Its hard deadline, or None if it has none."""
     deadline_exceeded: bool
+    """Whether it has failed because its deadline passed."""
     waiting_for: list[str | int]
+    """The names of the signals, or the ids of the workflows, that it is waiting for."""
     created_at: datetime
+    """When it was dispatched."""
     finished_at: datetime | None
-    #: Counts visits to steps from 0. `approve` and `reject` take it to say what they answer.
+    """When it completed, failed or was cancelled. It is None until then."""
     visit: int
-    #: When it is forecast to end. It is None unless it has a deadline, and there is a forecast.
+    """The number of the current visit to a step, from 0. Pass it to `approve` or `reject`."""
     expected_at: datetime | None
-    #: Whether a check has forecast that it will miss its deadline.
+    """When it is forecast to end. It is None if there is no deadline or no forecast."""
     at_risk: bool
+    """Whether a deadline check has forecast that it will miss its deadline."""
     tenant: str | None
-    #: The counts of the current step's fan-out, or what its handler last reported.
+    """The tenant that it was dispatched for, or None."""
     progress: Progress | None
-    #: One sentence on why it has not ended. It is written for operators, and may name a host.
+    """The counts of the current step's items, or what its handler last reported, or None."""
     reason: str | None
-    #: The label of the definition that it runs on, if that has one.
+    """One sentence for operators on why it has not ended, or None. It may name a host or a key."""
     version: str | None
-    #: When it starts or started, if it was dispatched for a later time.
+    """The `version` label of its definition, or None."""
     run_at: datetime | None
+    """The `run_at` that it was dispatched with, or None."""
 
 
 def workflow_status(id: int) -> WorkflowSnapshot:
-    """Return a snapshot with the public state. Once completed, `current_step` is `total_steps`."""
+    """Return a snapshot of a workflow, or raise `WorkflowNotFound`."""
     return read_workflow(database(), id)
 
 
@@ -98,32 +112,47 @@ aworkflow_status = make_async(workflow_status)
 
 @dataclass(frozen=True, slots=True)
 class JobSnapshot:
-    """The status of a job.
+    """A job as it stood when it was read. The snapshot does not change afterwards.
 
-    A step's arguments and result are left out, since they may be private.
+    The job of a builder's step shows no arguments and no result, since they may be private.
     """
 
     id: int
+    """The id that `dispatch` returned."""
     handler: str
+    """The dotted path of its function."""
     status: JobStatus
+    """Whether it is pending or running, or how it has ended."""
     attempts: int
+    """How many attempts it has used."""
     args: list[Any]
+    """Its positional arguments, as they are stored."""
     kwargs: dict[str, Any]
+    """Its keyword arguments, as they are stored."""
     result: Any
+    """What its function returned. It is None until the job has completed."""
     error_message: str | None
+    """Its latest error, or None."""
     queue: str
+    """The name of its queue."""
     priority: int
+    """Its priority, from -100 to 100. A higher one is claimed first."""
     workflow_id: int | None
+    """The id of its workflow, or None for a plain job."""
     created_at: datetime
+    """When it was dispatched."""
     run_at: datetime
+    """When it is due, or was last due."""
     finished_at: datetime | None
-    #: Whether it is buried because it was cancelled or no longer needed, and not because it failed.
+    """When it completed or was buried. It is None until then."""
     cancelled: bool
+    """Whether it is buried because it was cancelled or not needed, and not because it failed."""
     tenant: str | None
-    #: What its handler last reported. It is None once the job has completed.
+    """The tenant that it was dispatched for, or None."""
     progress: Progress | None
-    #: One sentence on why it has not ended. It is written for operators, and may name a host.
+    """What its handler last reported, or None. It is None again once the job has completed."""
     reason: str | None
+    """One sentence for operators on why it has not ended, or None. It may name a host or a key."""
 
     @classmethod
     def of(cls, db: Database, job: JobRecord) -> Self:
@@ -153,7 +182,7 @@ class JobSnapshot:
 
 
 def job_status(id: int) -> JobSnapshot:
-    """Return a snapshot of a job, or raise JobNotFound."""
+    """Return a snapshot of a job, or raise `JobNotFound`."""
     return read_job(database(), id)
 
 

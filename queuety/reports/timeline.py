@@ -27,27 +27,38 @@ _ATTEMPTS = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TimelineEntry:
-    """An event, attempt or wait. `name` is the event's, the step's, or the role of a hook's job."""
+    """One thing that happened in a workflow, as `workflow_timeline` lists it."""
 
     kind: Literal["event", "attempt", "step", "wait"]
+    """Whether it is a log event, an attempt at a job, a visit to a step, or a wait."""
     name: str
+    """The name of the event or the step. For a hook or a compensation, it is the job's role."""
     step_name: str
+    """The name of the step at which it happened."""
     visit: int
+    """The number of the visit in which it happened, from 0."""
     started_at: datetime
-    #: None while it goes on.
+    """When it began."""
     finished_at: datetime | None
+    """When it ended, or None while it goes on."""
     status: str | None = None
+    """Its outcome, such as "completed" or "failed". An event has none."""
     attempt: int | None = None
+    """The number of an attempt, from 1. Other kinds have None."""
     job_id: int | None = None
-    #: The public keys of what a step or a wait added to the state.
+    """The id of the job concerned, or None."""
     output: codec.State | None = None
+    """The public keys that a step or a wait added to the state."""
     message: str = ""
+    """The text that was logged with an event or a failed attempt."""
     error: str | None = None
+    """The error message, if the entry is a failure."""
     traceback: str = ""
+    """The traceback, if an exception was the cause."""
 
 
 def workflow_timeline(id: int) -> list[TimelineEntry]:
-    """Return a workflow's events, attempts and waits, in the order in which they ended."""
+    """Return a workflow's events, attempts, steps and waits, in the order in which they ended."""
     from queuety.reports import listing
 
     workflow = listing.find_workflow(id)

@@ -61,7 +61,11 @@ def _admit(db: Database) -> list[JobRecord]:
 
 
 def check_deadlines() -> int:
-    """Expire the workflows that are past their deadline, run their handlers, and count them."""
+    """Expire the workflows that are past their deadline, and return how many there were.
+
+    Their handlers run in this thread. A worker does the same by itself, so call this only where no
+    worker stays running. Outside tests, it refuses to run in a transaction.
+    """
     db = database_outside_transactions("check_deadlines()")
     worker = InlineWorker(db)
 

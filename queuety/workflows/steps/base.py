@@ -18,8 +18,8 @@ from queuety.workflows.definition import DefinitionNode, JobSpec
 from queuety.workflows.engine_state import EngineState
 
 NEXT_STEP = "_next_step"
-#: As a step's `_next_step`, it completes the workflow.
 END = "<end>"
+"""Return this as `_next_step`, or pass it as `on_timeout`, to complete the workflow."""
 #: The output of a step that was skipped.
 SKIPPED = "null"
 #: The result of a condition that holds.
