@@ -69,14 +69,13 @@ class Sizer:
         self.due_at = now + INTERVAL
         is_quiet = now > self._backlog_at + QUIET_SECONDS
         wanted = next_limit(self.limit, load, self._cpu_share(load), is_quiet)
-        if wanted <= self.limit or self._may_grow(now):
+        if wanted <= self.limit:
             self.limit = wanted
-
-    def _may_grow(self, now: float) -> bool:
-        # A handler that waits for a program of its own may well be computing in that program.
-        if now >= self._grow_from and psutil.Process().children():
-            self._grow_from = now + PAUSE_SECONDS
-        return now >= self._grow_from
+        elif now >= self._grow_from and psutil.Process().children():
+            # A handler that waits for a program of its own may well be computing in that program.
+            self.limit, self._grow_from = MIN_THREADS, now + PAUSE_SECONDS
+        elif now >= self._grow_from:
+            self.limit = wanted
 
     def _cpu_share(self, load: Load) -> float:
         """Return the share of a core that handlers have wanted since the last call."""

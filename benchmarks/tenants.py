@@ -1,0 +1,105 @@
+"""What tenants' turns cost, how soon they help, and what many queues cost.
+
+Usage: DATABASE_URL=<an empty database> python benchmarks/tenants.py [SECTION ...]
+The sections are pace, backlog and queues. By default all of them run.
+"""
+
+import logging
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import queuety
+from django.db import connection, transaction
+from django.db.models import Max, Min
+
+from handlers import five, tick
+from project import empty, model, set_up_empty_database, wait_until, worker
+
+JOBS = 60_000
+TENANTS = 10_000
+
+
+def analyze() -> None:
+    if connection.vendor == "postgresql":
+        connection.cursor().execute("ANALYZE queuety_job, queuety_workflow")
+
+
+def drain(fill: Callable[[], object]) -> float:
+    """Return the jobs or steps a second, from the first start to the last finish."""
+    empty()
+    with transaction.atomic():
+        fill()
+    analyze()
+    jobs = model("Job").objects
+    with worker("--drain") as process:
+        process.wait()
+    times = jobs.aggregate(first=Min("started_at"), last=Max("finished_at"))
+    if jobs.exclude(status="completed").exists():
+        raise SystemExit("Not all of it completed.")
+    return jobs.count() / (times["last"] - times["first"]).total_seconds()
+
+
+def spread(dispatch: Callable[[int], object], count: int, tenants: int) -> None:
+    """Dispatch for each tenant, in an order that is not that of their names."""
+    names = [f"tenant {n}" for n in range(tenants)] or [None]
+    random.Random(1).shuffle(names)
+    for name in names:
+        with queuety.tenant(name):
+            dispatch(count // len(names))
+
+
+def pace() -> None:
+    kinds = {
+        "jobs": (lambda count: tick.dispatch_many([{"n": 0}] * count), JOBS),
+        "steps": (lambda count: five().dispatch_many([{"n": 0}] * count), TENANTS),
+    }
+    for kind, (dispatch, count) in kinds.items():
+        usual = drain(partial(spread, dispatch, count, 0))
+        for tenants in (2, TENANTS):
+            share = drain(partial(spread, dispatch, count, tenants)) / usual
+            print(
+                f"{kind} of {tenants:,} tenants: {share:.0%} of {usual:,.0f} a second", flush=True
+            )
+
+
+def backlog() -> None:
+    empty()
+    with queuety.tenant("large"):
+        for _ in range(50):
+            tick.dispatch_many([{"n": 0}] * 10_000)
+    analyze()
+    jobs, ids = model("Job").objects, []
+    with worker():
+        wait_until(jobs.order_by("id").values_list("finished_at", flat=True).first)
+        for n in range(40):
+            time.sleep(random.uniform(0.05, 0.15))
+            with queuety.tenant(("another", "small")[n % 2]):
+                ids.append((tick.dispatch(0), time.time()))
+        wait_until(jobs.filter(pk=ids[-1][0], status="completed").exists)
+    left = jobs.filter(status="pending").count()
+    waits = [1000 * (jobs.get(pk=job_id).started_at.timestamp() - at) for job_id, at in ids]
+    print(
+        f"behind another tenant's 500,000 ({left:,} left at the end), a job starts in "
+        f"{statistics.median(waits):.0f} ms, and at most {max(waits):.0f} ms"
+    )
+
+
+def queues() -> None:
+    def fill(count: int) -> None:
+        for n in range(count):
+            tick.using(queue=f"queue {n}").dispatch_many([{"n": 0}] * (JOBS // count))
+
+    usual = drain(partial(fill, 1))
+    print(f"jobs on 500 queues: {drain(partial(fill, 500)) / usual:.0%} of {usual:,.0f} a second")
+
+
+if __name__ == "__main__":
+    set_up_empty_database(__doc__)
+    logging.disable(logging.ERROR)
+    for section in sys.argv[1:] or ("pace", "backlog", "queues"):
+        globals()[section]()
+    empty()
