@@ -10,6 +10,9 @@ NAME_LENGTH = 150
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
+_BRIEF = reprlib.Repr()
+_BRIEF.maxother = 120  # The default of 30 would make a datetime look like a date.
+
 
 def printable(text: str, limit: int) -> str:
     """Spell out control characters and lone surrogates, and cut the middle out of a long text."""
@@ -32,7 +35,7 @@ def brief(value: object) -> str:
     """Show a wrong argument in an error message."""
     if isinstance(value, int) and value.bit_length() > 128:
         return "a number that large"
-    return reprlib.repr(value)
+    return _BRIEF.repr(value)
 
 
 def digest_of(*parts: object) -> str:

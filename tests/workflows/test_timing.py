@@ -46,6 +46,7 @@ def test_a_time_that_has_passed_ends_the_delay_at_once(sim):
 def test_a_value_that_is_no_moment_fails_the_step(sim, value):
     message = error(flow().delay(until="at").dispatch({"at": value}))
     assert message.startswith("The state's 'at' must be an aware datetime or an ISO 8601 string")
+    assert message.endswith(f"not {value!r}")
 
 
 def test_the_error_names_a_missing_key_and_hides_a_private_value(sim):
