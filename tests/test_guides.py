@@ -1,0 +1,72 @@
+"""The guides whose examples need a real worker. `test_docs.py` runs the others."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import time
+
+import pytest
+
+import queuety
+from tests.support import handlers
+from tests.support.driving import flow, wait_until
+from tests.support.processes import ROOT
+from tests.test_docs import examples
+
+pytestmark = pytest.mark.any_database
+
+GUIDES = ROOT / "docs/how-to"
+
+MANAGE_WITH_SENTRY = """
+import json, os
+from functools import partial
+from django.core.management import execute_from_command_line
+
+class ToFile(sentry_sdk.transport.Transport):
+    def capture_envelope(self, envelope):
+        if event := envelope.get_event():
+            with open(os.environ["QUEUETY_TEST_FOLDER"] + "/sentry", "a") as file:
+                file.write(json.dumps(event, default=str) + "\\n")
+
+sentry_sdk.init = partial(sentry_sdk.init, transport=ToFile)
+start_sentry("http://key@127.0.0.1/1")
+execute_from_command_line()
+"""
+
+
+def test_sentry_gets_each_final_failure_with_its_tags_and_no_private_state(workers, tmp_path):
+    script = tmp_path / "manage.py"
+    script.write_text(examples(GUIDES / "sentry.md")[0] + MANAGE_WITH_SENTRY)
+    with queuety.tenant("acme"):
+        raises = flow(handlers.explode, max_attempts=2, backoff=0).dispatch({"_pin": "4711-pin"})
+    hangs = flow(handlers.async_hang, max_attempts=1, timeout=0.2).dispatch()
+
+    workers.drain(script=script, env={"PYTHONPATH": str(ROOT)})
+
+    lines = (tmp_path / "sentry").read_text().splitlines()
+    assert [line for line in lines if "4711-pin" in line] == []
+    tags = sorted((json.loads(line)["tags"] for line in lines), key=lambda each: each["handler"])
+    assert tags == [
+        {"handler": "tests.support.handlers.async_hang", "workflow_id": str(hangs)},
+        {"handler": "tests.support.handlers.explode", "workflow_id": str(raises), "tenant": "acme"},
+    ]
+
+
+def test_the_containers_probe_passes_only_while_the_health_file_is_fresh(workers, tmp_path):
+    health_file = tmp_path / "healthy"
+    manifest = (GUIDES / "containers.md").read_text().replace("/tmp/healthy", str(health_file))
+    command, probe = map(json.loads, re.findall(r"command: (\[.*\])", manifest))
+
+    def passes():
+        return subprocess.run(probe, capture_output=True).returncode == 0
+
+    assert not passes()
+    worker = workers.command(*command[command.index("manage.py") + 1 :])
+    wait_until(passes)
+    worker.signal(signal.SIGTERM)
+    assert worker.wait() == 0
+    three_minutes_ago = time.time() - 180
+    os.utime(health_file, (three_minutes_ago, three_minutes_ago))
+    assert not passes()
