@@ -131,8 +131,8 @@ class JobAdmin(ListAdmin):
 
 
 def _needs_a_scan(request: HttpRequest) -> bool:
-    """Return whether no index serves these filters. Finished jobs have few indexes."""
+    """Return whether no index or range bounds these filters. Finished jobs have few indexes."""
     given, status = request.GET, request.GET.get("status")
-    if any(map(given.get, ("workflow", "worker", "cause"))) or status in _INDEXED_PLACES:
+    if any(map(given.get, ("workflow", "worker", "cause", "tenant"))) or status in _INDEXED_PLACES:
         return False
     return bool(status == "completed" or (given.get("queue") and status != "ready"))

@@ -8,10 +8,11 @@ from django.template.defaultfilters import pluralize
 
 import queuety
 from queuety.cli.terminal import Terminal
-from queuety.cli.verbs import LIMIT, argument, flag, valid_limit, verb
+from queuety.cli.verbs import LIMIT, TENANT, argument, flag, valid_limit, verb
 from queuety.control.jobs import dismiss_failure, dismiss_failures
 from queuety.db.workflows import BATCH_ROWS
 from queuety.jobs.lifecycle import is_cancelled
+from queuety.jobs.tenants import valid_tenant
 from queuety.models import Job
 from queuety.reports import health, listing, queues
 from queuety.reports import search as searching
@@ -29,6 +30,7 @@ def _line(job: Job) -> dict[str, object]:
     return {
         "id": job.pk,
         "handler": job.handler,
+        "tenant": job.tenant or None,
         "status": job.status,
         "cancelled": is_cancelled(job),
         "queue": job.queue,
@@ -45,6 +47,7 @@ def _line(job: Job) -> dict[str, object]:
     argument("--queue", "Only this queue."),
     argument("--handler", "Only this dotted path."),
     argument("--workflow", "Only this workflow's.", type=int, metavar="ID"),
+    TENANT,
     argument("--search", "A handler, an id, a queue or an error.", metavar="TEXT"),
     LIMIT,
 )
@@ -54,13 +57,14 @@ def list_jobs(
     queue: str,
     handler: str,
     workflow: int,
+    tenant: str,
     search: str,
     limit: int,
 ) -> None:
     """List jobs, newest first."""
     given = {"queue": queue, "handler": handler, "workflow": workflow}
     found = listing.jobs().filter(**{k: one_line(v, 2000) for k, v in given.items() if v})
-    found = found.order_by("-id")
+    found = (found.filter(tenant=valid_tenant(tenant)) if tenant else found).order_by("-id")
     if status:
         found = listing.JOB_PLACES.get(status, lambda every: every.filter(status=status))(found)
     matches = searching.jobs(found, search) if search else searching.Matches(found, [])
@@ -75,6 +79,8 @@ def status(terminal: Terminal, id: Any) -> None:
     more: dict[str, object] = {"why": report.why, "progress": report.progress}
     if report.limit:
         more["limit_held_by"] = [job.pk for job in report.limit.holders]
+    if report.debounce:
+        more |= {"debounce": report.debounce, "superseded_by": report.superseded_by}
     if report.is_dismissed:
         more["why"] = "Its failure has been dismissed."
     terminal.json(asdict(snapshot) | more | {"traceback": report.traceback})

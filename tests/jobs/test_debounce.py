@@ -22,6 +22,7 @@ from tests.support.driving import (
     prune,
     status,
 )
+from tests.test_cli import data, run
 
 pytestmark = pytest.mark.django_db
 
@@ -245,7 +246,7 @@ def test_only_the_latest_job_of_a_key_can_be_retried_by_hand(clock):
     assert (Job.objects.get().pk, UniqueKey.objects.count()) == (running.job.id, 0)
 
 
-def test_the_admin_says_what_a_job_waits_for_and_what_has_superseded_it(clock, admin_client):
+def test_operators_see_what_a_job_waits_for_and_what_has_superseded_it(clock, admin_client):
     def page(job_id):
         return words(admin_client.get(f"{JOBS}{job_id}/change/"))
 
@@ -259,6 +260,8 @@ def test_the_admin_says_what_a_job_waits_for_and_what_has_superseded_it(clock, a
     assert f"held by reindex #{running.job.id}" in page(later)
     finish(running, Ending.FAILED)
     assert f"The latest job for its debounce key is #{later}." in page(running.job.id)
+    assert data("job", "status", running.job.id)["superseded_by"] == later
+    assert "30 s after the last dispatch" in run("job", "status", later)
 
 
 def test_a_step_dispatches_a_debounced_job_like_any_other(sim, script):

@@ -5,7 +5,7 @@ import random
 import signal
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import pairwise
 from threading import Event
@@ -169,21 +169,21 @@ def test_the_last_arguments_always_run_and_no_two_runs_of_a_key_overlap(workers,
     workers.start()
     has_had_enough = Event()
 
-    def edit(key):
-        """Dispatch rising revisions. Some transactions stay open a while, and some roll back."""
-        chance, revision = random.Random(f"{seed} {key}"), 0
-        while revision < (2000 if long else 40) or not has_had_enough.is_set():
-            revision += 1
-            with suppress(InterruptedError):
-                with transaction.atomic():
-                    save.dispatch(key, revision, seed)
-                    time.sleep(chance.choice([0, 0, 0, 0.02]))
-                    if chance.random() < 0.2:
-                        raise InterruptedError
-                committed[key].append(revision)
-            time.sleep(chance.choice([0, 0.005, 0.02, 0.06, 0.15]))
+    def edit(key, editor):
+        """Dispatch revisions. Some transactions stay open for a while, and some roll back."""
+        chance, count = random.Random(f"{seed} {key} {editor}"), 0
+        while count < (1000 if long else 20) or not has_had_enough.is_set():
+            count += 1
+            with transaction.atomic():
+                save.dispatch(key, revision := f"{editor}{count}", seed)
+                time.sleep(chance.choice([0, 0, 0, 0.02]))
+                if chance.random() < 0.2:
+                    transaction.set_rollback(True)
+                else:  # The key is still locked, so this is the order of the commits.
+                    committed[key].append(revision)
+            time.sleep(chance.choice([0, 0.005, 0.04, 0.1, 0.3]))
 
-    editors = [in_thread(edit, key) for key in KEYS]
+    editors = [in_thread(edit, key, editor) for key in KEYS for editor in "ab"]
     try:
         wait_until(has_seen_every_case)
     finally:
@@ -195,9 +195,9 @@ def test_the_last_arguments_always_run_and_no_two_runs_of_a_key_overlap(workers,
     killed = {each.pid: each.at for each in trail.read("out") if each.fate == "crashed"}
     for key in KEYS:
         marks = [each for each in trail.read() if each.key == key]
-        revisions = [each.revision for each in marks]
-        assert revisions == sorted(revisions)
-        assert set(revisions) <= set(committed[key])
+        assert {each.revision for each in marks} <= set(committed[key])
+        positions = [committed[key].index(each.revision) for each in marks]
+        assert positions == sorted(positions)
         assert (marks[-1].revision, marks[-1].fate) == (committed[key][-1], "saved")
         for mark, following in pairwise(marks):
             if mark.what == "out":

@@ -9,8 +9,6 @@ from tests.support import handlers
 from tests.support.driving import flow
 from tests.test_cli import data, run
 
-NOUNS = ["workflow"]
-
 
 @pytest.fixture(autouse=True)
 def _registered(db, monkeypatch):
@@ -21,7 +19,7 @@ def dispatch(*flags):
     return int(run("workflow", "dispatch", "flow", "--idempotency-key", "order-7", *flags))
 
 
-@pytest.mark.parametrize("noun", NOUNS)
+@pytest.mark.parametrize("noun", ["workflow", "job"])
 def test_lists_and_statuses_show_the_tenant_only_where_there_is_one(noun):
     dispatch()
     [plain] = data(noun, "list")
