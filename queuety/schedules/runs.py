@@ -41,13 +41,18 @@ def target_of(row: "Schedule") -> Target:
 
 
 def engine_target_of(row: "Schedule") -> Target | None:
-    """Return what a schedule dispatches, or None if the dispatch needs the project's code."""
+    """Return what a schedule dispatches, or None if a job must dispatch it.
+
+    That is so if the dispatch needs the project's code, or may wait for the project's transactions,
+    as one that locks a debounce key does.
+    """
     if row.is_stored:
         if not targets.loads_without_project_code(row.target or ""):
             return None
     elif conf.settings().middleware:  # A stored schedule has the middleware's context already.
         return None
-    return None if targets.needs_project_code(target := target_of(row)) else target
+    target = target_of(row)
+    return None if targets.needs_project_code(target) or targets.is_debounced(target) else target
 
 
 def prepare(row: "Schedule", target: Target, tick: datetime) -> Write:

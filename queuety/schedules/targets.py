@@ -81,8 +81,11 @@ def needs_project_code(target: Target) -> bool:
         )
     options = target.function.options
     keys = [rule["key"] for rule in limits.rules_in(options).values()]
-    keys += [options.get("unique_key"), getattr(options.get("debounce"), "key", None)]
-    return any(map(callable, keys))
+    return any(map(callable, [*keys, options.get("unique_key")]))
+
+
+def is_debounced(target: Target) -> bool:
+    return isinstance(target, JobCall) and bool(target.function.options.get("debounce"))
 
 
 def prepare(target: Target) -> Callable[[], int]:

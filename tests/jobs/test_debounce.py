@@ -264,6 +264,15 @@ def test_operators_see_what_a_job_waits_for_and_what_has_superseded_it(clock, ad
     assert "30 s after the last dispatch" in run("job", "status", later)
 
 
+def test_a_schedules_tick_is_merged_like_any_dispatch(sim):
+    with queuety.tenant("acme"):
+        queuety.set_schedule("hourly", reindex.call("a", 2), every=3600)
+        sim.advance(3590)
+        reindex.dispatch("a", 1)
+    sim.advance(100)
+    assert runs() == [("a", 2, 3630)]
+
+
 def test_a_step_dispatches_a_debounced_job_like_any_other(sim, script):
     script(lambda state: {"job": reindex.dispatch("a", state["n"])})
     ids = flow("tests.support.handlers.scripted").dispatch_many([{"n": 1}, {"n": 2}])

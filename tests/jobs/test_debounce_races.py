@@ -20,6 +20,7 @@ from queuety.db.backends.base import Lock
 from queuety.engine.complete import record_outcomes
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.models import Job, Slot
+from queuety.schedules import ticker
 from tests.support import jobs, trail
 from tests.support.driving import (
     all_at_once,
@@ -117,6 +118,18 @@ def test_a_retry_that_neither_transaction_saw_superseded_is_cancelled_at_its_cla
     queuety.resume_queue("slow")
     drain()
     assert (jobs.values(), queuety.job_status(older).cancelled) == (["new"], True)
+
+
+@with_row_locks
+def test_schedules_go_on_ticking_while_a_dispatcher_holds_the_key_of_one(clock):
+    queuety.schedule("debounced", at_once.call("tick"), every=60)
+    queuety.schedule("plain", jobs.echo.call("plain"), every=60)
+    ticker.tick_all(database(), runs_project_code=False)
+    clock.tick(60)
+    with left_open(lambda: at_once.dispatch("edit"), commit=False):
+        ticker.tick_all(database(), runs_project_code=False)
+    drain()
+    assert sorted(jobs.values()) == ["plain", "tick"]
 
 
 @with_row_locks
