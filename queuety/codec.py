@@ -71,7 +71,8 @@ def _encode(packer: type["_Packer"], value: object, label: str, limit: int) -> s
 
 
 def decode(text: str) -> Any:
-    return (_load_tagged if '"$' in text else _load)(text)[0]
+    # A search for one character is several times quicker than one for two.
+    return (_load_tagged if "$" in text and '"$' in text else _load)(text)[0]
 
 
 def dump(value: object) -> str:
@@ -123,9 +124,20 @@ def without_changes(state: str, changes: str | None) -> str:
     return f"{state[: -len(changes)]}}}" if changes else state
 
 
+def changes_to(state: str, later: str) -> str | None:
+    """Return the changes that `with_changes` put on a state, or None if `later` is not that."""
+    if later == state:
+        return EMPTY
+    return "{" + later[len(state) :] if later.startswith(f"{state[:-1]},") else None
+
+
 def size_under(state: str, names: Iterable[str]) -> int:
-    """Return the size of a state's values under some keys. Parse it only if it may have one."""
-    if not (likely := [key for key in map(_pack_key, names) if f"{_dump(key)}:" in state]):
+    """Return about the size of a state's values under some keys, counting no numbers.
+
+    The state is parsed only if one of the keys appears in it before a string, a list or a dict.
+    """
+    keys = map(_pack_key, names)
+    if not (likely := [key for key in keys if re.search(re.escape(_dump(key)) + ':["[{]', state)]):
         return 0
     parsed = _load(state)[0]
     return sum(len(_dump(parsed[key])) for key in likely if key in parsed)

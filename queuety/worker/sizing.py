@@ -69,12 +69,10 @@ class Sizer:
         self.due_at = now + INTERVAL
         is_quiet = now > self._backlog_at + QUIET_SECONDS
         wanted = next_limit(self.limit, load, self._cpu_share(load), is_quiet)
-        if wanted <= self.limit:
-            self.limit = wanted
-        elif now >= self._grow_from and psutil.Process().children():
-            # A handler that waits for a program of its own may well be computing in that program.
-            self.limit, self._grow_from = MIN_THREADS, now + PAUSE_SECONDS
-        elif now >= self._grow_from:
+        # A handler that waits for a program of its own may well be computing in that program.
+        if wanted > MIN_THREADS and _has_children():
+            wanted, self._grow_from = MIN_THREADS, now + PAUSE_SECONDS
+        if wanted < self.limit or now >= self._grow_from:
             self.limit = wanted
 
     def _cpu_share(self, load: Load) -> float:
@@ -91,3 +89,13 @@ class Sizer:
     def _read_clocks(self, busy_seconds: float) -> tuple[float, ...]:
         queued = int(os.pread(self._schedule, 100, 0).split()[1]) / 1e9 if self._schedule else 0
         return time.monotonic(), busy_seconds, time.process_time(), time.thread_time(), queued
+
+
+def _has_children() -> bool:
+    if not hasattr(os, "waitid"):  # macOS has it from Python 3.13.
+        return bool(psutil.Process().children())  # This reads every process of the machine.
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
