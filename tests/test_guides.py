@@ -43,8 +43,9 @@ def test_sentry_gets_each_final_failure_with_its_tags_and_no_private_state(worke
         raises = flow(handlers.explode, max_attempts=2, backoff=0).dispatch({"_pin": "4711-pin"})
     hangs = flow(handlers.async_hang, max_attempts=1, timeout=0.2).dispatch()
 
-    workers.drain(script=script, env={"PYTHONPATH": str(ROOT)})
+    worker = workers.drain(script=script, env={"PYTHONPATH": str(ROOT)})
 
+    assert "lack these threads" not in worker.output
     lines = (tmp_path / "sentry").read_text().splitlines()
     assert [line for line in lines if "4711-pin" in line] == []
     tags = sorted((json.loads(line)["tags"] for line in lines), key=lambda each: each["handler"])

@@ -32,7 +32,7 @@ from queuety.worker.ipc import Link
 
 #: How long a process may take over its exit hooks while the worker is stopping.
 EXIT_SECONDS = 5.0
-#: Name prefixes of the threads that their libraries restart after a fork.
+#: Prefixes of the names or modules of threads that their libraries restart after a fork.
 _RESTARTED_THREADS = ("sentry", "otel", "ddtrace", "queuety")
 # Options of Linux's prctl.
 _SET_PARENT_DEATH_SIGNAL, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
@@ -120,13 +120,19 @@ def _log_listeners() -> dict[threading.Thread, QueueListener]:
 def warn_of_threads() -> None:
     """Warn of threads that the project has started, since forked processes will not have them."""
     known = {threading.main_thread(), threading.current_thread(), *_log_listeners()}
-    names = [thread.name for thread in threading.enumerate() if thread not in known]
-    if lost := [name for name in names if not name.lower().startswith(_RESTARTED_THREADS)]:
+    others = [thread for thread in threading.enumerate() if thread not in known]
+    if lost := [thread.name for thread in others if not _is_restarted_by_its_library(thread)]:
         logger.warning(
             "Handlers run in forked processes, which lack these threads: %s. If handlers need one, "
             "start it again from os.register_at_fork(after_in_child=...).",
             ", ".join(lost),
         )
+
+
+def _is_restarted_by_its_library(thread: threading.Thread) -> bool:
+    # Sentry gives some of its threads no name, so the module of the thread's function counts too.
+    module = getattr(vars(thread).get("_target"), "__module__", None) or ""
+    return any(name.lower().startswith(_RESTARTED_THREADS) for name in (thread.name, module))
 
 
 def _restart(listener: QueueListener) -> None:
