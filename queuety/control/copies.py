@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 from queuety import codec
 from queuety.control import history
@@ -9,8 +10,9 @@ from queuety.db import database, workflows
 from queuety.db.records import UNSAVED, EventRecord
 from queuety.db.tables import EVENTS, STEPS
 from queuety.durations import Seconds, positive
-from queuety.engine import dispatch, unit_of_work
-from queuety.engine.unit_of_work import apply
+from queuety.engine import dispatch
+from queuety.engine.launch import Launched, Origin, launch
+from queuety.engine.unit_of_work import UnitOfWork, apply
 from queuety.exceptions import InvalidTransition
 from queuety.jobs import artifacts
 from queuety.make_async import make_async
@@ -41,7 +43,7 @@ def fork_workflow(
     """Start an independent copy from after a step, or from where it is. Returns the copy's id."""
     more = dispatch.encode_state(state, "the state")
 
-    def fork(ctx: WorkflowContext) -> unit_of_work.Launched:
+    def fork(ctx: WorkflowContext) -> Launched:
         ctx.check_readable()
         db, run = database(), ctx.run
         copied, index = ctx.state, run.step_index
@@ -58,17 +60,16 @@ def fork_workflow(
                     "Name an earlier step to start after."
                 )
             index = workflows.visits(db, run.id)[-1].step_index  # A machine's final state.
-        launched = unit_of_work.launch(
-            db,
-            ctx.definition,
-            [codec.merge(copied, more)],
-            _time_allowed(ctx),
+        origin = Origin(
             run.context,
             run.tenant,
             _position(ctx, index, last_visit),
-            run_at=start_times.run_at_in(run.memo),
+            _time_allowed(ctx),
+            start_times.run_at_in(run.memo),
             **db.rows("Workflow").values("subject_type", "subject_id").get(pk=run.id),
         )
+        copy = (origin, codec.merge(copied, more))
+        launched = launch(partial(UnitOfWork, db), ctx.definition, [copy])
         [copy_id] = launched.ids
         if ctx.definition.function:  # It finds its place by replaying the steps before it.
             line = line_to(ctx.rows.visits(run), last_visit)
@@ -77,9 +78,9 @@ def fork_workflow(
                 [replace(each, id=UNSAVED, workflow_id=copy_id, undo_state=None) for each in line],
             )
         ctx.log(Event.WORKFLOW_FORKED, f"To #{copy_id}")
-        origin = EventRecord(UNSAVED, copy_id, Event.WORKFLOW_FORKED, "", None, ctx.now)
-        origin.message = f"From #{run.id}"
-        db.insert(EVENTS, [origin])
+        forked = EventRecord(UNSAVED, copy_id, Event.WORKFLOW_FORKED, "", None, ctx.now)
+        forked.message = f"From #{run.id}"
+        db.insert(EVENTS, [forked])
         keep_artifacts(copy_id)
         return launched
 

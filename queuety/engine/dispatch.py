@@ -1,8 +1,8 @@
 """Inserting new workflows and jobs, through the caller's connection."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import partial
 
 from django.db import IntegrityError
 
@@ -12,10 +12,11 @@ from queuety.db.backends.base import Lock
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
 from queuety.durations import positive, valid_moment
-from queuety.engine import limits, unit_of_work
+from queuety.engine import limits
 from queuety.engine.debounce import merge_into_waiting
+from queuety.engine.launch import Launched, NewRun, Origin, launch
 from queuety.engine.log_events import log_failed_starts
-from queuety.engine.unit_of_work import Launched
+from queuety.engine.unit_of_work import UnitOfWork
 from queuety.exceptions import InvalidContext, InvalidState, InvalidValue
 from queuety.jobs import lifecycle
 from queuety.jobs.debounce import is_debounced
@@ -29,19 +30,6 @@ KEY_SHOWN = 1000
 KEYS_AT_ONCE = 250
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
-    """What the workflows of one dispatch have in common."""
-
-    #: The workflow's definition, followed by those of all the workflows that it may start.
-    definitions: Sequence[Definition]
-    deadline: datetime | timedelta | None
-    run_at: datetime | None = None
-    subject: Subject | None = None
-    context: str | None = field(default_factory=captured_context)
-    tenant: str = field(default_factory=active_tenant)
-
-
 def dispatch(
     definitions: Sequence[Definition],
     state: object,
@@ -51,31 +39,37 @@ def dispatch(
     run_at: object,
 ) -> int:
     about = None if subject is None else Subject.of(subject)
-    launch = Launch(definitions, *_valid_times(deadline, run_at), about)
-    encoded = encode_state(state, "the state")
-    db = database()
+    origin = _origin(deadline, run_at)
+    if about:
+        origin.subject_type, origin.subject_id = about.type, about.id
+    run, db = (origin, encode_state(state, "the state")), database()
     if key is None:
-        return ids_of(db.transact(lambda: _insert(db, launch, [encoded]), batched=True))[0]
+        return ids_of(db.transact(lambda: _insert(db, definitions, [run]), batched=True))[0]
     if not isinstance(key, str):
         raise InvalidValue(f"idempotency_key must be a string, not {brief(key)}.")
-    return _dispatch_once(db, launch, encoded, key)
+    return _dispatch_once(db, definitions, run, key)
 
 
 def prepare(definitions: Sequence[Definition], state: object) -> Callable[[], int]:
     """Run the project's code that a dispatch needs, and return a function that only writes."""
-    launch, encoded, db = Launch(definitions, None), encode_state(state, "the state"), database()
-    return lambda: ids_of(_insert(db, launch, [encoded]))[0]
+    run, db = (_origin(None, None), encode_state(state, "the state")), database()
+    return lambda: ids_of(_insert(db, definitions, [run]))[0]
 
 
 def dispatch_many(
     definitions: Sequence[Definition], states: Iterable[object], deadline: object, run_at: object
 ) -> list[int]:
-    launch = Launch(definitions, *_valid_times(deadline, run_at))
-    encoded = [encode_state(state, f"states[{n}]") for n, state in enumerate(states)]
+    origin = _origin(deadline, run_at)
+    runs = [(origin, encode_state(state, f"states[{n}]")) for n, state in enumerate(states)]
     db = database()
-    if not encoded:
+    if not runs:
         return []
-    return ids_of(db.transact(lambda: _insert(db, launch, encoded), batched=True))
+    return ids_of(db.transact(lambda: _insert(db, definitions, runs), batched=True))
+
+
+def _origin(given_deadline: object, given_run_at: object) -> Origin:
+    deadline, run_at = _valid_times(given_deadline, given_run_at)
+    return Origin(captured_context(), active_tenant(), deadline=deadline, run_at=run_at)
 
 
 def ids_of(launched: Launched) -> list[int]:
@@ -84,15 +78,15 @@ def ids_of(launched: Launched) -> list[int]:
     return launched.ids
 
 
-def _dispatch_once(db: Database, launch: Launch, state: str, key: str) -> int:
-    digest = key_digest(launch.tenant, launch.definitions[0].name, key)
+def _dispatch_once(db: Database, definitions: Sequence[Definition], run: NewRun, key: str) -> int:
+    digest = key_digest(run[0].tenant, definitions[0].name, key)
     if db.in_transaction:
         db.reserve_writing()
     if first := catalogue.key_holder(db, digest):
         return first
 
     def insert_with_key() -> Launched:
-        launched = _insert(db, launch, [state])
+        launched = _insert(db, definitions, [run])
         catalogue.take_key(db, digest, printable(key, KEY_SHOWN), launched.ids[0])
         return launched
 
@@ -107,21 +101,11 @@ def _dispatch_once(db: Database, launch: Launch, state: str, key: str) -> int:
         ) from error
 
 
-def _insert(db: Database, launch: Launch, states: list[str]) -> Launched:
-    for definition in launch.definitions:
+def _insert(db: Database, definitions: Sequence[Definition], runs: list[NewRun]) -> Launched:
+    """Start runs of the first definition. The others are of the workflows that it may start."""
+    for definition in definitions:
         catalogue.keep_definition(db, definition.digest, definition.content)
-    subject = launch.subject
-    return unit_of_work.launch(
-        db,
-        launch.definitions[0],
-        states,
-        launch.deadline,
-        launch.context,
-        launch.tenant,
-        run_at=launch.run_at,
-        subject_type=subject and subject.type,
-        subject_id=subject and subject.id,
-    )
+    return launch(partial(UnitOfWork, db), definitions[0], runs)
 
 
 def encode_state(state: object, label: str) -> str:

@@ -5,18 +5,15 @@ that is part of a larger transaction, such as a dispatch or an atomic step.
 """
 
 import logging
-import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from queuety import clock
 from queuety.db import Database, catalogue, database, workflows
 from queuety.db.backends.base import Lock
-from queuety.db.records import UNSAVED, EventRecord, JobRecord, WorkflowRecord
+from queuety.db.new_workflows import NEW_WORKFLOWS
+from queuety.db.records import EventRecord, JobRecord, WorkflowRecord
 from queuety.db.tables import (
     DEADLINE_RESULTS,
     EVENTS,
@@ -30,21 +27,20 @@ from queuety.db.tables import (
     WORKFLOWS,
     Table,
 )
-from queuety.engine import limits, notifications
-from queuety.engine.definitions import definition_of, read_definition, with_current_step
+from queuety.engine import launch, limits, notifications
+from queuety.engine.definitions import read_definition, with_current_step
 from queuety.engine.log_events import log_events, log_failed_starts
 from queuety.engine.notifications import Notification
 from queuety.engine.reads import RowCache
 from queuety.jobs.lifecycle import describe
 from queuety.statuses import ENDED, JobStatus, WorkflowStatus
 from queuety.validation import as_id, no_workflow
-from queuety.workflows import large_states, start_times, transitions, urgency, workload
-from queuety.workflows.context import Position, WorkflowContext
-from queuety.workflows.definition import Definition
-from queuety.workflows.steps.base import OverBudget
+from queuety.workflows import large_states, urgency
+from queuety.workflows.context import ChildRequest, Started, WorkflowContext
 from queuety.workflows.workload import Workload
 
-LAUNCH_ROWS = 5000
+#: How many damaged rows a process remembers, so as not to log them again.
+MAX_REPORTED = 10_000
 
 _CHILD_TABLES: tuple[Table[Any], ...] = (
     JOBS,
@@ -68,23 +64,13 @@ logger = logging.getLogger("queuety.workflows")
 _reported: set[tuple[object, str]] = set()
 
 
-@dataclass(slots=True)
-class Launched:
-    ids: list[int] = field(default_factory=list)
-    #: The new workflows that failed as they started, their children included.
-    failed: list[WorkflowContext] = field(default_factory=list)
-
-
-_FIRST_STEP = Position()
-
-
 class UnitOfWork(RowCache):
     """Lives for one transaction, in which each row is read once and written once."""
 
     def __init__(self, db: Database, shared: Workload | None = None) -> None:
         super().__init__(db)
         self.workload = shared or Workload()
-        #: The workflows that failed as this unit, or one of its steps, started them.
+        #: The workflows that failed as this unit's steps started them.
         self.failed_starts: list[WorkflowContext] = []
         self.now = clock.now()
         #: The log events of standalone jobs. `write` adds the workflows' events.
@@ -92,7 +78,7 @@ class UnitOfWork(RowCache):
         #: The jobs whose final failures have been logged already, by the threads that ran them.
         self.logged_failures: list[JobRecord] = []
         self._notifications: list[Notification] = []
-        self._unsaved: list[WorkflowContext] = []
+        self._inserted: list[WorkflowContext] = []
         self._lock_mode = Lock.SKIP
         self._kept_definitions: set[str] = set()
         #: Whether the write has made work or set a timer, so that workers should poll.
@@ -128,70 +114,36 @@ class UnitOfWork(RowCache):
             catalogue.keep_definition(self.db, digest, contents[digest])
         self._kept_definitions.update(contents)
 
-    def start_workflows(
-        self, parent: WorkflowRecord, digest: str, states: Iterable[str], position: Position
-    ) -> list[int]:
-        with self.db.transaction():
-            launched = launch(
-                self.db,
-                definition_of(self.db, digest),
-                states,
-                None,
-                parent.context,
-                parent.tenant,
-                position,
-                parent=self,
-                parent_id=parent.id,
-            )
-        self.failed_starts += launched.failed
-        return launched.ids
+    def start_now(self, parent: WorkflowContext, request: ChildRequest) -> Started:
+        return launch.launch_children(self, [(parent, request)])[0]
 
-    def start(
-        self,
-        definition: Definition,
-        started: list[WorkflowRecord],
-        job_limit: float,
-        **columns: Any,
-    ) -> None:
-        """Start new runs and write them. `columns` are those that transitions do not use."""
-        contexts = [WorkflowContext(run, definition, self, self.now) for run in started]
-        if definition.starts_workflows:  # A parent needs its id first.
-            self.db.insert(WORKFLOWS, started, **columns)
-            for ctx in contexts:
-                ctx.run.stored = WORKFLOWS.row_of(ctx.run)
-                self.contexts[ctx.run.id] = ctx
+    def start_children(self) -> None:
+        """Start the children that steps have asked for. Their parents may go on to ask for more."""
+        while parents := [ctx for ctx in self.contexts.values() if ctx.child_request]:
+            launch.start_children(self, parents)
+
+    def insert_runs(self, contexts: list[WorkflowContext]) -> None:
+        """Insert the rows of new runs, which gives them ids. `write` adds their other rows."""
+        prepare_to_write(contexts, ())
+        self.db.insert(NEW_WORKFLOWS, [ctx.run for ctx in contexts])
         for ctx in contexts:
-            transitions.start(ctx)
-            if job_limit < math.inf:
-                self._count_jobs(ctx, job_limit)
-            if ctx.run.status is _FAILED:
-                self.failed_starts.append(ctx)
-        if not definition.starts_workflows:
-            _prepare_to_write(contexts, ())
-            self.db.insert(WORKFLOWS, started, **columns)
-            for ctx in contexts:
-                for record in ctx.added:
-                    record.workflow_id = ctx.run.id
-            self._unsaved = contexts
-        self.write()
-
-    def _count_jobs(self, child: WorkflowContext, limit: float) -> None:
-        self.workload.jobs += sum(type(record) is JobRecord for record in child.added)
-        if self.workload.jobs > limit:
-            raise OverBudget(
-                f"Its workflows would begin with more than the {workload.MAX_CHILD_JOBS:,} jobs "
-                "that one step can start. Start fewer, or lower the max_parallel of their first "
-                "step"
-            )
+            run = ctx.run
+            for record in ctx.added:
+                record.workflow_id = run.id
+            if ctx.child_request:  # Its row will change again.
+                run.stored, self.contexts[run.id] = WORKFLOWS.row_of(run), ctx
+            else:
+                self._inserted.append(ctx)
 
     def write(self, *, job_ids: bool = False) -> None:
         """Write every change. With `job_ids`, new jobs get their ids, which costs a round trip."""
+        self.start_children()
         db, contexts = self.db, self.contexts.values()
         added, removed = defaultdict[type, list[Any]](list), defaultdict(list)
         added[EventRecord] = self.events
         ended, revived, timers = [], [], False
-        _prepare_to_write(contexts, self.jobs.values())
-        for ctx in (*self._unsaved, *contexts):
+        prepare_to_write(contexts, self.jobs.values())
+        for ctx in (*self._inserted, *contexts):
             for record in ctx.added:
                 added[type(record)].append(record)
             for record in ctx.removed:
@@ -217,7 +169,7 @@ class UnitOfWork(RowCache):
         jobs = [*added[JobRecord], *self.jobs.values()]
         offered = limits.update_slots(db, jobs, self.now)
         offered = offered or any(job.ready or job.wake_at for job in jobs)
-        self.has_made_work = bool(offered or timers or ended or revived or added[WAITS.record])
+        self.has_made_work |= bool(offered or timers or ended or revived or added[WAITS.record])
         if self.has_made_work:
             db.notify()
         self.is_written = True
@@ -229,7 +181,7 @@ class UnitOfWork(RowCache):
         log_failed_starts(self.failed_starts)
 
     def _jobs_for_notifications(self) -> list[JobRecord]:
-        contexts = self.contexts | {ctx.run.id: ctx for ctx in self._unsaved}
+        contexts = self.contexts | {ctx.run.id: ctx for ctx in self._inserted}
         found = list(notifications.collect(self.events, contexts, self.jobs))
         jobs = list(notifications.webhook_jobs(found, contexts, self.now))
         if self.db.dedicated or self.db.commits_by_hand:
@@ -256,9 +208,7 @@ def _must_wake_waiters(run: WorkflowRecord) -> bool:
     return before.awaited or (before.status, before.memo) != (run.status, run.memo)
 
 
-def _prepare_to_write(
-    contexts: Iterable[WorkflowContext], stored_jobs: Iterable[JobRecord]
-) -> None:
+def prepare_to_write(contexts: Iterable[WorkflowContext], stored_jobs: Iterable[JobRecord]) -> None:
     pending = defaultdict[int | None, list[JobRecord]](list)
     for job in stored_jobs:
         if job.status is JobStatus.PENDING:
@@ -269,60 +219,6 @@ def _prepare_to_write(
             urgency.apply_deadlines(ctx, pending.get(run.id, ()))
         if ctx.read_memo:
             run.memo = ctx.read_memo.written()
-
-
-def launch(
-    db: Database,
-    definition: Definition,
-    states: Iterable[str],
-    deadline: datetime | timedelta | None,
-    context: str | None,
-    tenant: str,
-    position: Position = _FIRST_STEP,
-    parent: UnitOfWork | None = None,
-    run_at: datetime | None = None,
-    **columns: object,
-) -> Launched:
-    """Start a run for each state, a batch at a time. The definition must be stored already."""
-    launched, remaining = Launched(), iter(states)
-    shared = parent.workload if parent else Workload()
-    job_limit = shared.jobs + workload.MAX_CHILD_JOBS if parent else math.inf
-    while batch := _next_batch(remaining):
-        unit = UnitOfWork(db, shared)
-        now = unit.now
-        start = max(now, run_at or now)
-        deadline_at = start + deadline if isinstance(deadline, timedelta) else deadline
-        times = (
-            deadline_at or _after(start, definition.deadline),
-            definition.even_while_waiting,
-            _after(start, definition.soft_deadline),
-        )
-        started = [
-            WorkflowRecord(UNSAVED, definition.digest, now, s, len(s), *times, context, tenant)
-            for s in batch
-        ]
-        for run in () if position is _FIRST_STEP else started:
-            run.step_index, run.visit, run.memo, run.parents_deadline_at = position
-        for run in started if start > now else ():
-            run.memo = start_times.with_run_at(run.memo, start)
-        unit.start(definition, started, job_limit, name=definition.name, **columns)
-        unit.send_notifications()
-        launched.ids += [run.id for run in started]
-        launched.failed += unit.failed_starts
-    return launched
-
-
-def _next_batch(states: Iterator[str]) -> list[str]:
-    batch, size = [], 0
-    for state in islice(states, LAUNCH_ROWS):
-        batch.append(state)
-        if (size := size + len(state)) >= workflows.BATCH_BYTES:
-            break
-    return batch
-
-
-def _after(now: datetime, seconds: float | None) -> datetime | None:
-    return None if seconds is None else now + timedelta(seconds=seconds)
 
 
 def transact(
@@ -361,8 +257,10 @@ def apply(workflow_id: object, transition: Callable[[WorkflowContext], T]) -> T:
 
 
 def log_and_skip(row_id: Any, error: Exception) -> list[Any]:
-    """Log a damaged row, once in this process."""
+    """Log a damaged row, unless this process remembers having done so."""
     if (key := (row_id, describe(error))) not in _reported:
+        if len(_reported) >= MAX_REPORTED:
+            _reported.pop()
         _reported.add(key)
         logger.error("The row with id %s is damaged, and was skipped.", row_id, exc_info=error)
     return []

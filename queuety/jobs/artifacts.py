@@ -38,6 +38,8 @@ FOLDERS_AT_ONCE = 20
 PATHS_AT_ONCE = 500
 SAVE_ATTEMPTS = 3
 
+_installations: dict[tuple[str, ...], str] = {}
+
 
 def storage() -> Storage:
     """Return the storage for artifacts. It is never the default one, which is usually public."""
@@ -103,7 +105,7 @@ def _remove_if_empty(folder: str) -> None:
 
 
 def _save(workflow_id: int, file: "File[Any]") -> str:
-    name = f"{workflow_id}/{_installation()}{uuid4().hex}"
+    name = f"{workflow_id}/{_installation(may_be_old=True)}{uuid4().hex}"
     for _ in range(SAVE_ATTEMPTS - 1):
         try:
             return storage().save(name, file)
@@ -114,15 +116,21 @@ def _save(workflow_id: int, file: "File[Any]") -> str:
     return storage().save(name, file)
 
 
-def _installation() -> str:
-    """Return the start of this database's file names, since several may share one storage."""
+def _installation(*, may_be_old: bool = False) -> str:
+    """Return the start of this database's file names, since several may share one storage.
+
+    It changes only if the database is made anew. A file that is saved under the old name is never
+    swept, which is harmless, but a sweep must not delete by the old name.
+    """
     connection = database().connection
-    recorder, migrated_at = MigrationRecorder(connection), None
-    if recorder.has_table():
-        applied = recorder.migration_qs.filter(app="queuety").order_by("pk")
-        migrated_at = applied.values_list("applied", flat=True).first()
-    address = (connection.settings_dict[key] for key in ("HOST", "PORT", "NAME"))
-    return digest_of(*map(str, (*address, migrated_at)))[:12]
+    address = tuple(str(connection.settings_dict[key]) for key in ("HOST", "PORT", "NAME"))
+    if not (may_be_old and address in _installations):
+        recorder, migrated_at = MigrationRecorder(connection), None
+        if recorder.has_table():
+            applied = recorder.migration_qs.filter(app="queuety").order_by("pk")
+            migrated_at = applied.values_list("applied", flat=True).first()
+        _installations[address] = digest_of(*address, str(migrated_at))[:12]
+    return _installations[address]
 
 
 def sweep(*, dry_run: bool = False) -> Iterator[int]:

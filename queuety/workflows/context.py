@@ -1,7 +1,7 @@
 """One workflow's share of a transaction: its row, changed in place, and the rows to add."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
@@ -43,6 +43,27 @@ class Position(NamedTuple):
     parents_deadline_at: datetime | None = None
 
 
+@dataclass(slots=True)
+class ChildRequest:
+    """The children that a step asks for."""
+
+    digest: str
+    count: int
+    #: Makes the encoded states one at a time, since together they may be large.
+    states: Callable[[], Iterable[str]]
+    position: Position
+    #: Whether they are the parent's own work, so that it waits for them.
+    are_owned: bool
+
+
+class Started(NamedTuple):
+    """The children that a step has been given."""
+
+    ids: list[int]
+    #: Has the ids of the children that ended as they started.
+    ended: Container[int]
+
+
 class RelatedRows(Protocol):
     """What a transition may ask for beyond its own row. The engine reads these rows on demand.
 
@@ -82,13 +103,20 @@ class RelatedRows(Protocol):
     def public_states_of(self, workflow_ids: Collection[int]) -> dict[int, str]: ...
     def lock_others(self, workflow_ids: Collection[int]) -> "dict[int, WorkflowContext]": ...
     def keep_definitions(self, contents: Mapping[str, str]) -> None: ...
-    def start_workflows(
-        self, parent: WorkflowRecord, digest: str, states: Iterable[str], position: Position
-    ) -> list[int]: ...
+    def start_now(self, parent: "WorkflowContext", request: ChildRequest) -> Started: ...
 
 
 class WorkflowContext:
-    __slots__ = ("added", "definition", "now", "read_memo", "removed", "rows", "run")
+    __slots__ = (
+        "added",
+        "child_request",
+        "definition",
+        "now",
+        "read_memo",
+        "removed",
+        "rows",
+        "run",
+    )
 
     def __init__(
         self, run: WorkflowRecord, definition: Definition, rows: RelatedRows, now: datetime
@@ -100,6 +128,8 @@ class WorkflowContext:
         self.added: list[Any] = []
         self.removed: list[Any] = []
         self.read_memo: EngineState | None = None
+        #: The children for the engine to start before it writes this transaction.
+        self.child_request: ChildRequest | None = None
 
     @property
     def step(self) -> "Step":

@@ -26,9 +26,15 @@ class Workload:
     def is_full(self) -> bool:
         return (
             self.steps >= STEPS_AT_ONCE
-            or max(self.children, self.jobs) >= CHILDREN_AT_ONCE
+            or self.children >= CHILDREN_AT_ONCE
             or self.size >= BYTES_AT_ONCE
+            or self.is_full_of_jobs
         )
+
+    @property
+    def is_full_of_jobs(self) -> bool:
+        """Jobs are counted as children start, which is later than a step asks for them."""
+        return self.jobs >= CHILDREN_AT_ONCE
 
     def add_step(self, children: int, size: int) -> None:
         self.steps += 1

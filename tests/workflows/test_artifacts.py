@@ -5,6 +5,8 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.contrib.auth.models import Permission
 from django.core.files.storage import storages
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 import queuety
 from queuety.models import Artifact, Workflow
@@ -137,3 +139,11 @@ def test_a_fork_has_copies_of_its_own(put, files, django_capture_on_commit_callb
         Workflow.objects.filter(pk=run).delete()
     assert [queuety.get_artifact(copy, key) for key in ("bytes", "value")] == [b"data", [1]]
     assert len(files()) == 1
+
+
+def test_only_the_first_file_of_a_process_asks_which_installation_it_belongs_to(put):
+    put(("first", b"1"))
+    with CaptureQueriesContext(connection) as queries:
+        run = put(("second", b"2"))
+    assert queuety.get_artifact(run, "second") == b"2"
+    assert not [query for query in queries if "django_migrations" in query["sql"]]

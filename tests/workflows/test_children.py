@@ -1,7 +1,7 @@
 import pytest
 
 import queuety
-from queuety.engine import definitions, unit_of_work
+from queuety.engine import definitions, launch, unit_of_work
 from queuety.models import Workflow
 from tests.support import trail
 from tests.support.driving import drain, error, flow, once, state, status
@@ -121,7 +121,7 @@ def test_started_workflows_are_independent_and_can_be_awaited():
 
 
 def test_no_workflow_is_started_by_a_step_that_fails(settings, monkeypatch):
-    monkeypatch.setattr(unit_of_work, "LAUNCH_ROWS", 1)
+    monkeypatch.setattr(launch, "LAUNCH_ROWS", 1)
     built = flow().start_workflows("xs", flow(nothing), "ids").max_state_bytes(20)
     assert "max_state_bytes" in error(built.dispatch({"xs": [1, 2]}))
     settings.QUEUETY = {"MAX_STATE_BYTES": 60}

@@ -13,7 +13,7 @@ from typing import Self
 from queuety import codec
 from queuety.db.records import JobRecord, StepRecord
 from queuety.workflows import transitions
-from queuety.workflows.context import WorkflowContext
+from queuety.workflows.context import ChildRequest, WorkflowContext
 from queuety.workflows.definition import DefinitionNode, digest_of_content
 from queuety.workflows.history import token_in
 from queuety.workflows.steps import children, waits
@@ -105,7 +105,7 @@ class Child(DefinitionNode):
     def _by_digest(self) -> dict[str, str]:
         return {digest_of_content(content): content for content in self.definitions}
 
-    def start(self, ctx: WorkflowContext, states: list[str]) -> list[int]:
+    def request(self, ctx: WorkflowContext, states: list[str]) -> ChildRequest:
         if ctx.memo.depth >= children.MAX_NESTING:
             raise OverBudget(
                 f"Its children would be nested more than {children.MAX_NESTING} levels deep. "
@@ -113,7 +113,8 @@ class Child(DefinitionNode):
             )
         ctx.rows.keep_definitions(self._by_digest)
         digest, size = next(iter(self._by_digest)), sum(map(len, states))
-        return children.start(ctx, digest, len(states), size, states, ctx.memo.depth + 1)
+        depth = ctx.memo.depth + 1
+        return children.request_for(ctx, digest, len(states), size, lambda: states, depth)
 
     def result_in(self, final_state: str) -> str:
         return codec.pick(final_state, RESULT) if self.is_function else final_state
@@ -130,8 +131,8 @@ class AwaitedWorkflow(Awaited, children.RunWorkflow):
         if ctx.rows.workload.is_full:
             return ask_again(ctx)
         ctx.memo.child_is_unsettled = False
-        [ctx.memo.child] = self.workflow.start(ctx, [arguments])
-        return self.resume(ctx)
+        ctx.child_request = self.workflow.request(ctx, [arguments])
+        return None
 
     def restart(self, ctx: WorkflowContext, arguments: str, failed: StepRecord) -> str | None:
         ctx.memo.child = codec.decode(failed.encoded_output).get("child")

@@ -1,13 +1,14 @@
 """Steps that start workflows. A child has a higher id, so the lock order puts it second."""
 
-from collections.abc import Collection, Iterable, Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from queuety import codec
 from queuety.db.records import UNSAVED, WaitRecord, WorkflowOutcome
 from queuety.statuses import ENDED, FINAL, WorkflowStatus
 from queuety.workflows import commands, compensation, transitions, workload
-from queuety.workflows.context import Position, WorkflowContext
+from queuety.workflows.context import ChildRequest, Position, Started, WorkflowContext
 from queuety.workflows.engine_state import EngineState
 from queuety.workflows.steps.base import OverBudget, Step, StepFailed
 from queuety.workflows.steps.waits import fate_of
@@ -18,15 +19,15 @@ MAX_NESTING = 50
 Children = Mapping[int, WorkflowContext]
 
 
-def start(
+def request_for(
     ctx: WorkflowContext,
     digest: str,
     count: int,
     size: int,
-    states: Iterable[str],
+    states: Callable[[], Iterable[str]],
     depth: int | None,
-) -> list[int]:
-    """Start children. With no `depth` they are independent, and not part of the parent's work."""
+) -> ChildRequest:
+    """Check and describe children. With no `depth` they are not part of the parent's work."""
     started = ctx.memo.workflows_started + count
     if (most := ctx.definition.max_started_workflows) and started > most:
         raise OverBudget(f"{started:,} workflows are more than max_started_workflows({most})")
@@ -34,9 +35,42 @@ def start(
     memo = EngineState(depth=depth).written() if depth else None
     deadline_at = None if depth is None else ctx.run.nearest_deadline_at
     position = Position(memo=memo, parents_deadline_at=deadline_at)
-    ids = ctx.rows.start_workflows(ctx.run, digest, states, position)
-    ctx.memo.workflows_started = started
-    return ids
+    return ChildRequest(digest, count, states, position, are_owned=depth is not None)
+
+
+def note_started(ctx: WorkflowContext, request: ChildRequest, started: Started) -> None:
+    """Count new children, and wait for those that are the parent's own and have not ended.
+
+    Such a child was inserted as `awaited`, and no other transaction can see it yet. So its wait
+    need not be due until it ends.
+    """
+    ctx.memo.workflows_started += request.count
+    if request.are_owned:
+        ctx.added += [
+            WaitRecord(UNSAVED, ctx.run.id, child_id, ctx.run.visit, owns=True, due=None)
+            for child_id in started.ids
+            if child_id not in started.ended
+        ]
+
+
+def go_on(ctx: WorkflowContext, request: ChildRequest, started: Started) -> None:
+    """Move a workflow on, now that the engine has met its `child_request`."""
+    note_started(ctx, request, started)
+    step = ctx.step
+    assert isinstance(step, Starter)
+    try:
+        if (output := step.on_started(ctx, started)) is None:
+            return
+        transitions.leave_step(ctx, output)
+    except transitions.Refusal as refusal:
+        transitions.fail_for(ctx, refusal)
+    else:
+        transitions.proceed(ctx)
+
+
+def postpone(ctx: WorkflowContext) -> None:
+    """Have a later transaction resume the step, which then asks for its children again."""
+    ctx.run.wake_at, ctx.child_request = ctx.now, None
 
 
 def pause(ctx: WorkflowContext, ids: Collection[int]) -> None:
@@ -85,6 +119,8 @@ def wait_until_stopped(ctx: WorkflowContext, ids: Collection[int], locked: Child
 
 @dataclass(frozen=True)
 class Starter(Step):
+    """Sets `ctx.child_request`, so that the engine can start many workflows' children together."""
+
     starts_workflows = True
     #: The digest of the child's definition.
     child: str
@@ -93,11 +129,19 @@ class Starter(Step):
     def children(self) -> list[str]:
         return [self.child]
 
+    @abstractmethod
+    def on_started(self, ctx: WorkflowContext, started: Started) -> str | None:
+        """Continue once the children exist. Return as `begin` does."""
+
     def _is_postponed(self, ctx: WorkflowContext) -> bool:
         """Return whether this transaction is at its `Workload` bound. If so, set a timer."""
-        is_full = ctx.rows.workload.is_full
-        ctx.run.wake_at = ctx.now if is_full else None
+        ctx.run.wake_at = None
+        if is_full := ctx.rows.workload.is_full:
+            postpone(ctx)
         return is_full
+
+    def leave(self, ctx: WorkflowContext) -> None:
+        ctx.child_request = None
 
 
 class RunWorkflow(Starter):
@@ -117,8 +161,13 @@ class RunWorkflow(Starter):
         if self._is_postponed(ctx):
             return None
         state = codec.only_public(ctx.state)
-        [ctx.memo.child] = start(ctx, self.child, 1, len(state), [state], ctx.memo.depth)
-        return self.resume(ctx)
+        depth = ctx.memo.depth
+        ctx.child_request = request_for(ctx, self.child, 1, len(state), lambda: [state], depth)
+        return None
+
+    def on_started(self, ctx: WorkflowContext, started: Started) -> str | None:
+        [ctx.memo.child] = started.ids
+        return self.resume(ctx) if ctx.memo.child in started.ended else None
 
     def resume(self, ctx: WorkflowContext) -> str | None:
         memo, ids = ctx.memo, self.own_children(ctx)
@@ -170,6 +219,7 @@ class RunWorkflow(Starter):
         return None
 
     def leave(self, ctx: WorkflowContext) -> None:
+        super().leave(ctx)
         ctx.memo.child = None
 
 
@@ -194,8 +244,15 @@ class StartWorkflows(Starter):
         _check_limits(len(items), size)
         # Check the result first. Once the children exist, a retry would start them again.
         transitions.state_after(ctx, self._output([2**63 - 1] * len(items)))
-        states = (codec.merge(inherited, self._own_state(item)) for item in items)
-        return self._output(start(ctx, self.child, len(items), size, states, None))
+
+        def states() -> Iterable[str]:
+            return (codec.merge(inherited, self._own_state(item)) for item in items)
+
+        ctx.child_request = request_for(ctx, self.child, len(items), size, states, None)
+        return None
+
+    def on_started(self, ctx: WorkflowContext, started: Started) -> str | None:
+        return self._output(started.ids)
 
     def _own_state(self, item: str) -> str:
         return item if isinstance(codec.decode(item), dict) else codec.under(self.payload_key, item)

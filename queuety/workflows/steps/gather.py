@@ -92,9 +92,12 @@ class Gather(Awaited, Batch):
         super()._add_items(ctx, jobs)
 
     def _start_children(self, ctx: WorkflowContext, position: int, states: dict[int, str]) -> None:
-        ids = self.workflows[position].start(ctx, list(states.values()))
+        request = self.workflows[position].request(ctx, list(states.values()))
+        ids, ended = started = ctx.rows.start_now(ctx, request)
+        children.note_started(ctx, request, started)
         _note(ctx, _RUNNING, [[i, index, position] for i, index in zip(ids, states, strict=True)])
-        ctx.wait_for(ids, owns=True)
+        if over := [i for i in ids if i in ended]:
+            ctx.wait_for(over, owns=True)  # These waits are due at once, and resume the step.
 
     def resume(self, ctx: WorkflowContext) -> str | None:
         # The end of each child resumes the step, and counting every job then would be quadratic.

@@ -1,0 +1,224 @@
+"""Starting new workflows: those of a dispatch, and the children that steps have asked for.
+
+Each batch of new runs gets a unit of work of its own, so that memory does not grow with a launch.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from queuety.db import workflows
+from queuety.db.new_workflows import NewWorkflowRecord
+from queuety.db.records import UNSAVED, JobRecord
+from queuety.engine.definitions import definition_of
+from queuety.statuses import ENDED, WorkflowStatus
+from queuety.workflows import start_times, transitions, workload
+from queuety.workflows.context import ChildRequest, Position, Started, WorkflowContext
+from queuety.workflows.definition import Definition
+from queuety.workflows.steps import children
+from queuety.workflows.steps.base import OverBudget
+
+if TYPE_CHECKING:
+    from queuety.engine.unit_of_work import UnitOfWork
+
+LAUNCH_ROWS = 5000
+
+_FIRST_STEP = Position()
+
+
+@dataclass(slots=True)
+class Origin:
+    """What the runs of one dispatch, or the children of one step, have in common."""
+
+    context: str | None
+    tenant: str
+    position: Position = _FIRST_STEP
+    deadline: datetime | timedelta | None = None
+    run_at: datetime | None = None
+    subject_type: str | None = None
+    subject_id: str | None = None
+    parent_id: int | None = None
+    is_awaited: bool = False
+
+
+#: A run to start, with its encoded state.
+NewRun = tuple[Origin, str]
+#: A workflow, with the children that its step has asked for.
+Parent = tuple[WorkflowContext, ChildRequest]
+
+
+@dataclass(slots=True)
+class Launched:
+    ids: list[int] = field(default_factory=list)
+    #: The ids of the runs that ended as they started.
+    ended: set[int] = field(default_factory=set)
+    #: The new workflows that failed as they started, their children included.
+    failed: list[WorkflowContext] = field(default_factory=list)
+
+
+def launch(
+    new_unit: "Callable[[], UnitOfWork]",
+    definition: Definition,
+    runs: Iterable[NewRun],
+    job_limit: float = math.inf,
+) -> Launched:
+    """Start runs, a batch at a time. The definition must be stored already.
+
+    Raise OverBudget if the transaction's count of jobs passes `job_limit`.
+    """
+    launched, remaining = Launched(), iter(runs)
+    while batch := _next_batch(remaining):
+        unit = new_unit()
+        contexts = _start_batch(unit, definition, batch, job_limit)
+        unit.send_notifications()
+        ended = [ctx for ctx in contexts if ctx.run.status in ENDED]
+        launched.ids += [ctx.run.id for ctx in contexts]
+        launched.ended.update(ctx.run.id for ctx in ended)
+        launched.failed += unit.failed_starts
+        launched.failed += [ctx for ctx in ended if ctx.run.status is WorkflowStatus.FAILED]
+    return launched
+
+
+def _next_batch(runs: Iterator[NewRun]) -> list[NewRun]:
+    batch, size = [], 0
+    for run in islice(runs, LAUNCH_ROWS):
+        batch.append(run)
+        if (size := size + len(run[1])) >= workflows.BATCH_BYTES:
+            break
+    return batch
+
+
+def _start_batch(
+    unit: "UnitOfWork", definition: Definition, batch: list[NewRun], job_limit: float
+) -> list[WorkflowContext]:
+    contexts = []
+    for origin, state in batch:
+        contexts.append(ctx := start_in_memory(unit, definition, origin, state))
+        if job_limit < math.inf:
+            _count_jobs(unit, _new_jobs([ctx]), job_limit)
+    unit.insert_runs(contexts)
+    if parents := unit.contexts.values():
+        counted = _new_jobs(parents)
+        unit.start_children()
+        _count_jobs(unit, _new_jobs(parents) - counted, job_limit)
+    unit.write()
+    return contexts
+
+
+def start_in_memory(
+    unit: "UnitOfWork", definition: Definition, origin: Origin, state: str
+) -> WorkflowContext:
+    """Make a run, and move it on until it has to wait. Nothing is written, so it has no id yet."""
+    now, deadline = unit.now, origin.deadline
+    start = max(now, origin.run_at or now)
+    deadline_at = start + deadline if isinstance(deadline, timedelta) else deadline
+    run = NewWorkflowRecord(
+        UNSAVED,
+        definition.digest,
+        now,
+        state,
+        len(state),
+        deadline_at or _after(start, definition.deadline),
+        definition.even_while_waiting,
+        _after(start, definition.soft_deadline),
+        origin.context,
+        origin.tenant,
+    )
+    run.name, run.parent_id = definition.name, origin.parent_id
+    run.subject_type, run.subject_id = origin.subject_type, origin.subject_id
+    run.step_index, run.visit, run.memo, run.parents_deadline_at = origin.position
+    if start > now:
+        run.memo = start_times.with_run_at(run.memo, start)
+    transitions.start(ctx := WorkflowContext(run, definition, unit, now))
+    run.awaited = origin.is_awaited and run.status not in ENDED
+    return ctx
+
+
+def _after(now: datetime, seconds: float | None) -> datetime | None:
+    return None if seconds is None else now + timedelta(seconds=seconds)
+
+
+def _new_jobs(contexts: Iterable[WorkflowContext]) -> int:
+    return sum(type(record) is JobRecord for ctx in contexts for record in ctx.added)
+
+
+def _count_jobs(unit: "UnitOfWork", count: int, limit: float) -> None:
+    unit.workload.jobs += count
+    if unit.workload.jobs > limit:
+        raise OverBudget(
+            f"Its workflows would begin with more than the {workload.MAX_CHILD_JOBS:,} jobs "
+            "that one step can start. Start fewer, or lower the max_parallel of their first step"
+        )
+
+
+# Children
+
+
+def start_children(unit: "UnitOfWork", contexts: Iterable[WorkflowContext]) -> None:
+    """Start the children that these workflows have asked for, and move the workflows on.
+
+    Children with the same definition share their statements. If one of them is refused, each
+    parent tries by itself, so that only the parent at fault fails.
+    """
+    by_digest = defaultdict[str, list[Parent]](list)
+    for ctx in contexts:
+        request, ctx.child_request = ctx.child_request, None
+        if request and ctx.is_running:  # Otherwise its step asks again when it is resumed.
+            by_digest[request.digest].append((ctx, request))
+    for parents in by_digest.values():
+        if len(parents) == 1 or not _start_together(unit, parents):
+            for parent in parents:
+                _start_alone(unit, parent)
+
+
+def _start_together(unit: "UnitOfWork", parents: list[Parent]) -> bool:
+    if unit.workload.is_full_of_jobs:
+        return False
+    jobs_before = unit.workload.jobs
+    try:
+        started = launch_children(unit, parents)
+    except transitions.Refusal:
+        unit.workload.jobs = jobs_before
+        return False
+    for (ctx, request), own in zip(parents, started, strict=True):
+        children.go_on(ctx, request, own)
+    return True
+
+
+def _start_alone(unit: "UnitOfWork", parent: Parent) -> None:
+    ctx, request = parent
+    if unit.workload.is_full_of_jobs:
+        children.postpone(ctx)
+        return
+    try:
+        [started] = launch_children(unit, [parent])
+    except transitions.Refusal as refusal:
+        transitions.fail_for(ctx, refusal)
+    else:
+        children.go_on(ctx, request, started)
+
+
+def launch_children(unit: "UnitOfWork", parents: Sequence[Parent]) -> list[Started]:
+    """Start children that have one definition, all or none. Return those of each parent."""
+    definition = definition_of(unit.db, parents[0][1].digest)
+    runs = (run for parent in parents for run in _runs_of(*parent))
+    job_limit = unit.workload.jobs + workload.MAX_CHILD_JOBS
+    with unit.db.transaction():
+        launched = launch(partial(type(unit), unit.db, unit.workload), definition, runs, job_limit)
+    unit.failed_starts += launched.failed
+    unit.has_made_work = True
+    ids = iter(launched.ids)
+    return [Started([*islice(ids, request.count)], launched.ended) for _, request in parents]
+
+
+def _runs_of(ctx: WorkflowContext, request: ChildRequest) -> Iterator[NewRun]:
+    run = ctx.run
+    origin = Origin(
+        run.context, run.tenant, request.position, parent_id=run.id, is_awaited=request.are_owned
+    )
+    return ((origin, state) for state in request.states())
