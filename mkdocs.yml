@@ -28,37 +28,50 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Tutorial: getting-started.md
-  - Building:
-      - workflows.md
-      - functions.md
+  - Tutorial:
+      - getting-started.md
+  - How-to guides:
+      - how-to/approval.md
+      - how-to/business-days.md
+      - how-to/fan-out.md
+      - how-to/agent.md
+      - how-to/status-page.md
+      - progress.md
+      - testing.md
+      - django-tasks.md
+      - how-to/from-celery.md
+      - deployment.md
+      - how-to/containers.md
+      - how-to/change-a-workflow.md
+      - how-to/sentry.md
+      - metrics.md
+  - Explanation:
+      - concepts.md
       - deadlines.md
       - on-time.md
-      - language.md
-      - jobs.md
-      - limits.md
-      - tenants.md
-      - schedules.md
-      - history.md
-      - following.md
-      - streams.md
-      - machines.md
-      - integrations.md
-      - django-tasks.md
-      - testing.md
-      - from-celery.md
-  - Operating:
-      - worker.md
-      - deployment.md
       - changing-workflows.md
-      - admin.md
-      - command-line.md
-      - metrics.md
-  - Reference:
-      - api.md
-      - reference.md
       - guarantees.md
       - benchmarks.md
+  - Reference:
+      - workflows.md
+      - language.md
+      - functions.md
+      - machines.md
+      - jobs.md
+      - limits.md
+      - schedules.md
+      - tenants.md
+      - following.md
+      - streams.md
+      - history.md
+      - integrations.md
+      - middleware.md
+      - retention.md
+      - worker.md
+      - admin.md
+      - command-line.md
+      - reference.md
+      - api.md
   - Contributing:
       - contributing.md
       - architecture.md

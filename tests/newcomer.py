@@ -37,13 +37,17 @@ USES = {
 }
 DRIVERS = "import django.db.backends.postgresql.base, django.db.backends.mysql.base"
 A_USERS_TEST = """
-import flows, queuety
+import datetime, flows, queuety
 
 def test_it_is_late(queuety_sim):
-    run = flows.data_import.dispatch()
+    run = flows.data_import.dispatch(deadline=datetime.timedelta(seconds=2))
     queuety_sim.advance(minutes=1)
     assert queuety.workflow_status(run).deadline_exceeded
 """
+
+
+def first_example(text):
+    return re.search(r"^```\w+\n(.*?)^```", text, re.DOTALL | re.MULTILINE)[1]
 
 
 def main(folder, source, django=None):
@@ -72,8 +76,9 @@ def main(folder, source, django=None):
     settings = folder / "mysite/settings.py"
     settings.write_text(settings.read_text().replace("_APPS = [", '_APPS = [\n    "queuety",'))
 
-    section = (ROOT / "README.md").read_text().partition("## In your project")[2]
-    code, commands = re.findall(r"^```\w+\n(.*?)^```", section, re.DOTALL | re.MULTILINE)[:2]
+    readme = (ROOT / "README.md").read_text()
+    code = first_example(readme)
+    commands = first_example(readme.partition("## Watch a deadline pass")[2])
     (folder / "flows.py").write_text(code)
     assert "The import is late: {'source': 'a.csv', 'rows': 3}" in run("bash", "-ec", commands)
     shell(IN_THE_ADMIN)
