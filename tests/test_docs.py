@@ -8,6 +8,7 @@ from dataclasses import fields
 from types import ModuleType
 from unittest import defaultTestLoader
 
+import griffe
 import pytest
 from django.test import TestCase
 
@@ -57,31 +58,28 @@ def test_the_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_reference_has_every_public_name_setting_flag_and_event():
-    listed = set(
-        re.findall(
-            r"`([\w-]+)",
-            "".join(
-                (ROOT / f"docs/{name}.md").read_text()
-                for name in ("reference", "worker", "command-line")
-            ),
-        )
-    )
-    listed |= {f"a{name}" for name in listed}
-    methods = {
-        name for name in vars(queuety.WorkflowBuilder) if not name.startswith(("_", "with_"))
-    }
+@pytest.mark.any_database
+def test_the_reference_has_every_setting_flag_verb_and_event():
+    pages = [ROOT / f"docs/{name}.md" for name in ("reference", "worker", "command-line")]
+    listed = set(re.findall(r"`([\w-]+)", "".join(page.read_text() for page in pages)))
     parser = ArgumentParser(add_help=False)
     Command().add_arguments(parser)
     flags = {action.option_strings[0] for action in parser._actions}
     settings = {field.name.upper() for field in fields(Settings)}
     verbs = {word for verb in VERBS for word in verb.words}
-    assert {
-        *queuety.__all__,
-        *queuety.durable.__all__,
-        *methods - {"name"},
-        *settings,
-        *flags,
-        *verbs,
-        *Event,
-    } - listed == set()
+    assert {*settings, *flags, *verbs, *Event} - listed == set()
+
+
+@pytest.mark.any_database
+def test_every_public_name_has_a_docstring_for_the_api_reference():
+    extensions = griffe.load_extensions(str(ROOT / "docs/public_api.py"))
+    package = griffe.load("queuety", search_paths=[ROOT], extensions=extensions)
+    modules = [queuety, queuety.durable, queuety.testing]
+    public = [package.modules_collection[f"{m.__name__}.{n}"] for m in modules for n in m.__all__]
+    public += [each for each in package["signals"].attributes.values() if each.name.islower()]
+    for cls in [each for each in public if each.is_class]:
+        public += [member for name, member in cls.all_members.items() if not name.startswith("_")]
+
+    paths = {each.path for each in public}
+    assert {"queuety.aapprove", "queuety.JobSnapshot.result", "queuety.signals.job_failed"} < paths
+    assert [each.path for each in public if not each.docstring] == []

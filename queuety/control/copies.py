@@ -26,7 +26,10 @@ from queuety.workflows.steps.machine import states_of
 
 
 def rewind_workflow(id: int, to_step: str | int, extend_deadline: Seconds | None = None) -> None:
-    """Restore the state after a step, and run on from the next. Earlier history stays."""
+    """Restore the state as it was after a step, and run the workflow again from the next step.
+
+    `to_step` is a name or an index. The history is kept, and nothing that steps did is undone.
+    """
     more = None if extend_deadline is None else positive(extend_deadline, "extend_deadline")
 
     def rewind(ctx: WorkflowContext) -> None:
@@ -40,7 +43,11 @@ def rewind_workflow(id: int, to_step: str | int, extend_deadline: Seconds | None
 def fork_workflow(
     id: int, from_step: str | int | None = None, state: codec.State | None = None
 ) -> int:
-    """Start an independent copy from after a step, or from where it is. Returns the copy's id."""
+    """Start an independent copy of a workflow, and return the copy's id.
+
+    The copy starts after `from_step`, a name or an index, or else at the step that the original is
+    at. `state` is merged into the copy's state.
+    """
     more = dispatch.encode_state(state, "the state")
 
     def fork(ctx: WorkflowContext) -> Launched:

@@ -79,6 +79,7 @@ class Simulator:
 
     @property
     def now(self) -> datetime:
+        """The frozen time, which `timezone.now()` also gives."""
         return clock.now()
 
     def drain(self) -> int:
@@ -96,6 +97,7 @@ class Simulator:
         return self.advance_to(self.now + duration(seconds, minutes, hours, days))
 
     def advance_to(self, moment: datetime) -> int:
+        """Move the clock to an aware datetime as `advance` does. Return the number of attempts."""
         end = valid_moment(moment, "The moment")
         if end < self.now:
             raise InvalidValue(f"The clock is at {self.now}, and cannot go back to {end}.")
