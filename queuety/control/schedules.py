@@ -5,7 +5,6 @@ from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from queuety import clock
-from queuety.builders.functions import DurableWorkflow
 from queuety.db import Database, database
 from queuety.db.schedules import key_of, named
 from queuety.durations import Seconds
@@ -55,8 +54,6 @@ def set_schedule(
     timetable = read_timetable(written := given.written())
     if timetable.problem:  # A zone of another library may have a name that zoneinfo lacks.
         raise InvalidValue(timetable.problem)
-    if isinstance(job_or_workflow, DurableWorkflow):
-        job_or_workflow._refuse_options("A schedule", *job_or_workflow._given)
     target, db, tenant = targets.with_payload(job_or_workflow, payload), database(), active_tenant()
     columns = {
         "tenant": tenant,

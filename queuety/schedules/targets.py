@@ -50,6 +50,7 @@ def with_payload(given: object, payload: object) -> Target:
     if isinstance(given, JobFunction):
         return given.call(**(payload or {}))
     if isinstance(given, DurableWorkflow):
+        given._refuse_options("A schedule", *given._given)
         arguments.check(given.function, (), payload or {})
         return JobGroup(given._builder, payload or {})
     if isinstance(given, WorkflowBuilder):

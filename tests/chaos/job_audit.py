@@ -14,8 +14,12 @@ from tests.support.processes import is_alive
 TICK_SECONDS = 0.5
 #: How a fault that the run inflicts, or a crash of a shared process, can end an attempt.
 LOST_PROCESS = re.compile("WorkerLost: |Its worker was stopped")
+# A read-only session is one that a bad neighbour has left, unless it is a standby that refuses a
+# new connection before its promotion.
 LOST_DATABASE = re.compile(
-    r"(OperationalError|InterfaceError|InternalError): (?!.*(read.?only|query_only))", re.IGNORECASE
+    r"OperationalError: connection failed"
+    r"|(OperationalError|InterfaceError|InternalError): (?!.*(read.?only|query_only))",
+    re.IGNORECASE,
 )
 
 
