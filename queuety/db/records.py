@@ -157,6 +157,7 @@ class SlotRecord:
 class LimitRecord:
     id: int
     used: int
+    last_served: str | None = None
     stored: Row = ()
 
 

@@ -4,13 +4,14 @@ from collections.abc import Collection
 from datetime import datetime
 
 from queuety.db.backends.base import Database, Lock
-from queuety.db.queues import IN_LINE
+from queuety.db.lines import Lines
 from queuety.db.records import JobRecord, LimitRecord, SlotRecord
 from queuety.db.tables import JOBS, LIMITS, SLOTS, table_name
 
 FREE = "queuety_slot_free"
 OF_JOB = "queuety_slot_job"
 GATE = "queuety_job_gate"
+GATES = Lines(GATE, "gate")
 
 
 def free_by(db: Database, now: datetime, count: int) -> list[SlotRecord]:
@@ -64,8 +65,16 @@ def lock_limits(db: Database, gates: Collection[int]) -> list[LimitRecord]:
 
 
 def first_waiting(db: Database, gate: int, count: int) -> list[JobRecord]:
-    where = f"gate = {gate:d} ORDER BY {IN_LINE} LIMIT {count:d}"
-    return db.select(JOBS, GATE, where, (), Lock.SKIP)
+    return GATES.first(db, gate, count, Lock.SKIP)
+
+
+def with_later_tenant(db: Database, jobs: Collection[JobRecord]) -> list[int]:
+    """Return the gates of those jobs behind which another tenant waits at the same priority."""
+    source = (
+        f"{JOBS.name} {db.index_hint(GATE)} WHERE gate = %s AND priority = %s AND tenant > %s "
+        "ORDER BY tenant LIMIT 1"
+    )
+    return db.fetch_each("gate", source, [(job.gate, job.priority, job.tenant) for job in jobs])
 
 
 def with_jobs_waiting(db: Database, gates: Collection[int]) -> list[int]:

@@ -13,7 +13,7 @@ from queuety.db.backends.base import Lock
 from queuety.db.jobs import PollResult
 from queuety.db.records import JobRecord, WaitRecord
 from queuety.db.tables import WAITS
-from queuety.engine import limits
+from queuety.engine.admission import admit
 from queuety.engine.complete import why_unreadable
 from queuety.engine.unit_of_work import UnitOfWork, run_isolating_failures, transact
 from queuety.jobs.lifecycle import enqueue
@@ -38,7 +38,7 @@ def run_due(db: Database, polled: PollResult, kinds: Timer = Timer.ALL) -> bool:
     actions: dict[Timer, Callable[[Database], bool]] = {
         Timer.RETRIES: _enqueue_due_retries,
         Timer.DELAYS: _end_due_delays,
-        Timer.LIMITS: lambda db: limits.admit(db) is not None,
+        Timer.LIMITS: lambda db: admit(db) is not None,
         Timer.WAITS: _resolve_due_waits,
     }
     return sum(actions[kind](db) for kind in due) > 0

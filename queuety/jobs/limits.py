@@ -91,6 +91,11 @@ def gates(limits: str) -> tuple[Gate, ...]:
         return ()
 
 
+def frees_a_slot(limits: str) -> bool:
+    """Return whether the end of an attempt frees a slot at once, which a rate's does not."""
+    return any(gate.per is None for gate in gates(limits))
+
+
 def write(handler: str, rules: Mapping[str, Rule], key_for: Callable[[str], object]) -> str | None:
     """Return a job's `limits` column. `key_for` returns the key of the option that it is given."""
     written = []

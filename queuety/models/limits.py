@@ -14,6 +14,9 @@ class Limit(models.Model):
 
     id = models.BigIntegerField(primary_key=True, help_text="The digest of its key.")
     used = models.BigIntegerField()
+    last_served = models.TextField(
+        null=True, help_text="The tenant that had the last turn at each priority, as JSON."
+    )
 
     class Meta:
         default_permissions = ()

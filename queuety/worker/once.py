@@ -4,7 +4,8 @@ from queuety.db import Database, jobs
 from queuety.db.queues import Queues, is_served, paused
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
-from queuety.engine import limits, retention, timers
+from queuety.engine import retention, timers
+from queuety.engine.admission import admit
 from queuety.engine.claim import Claimant, ready_jobs
 from queuety.engine.deadlines import DeadlineCheck
 from queuety.engine.risks import RiskCheck
@@ -55,7 +56,7 @@ def _served(db: Database, found: list[JobRecord], queues: Queues) -> list[JobRec
 
 def _admit(db: Database) -> list[JobRecord]:
     ready = []
-    while (admitted := limits.admit(db)) is not None:
+    while (admitted := admit(db)) is not None:
         ready += [job for job in admitted if job.ready]
     return ready
 

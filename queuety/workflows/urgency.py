@@ -17,14 +17,21 @@ def could_expire(run: WorkflowRecord) -> bool:
 
 
 def rank_of(ctx: WorkflowContext, job: JobRecord) -> datetime:
-    """Return the place in line of a workflow's job. A deadline that is lost gives no advantage."""
-    start_at = max(job.run_at, ctx.now)
-    hard, soft = ctx.run.nearest_deadline_at, ctx.run.overdue_at
-    if job.role is not Role.STEP or (hard and hard <= start_at):
+    """Return the place in line of a workflow's job."""
+    if job.role is not Role.STEP:
         return job.run_at
+    return rank_of_step(ctx.run, job.run_at, ctx.now)
+
+
+def rank_of_step(run: WorkflowRecord, due_at: datetime, now: datetime) -> datetime:
+    """Return the place in line of a step's job. A deadline that is lost gives no advantage."""
+    start_at = max(due_at, now)
+    hard, soft = run.nearest_deadline_at, run.overdue_at
+    if hard and hard <= start_at:
+        return due_at
     if soft and soft > start_at:
-        return lifecycle.rank(job.run_at, min(soft, hard or soft))
-    return lifecycle.rank(job.run_at, hard)
+        return lifecycle.rank(due_at, min(soft, hard or soft))
+    return lifecycle.rank(due_at, hard)
 
 
 def apply_deadlines(ctx: WorkflowContext, stored_jobs: Iterable[JobRecord]) -> None:

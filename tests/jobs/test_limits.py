@@ -12,7 +12,8 @@ import queuety
 from queuety import Concurrency, Rate
 from queuety.db import database
 from queuety.db import workers as registry
-from queuety.engine import limits, recovery
+from queuety.engine import recovery
+from queuety.engine.admission import admit
 from queuety.jobs.lifecycle import Ending
 from queuety.models import Job, Limit, Slot, Workflow
 from tests.support import handlers, jobs, trail
@@ -123,7 +124,7 @@ def test_a_hook_waits_for_no_limit(sim):
 @pytest.mark.parametrize("verb", [queuety.pause_workflow, queuety.cancel_workflow])
 def test_a_step_that_will_not_start_gives_its_slot_to_the_next(verb):
     first, second = flow(handlers.count, concurrency=ONE).dispatch_many([{}, {}])
-    limits.admit(database())
+    admit(database())
     verb(first)
     assert [each.job.workflow_id for each in claim()] == [second]
 
@@ -141,7 +142,7 @@ def lose_the_worker(running):
 
 def test_a_job_that_is_deleted_behind_djangos_back_leaks_no_slot():
     first, second = echo.using(concurrency=ONE).dispatch_many([{}] * 2)
-    limits.admit(database())
+    admit(database())
     database().delete_ids(Job._meta.db_table, [first])
     once()
     assert job_state(second) == "completed"
@@ -158,7 +159,7 @@ def test_a_wider_limit_takes_over_without_polling(sim, django_assert_max_num_que
 
 def test_a_deleted_job_keeps_its_slot_until_its_handler_or_its_worker_is_gone():
     dispatched = echo.using(concurrency=ONE).dispatch_many([{}] * 4)
-    limits.admit(database())
+    admit(database())
     Job.objects.filter(pk=dispatched[0]).delete()
     for stop in (finish, lose_the_worker):
         [running] = claim()

@@ -1,0 +1,206 @@
+"""Admitting jobs through the gates of their limits.
+
+One transaction serves any number of gates in a fixed number of statements. Only a gate at which
+several tenants wait costs more, because the tenants take turns.
+"""
+
+import json
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from queuety import clock
+from queuety.db import Database, slots
+from queuety.db.backends.base import Lock
+from queuety.db.records import JobRecord, LimitRecord, SlotRecord
+from queuety.db.tables import JOBS, LIMITS, SLOTS, STATELESS_WORKFLOWS
+from queuety.engine.limits import gate_of, gates_after, new_slot, reminder
+from queuety.engine.turns import LastServed, take_turns
+from queuety.jobs import lifecycle
+from queuety.statuses import Role
+from queuety.workflows import urgency
+
+BATCH = 500
+#: A slot may be held for long, so turns at a gate are shorter than those in a queue.
+TURNS = 32
+#: How soon to return for jobs that another transaction had locked.
+RETRY_INTERVAL = timedelta(seconds=0.05)
+
+
+@dataclass(slots=True)
+class Opening:
+    """A limit that an admission has locked, and the first jobs that wait at its gate."""
+
+    limit: LimitRecord
+    capacity: int
+    #: How many jobs are read. If fewer are found, no other job waits, unless it is locked.
+    wanted: int = 0
+    waiting: list[JobRecord] = field(default_factory=list)
+    #: How many of `waiting` have been given a slot.
+    passed: int = 0
+    is_full: bool = False
+    #: Whose turn it is. It is None unless several tenants wait.
+    last_served: LastServed | None = None
+
+    @property
+    def admitted(self) -> list[JobRecord]:
+        return self.waiting[: self.passed]
+
+    def fill(self) -> None:
+        """Give slots to the first jobs, each judged by the limit that it was dispatched with."""
+        for job in self.waiting:
+            if self.limit.used >= (capacity := gate_of(job, self.limit.id).capacity):
+                self.is_full = True
+                return
+            self.capacity = capacity
+            self.pass_next()
+
+    def pass_next(self) -> None:
+        if self.last_served is not None:
+            job = self.waiting[self.passed]
+            self.last_served[job.priority] = job.tenant
+        self.limit.used += 1
+        self.passed += 1
+
+
+def admit(db: Database) -> list[JobRecord] | None:
+    """Admit one batch. Return the jobs that have passed a gate, or None if no slot was due."""
+    return db.transact(Admission(db).run, batched=True)
+
+
+class Admission:
+    """Deletes the slots that are due, and gives new slots to the jobs that are next in line."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def run(self) -> list[JobRecord] | None:
+        """Do what `admit` does, in the caller's transaction."""
+        if not (due := slots.free_by(self._db, clock.now(), BATCH)):
+            return None
+        openings = self._lock_limits(due)
+        self._read_waiting(openings)
+        self._let_tenants_take_turns(openings)
+        now = clock.now()  # The locks may have taken a while.
+        for opening in openings:
+            opening.fill()
+            for job in opening.admitted:
+                _pass(job, opening.limit.id)
+        self._claim(openings, now)
+        admitted = [job for opening in openings for job in opening.admitted]
+        self._join_next_lines([job for job in admitted if job.gate], now)
+        self._write(due, openings, admitted, now)
+        return admitted
+
+    def _followers_wanted(self, gate_id: int) -> int:
+        """Return how many jobs `_claim` could use beyond those that fit."""
+        return 0
+
+    def _claim(self, openings: list[Opening], now: datetime) -> None:
+        """Claim admitted jobs before they are written. A plain admission leaves all to a queue."""
+        return
+
+    def _lock_limits(self, due: list[SlotRecord]) -> list[Opening]:
+        capacities = {slot.gate: slot.capacity for slot in sorted(due, key=lambda s: s.capacity)}
+        freed = Counter(slot.gate for slot in due if slot.job_id)
+        limits = slots.lock_limits(self._db, capacities)
+        for limit in limits:
+            limit.used -= freed[limit.id]
+        return [Opening(limit, capacities[limit.id]) for limit in limits]
+
+    def _read_waiting(self, openings: list[Opening]) -> None:
+        for each in openings:
+            # Read one job more than fits, since it may have been dispatched under a wider limit.
+            room = each.capacity - each.limit.used
+            each.wanted = 1 + (room + self._followers_wanted(each.limit.id) if room > 0 else 0)
+        wide = [each for each in openings if each.wanted > 2]
+        for each in wide:
+            each.wanted = min(each.wanted, max(2, BATCH // len(wide)))
+        counts = {each.limit.id: each.wanted for each in openings}
+        found = slots.GATES.first_of_each(self._db, counts, Lock.SKIP)
+        for each in openings:
+            each.waiting = found[each.limit.id]
+
+    def _let_tenants_take_turns(self, openings: list[Opening]) -> None:
+        """Read the jobs again, in turns, at each gate where they are not all of one tenant."""
+        db = self._db
+        in_use = [each for each in openings if each.waiting and each.limit.used < each.capacity]
+        lasts = [each.waiting[-1] for each in in_use if len(each.waiting) == each.wanted]
+        with_later_tenant = set(slots.with_later_tenant(db, lasts))
+        for each in in_use:
+            gate_id, first = each.limit.id, each.waiting[0]
+            all_fit = len(each.waiting) <= min(each.wanted - 1, each.capacity - each.limit.used)
+            is_mixed = not all_fit and any(job.tenant != first.tenant for job in each.waiting)
+            if is_mixed or gate_id in with_later_tenant:
+                each.last_served = _read_last_served(each.limit)
+                served = dict(each.last_served)  # Only the jobs that pass use up their turns.
+                each.waiting = take_turns(
+                    db,
+                    slots.GATES,
+                    gate_id,
+                    first.priority,
+                    each.wanted,
+                    served,
+                    Lock.SKIP,
+                    turns=TURNS,
+                )
+
+    def _join_next_lines(self, jobs: list[JobRecord], now: datetime) -> None:
+        """Put jobs at the back of their next gates' lines, unless deadlines make them urgent."""
+        ids = {job.workflow_id for job in jobs if job.workflow_id and job.role is Role.STEP}
+        runs = {run.id: run for run in self._db.get(STATELESS_WORKFLOWS, ids)}
+        for job in jobs:
+            if job.role is Role.STEP and (run := runs.get(job.workflow_id or 0)):
+                job.rank_at = urgency.rank_of_step(run, now, now)
+            else:
+                job.rank_at = lifecycle.rank(now, job.expires_at)
+
+    def _write(
+        self,
+        due: list[SlotRecord],
+        openings: list[Opening],
+        admitted: list[JobRecord],
+        now: datetime,
+    ) -> None:
+        db, limits = self._db, [each.limit for each in openings]
+        added = [
+            new_slot(job, gate_of(job, each.limit.id), now)
+            for each in openings
+            for job in each.admitted
+        ]
+        with_room = {}
+        for each in openings:
+            if each.last_served:
+                each.limit.last_served = json.dumps(each.last_served)
+            if not each.is_full and len(each.waiting) == each.wanted:
+                added.append(reminder(each.limit.id, each.capacity, now))
+            elif not each.is_full and each.limit.used < each.capacity:
+                with_room[each.limit.id] = each.capacity
+        db.delete(SLOTS, due)
+        db.save(LIMITS, [limit for limit in limits if limit.used])
+        db.delete(LIMITS, [limit for limit in limits if not limit.used])
+        db.save(JOBS, admitted)
+        skipped = slots.with_jobs_waiting(db, with_room)
+        added += [reminder(i, with_room[i], now + RETRY_INTERVAL) for i in skipped]
+        next_gates = {gate_of(job, job.gate) for job in admitted if job.gate}
+        added += [reminder(gate.id, gate.capacity, now) for gate in next_gates]
+        db.insert(SLOTS, added, ids=False)
+        if any(job.worker_id is None for job in admitted):
+            db.notify()
+
+
+def _pass(job: JobRecord, gate_id: int) -> None:
+    if ahead := gates_after(job, gate_id):
+        job.gate = ahead[0].id
+    else:
+        # It holds slots while it waits in its queue, so there it goes by its due time again.
+        job.gate, job.ready, job.rank_at = None, True, min(job.rank_at, job.run_at)
+
+
+def _read_last_served(limit: LimitRecord) -> LastServed:
+    """Return whose turn it was. If the column is damaged, turns begin again with the first."""
+    with suppress(AttributeError, TypeError, ValueError):
+        stored = json.loads(limit.last_served or "{}")
+        return {int(priority): str(tenant) for priority, tenant in stored.items()}
+    return {}
