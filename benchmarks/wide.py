@@ -146,6 +146,10 @@ def outlets() -> None:
     """Artifacts, triggers and webhooks."""
 
     class Receiver(BaseHTTPRequestHandler):
+        # It keeps connections open, as real servers do. Otherwise it starts a thread for each
+        # request, and takes about as much CPU as the worker that is being measured.
+        protocol_version = "HTTP/1.1"
+
         def do_POST(self) -> None:
             self.rfile.read(int(self.headers["content-length"]))
             self.send_response_only(204)

@@ -23,6 +23,8 @@ with extra("webhooks"):
 
 GONE = 410
 MIN_SECRET_LENGTH = 24
+MAX_BODY_BYTES = 1024
+BODY_TIMEOUT = 0.001
 #: A longer Retry-After counts as this, so that a receiver cannot keep a delivery pending for ever.
 MAX_RETRY_AFTER = timedelta(days=1)
 
@@ -105,10 +107,23 @@ def _post(endpoint: Endpoint, body: str, headers: dict[str, str]) -> urllib3.Bas
         )
     finally:
         _is_delivering.reset(token)
-    if response.length_remaining != 0:  # Its body is of no interest, and could be of any size.
-        response.close()
+    if response.length_remaining != 0:
+        _skip_body(response)
     response.release_conn()
     return response
+
+
+def _skip_body(response: urllib3.BaseHTTPResponse) -> None:
+    """Read past a short body that comes at once, so that the connection can be used again.
+
+    The body is of no interest, and could be of any size or never come. Any other closes the
+    connection.
+    """
+    if sock := getattr(response.connection, "sock", None):
+        with suppress(urllib3.exceptions.HTTPError, OSError):
+            sock.settimeout(BODY_TIMEOUT)  # The next request sets its own.
+            response.read(MAX_BODY_BYTES, decode_content=False)
+    response.close()  # If all was read, the connection has gone back to the pool already.
 
 
 def _authorization(url: str) -> dict[str, str]:

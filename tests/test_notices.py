@@ -230,6 +230,31 @@ def test_retry_after_lengthens_the_wait_up_to_a_day_and_uses_an_attempt(
 
 
 @pytest.mark.any_database
+@pytest.mark.parametrize(
+    ("rest", "connections"),
+    [
+        pytest.param(b"content-length: 0\r\n\r\n", 1, id="none"),
+        pytest.param(b"content-length: 2\r\n\r\nOK", 1, id="short"),
+        pytest.param(b"transfer-encoding: chunked\r\n\r\n2\r\nOK\r\n0\r\n\r\n", 1, id="chunked"),
+        pytest.param(b"content-encoding: gzip\r\ncontent-length: 2\r\n\r\nOK", 1, id="not gzip"),
+        pytest.param(b"content-length: 5000\r\n\r\n" + b"x" * 5000, 3, id="long"),
+        pytest.param(b"content-length: 9\r\n\r\nOK", 3, id="unfinished"),
+        pytest.param(b"transfer-encoding: chunked\r\n\r\nOK\r\n", 3, id="malformed"),
+        pytest.param(b"\r\nOK", 3, id="endless"),
+    ],
+)
+def test_no_body_fails_a_delivery_and_a_short_one_keeps_the_connection(
+    queuety_sim, listen, receiver, rest, connections
+):
+    listen()
+    receiver.raw_answer = b"HTTP/1.1 200 OK\r\n" + rest
+    flow(handlers.count).dispatch_many([{}] * 3)
+    queuety_sim.drain()
+    assert [job.status for job in Job.objects.filter(workflow=None)] == ["completed"] * 3
+    assert len(set(receiver.client_ports)) == connections
+
+
+@pytest.mark.any_database
 def test_interim_responses_are_skipped_and_the_final_one_counts(queuety_sim, listen, receiver):
     listen()
     receiver.interim = (

@@ -18,6 +18,9 @@ class Receiver:
         self.authorizations = []
         #: Raw bytes that are sent before each answer, and raw lines among its headers.
         self.interim, self.more_headers = b"", b""
+        #: Raw bytes that are sent in place of the whole answer, on a connection that stays open.
+        self.raw_answer = None
+        self.client_ports = []
         self.may_answer = threading.Event()
         self.may_answer.set()
         self._server = ThreadingHTTPServer(
@@ -53,7 +56,12 @@ class Receiver:
                 message = Webhook(SECRET).verify(body, dict(self.headers))
                 receiver.messages.append((self.headers["webhook-id"], message))
                 receiver.may_answer.wait()
+                receiver.client_ports.append(self.client_address[1])
                 with suppress(OSError):
+                    if receiver.raw_answer:
+                        self.close_connection = False
+                        self.wfile.write(receiver.raw_answer)
+                        return
                     self.wfile.write(receiver.interim)
                     self.send_response(receiver.answers.pop(0) if receiver.answers else 204)
                     self.send_header("location", "/elsewhere")
