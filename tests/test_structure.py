@@ -120,5 +120,5 @@ def test_django_still_keeps_a_tasks_return_value_in_a_private_field():
 def test_django_still_has_the_undocumented_attributes_of_a_connection():
     names = """atomic_blocks chunked_cursor commit_on_exit errors_occurred execute_wrappers
         force_debug_cursor health_check_done health_check_enabled inc_thread_sharing make_cursor
-        needs_rollback queries_log queries_logged settings_dict"""
+        needs_rollback queries_log queries_logged run_on_commit settings_dict"""
     assert [name for name in names.split() if not hasattr(connection, name)] == []

@@ -142,6 +142,12 @@ def claimed_steps(db: Database, workflow_id: int) -> Collection[int]:
     return db.fetch_by_id("id", source)
 
 
+def claimed_under(db: Database, workflow_id: int, token: int) -> Collection[int]:
+    """Return the ids of a workflow's jobs whose claims have this token."""
+    source = f"{JOBS.name} {db.index_hint(OF_WORKFLOW)} WHERE workflow_id = %s AND token = %s"
+    return db.fetch_by_id("id", source, [workflow_id, token])
+
+
 def lock_claimed(db: Database, claimed: Mapping[int, JobRecord], lock: Lock) -> list[JobRecord]:
     """Lock claimed jobs, and read again only the rows that have changed since the claim."""
     if not claimed:

@@ -18,13 +18,13 @@ from queuety.db.backends.base import Lock
 from queuety.db.lines import Lines
 from queuety.db.queues import Queues, is_served, paused
 from queuety.db.records import JobRecord
-from queuety.db.tables import JOBS
+from queuety.db.tables import JOBS, SLIM_WORKFLOWS
 from queuety.engine import debounce, limits
 from queuety.engine.turns import LastServed, take_turns
 from queuety.jobs import lifecycle
 from queuety.jobs.context import Claim
 from queuety.jobs.options import Options, read_options
-from queuety.statuses import Lane
+from queuety.statuses import Lane, Role
 from queuety.workflows.context import WorkflowContext
 
 _NO_WORKFLOW = workflows.StepInput(codec.EMPTY, None)
@@ -45,7 +45,11 @@ class Claimant:
     def claim_new(self, ctx: WorkflowContext, job: JobRecord) -> Claim:
         """Claim a job that this transaction has created and has not inserted yet."""
         self.mark(job)
-        return Claim(job, read_options(job.options), ctx.input_of(job), ctx.run.nearest_deadline_at)
+        run = ctx.run
+        claim = Claim(job, read_options(job.options), ctx.input_of(job), run.nearest_deadline_at)
+        if _keeps_its_workflow(claim):
+            claim.run = run
+        return claim
 
 
 def claim_jobs(db: Database, claimant: Claimant, ready: list[JobRecord]) -> list[Claim]:
@@ -76,7 +80,21 @@ def claim_jobs(db: Database, claimant: Claimant, ready: list[JobRecord]) -> list
     limits.free_slots_of_deleted(db, orphans, claimant.now)
     db.save(JOBS, claimed := [claim.job for claim in claims])
     limits.update_slots(db, claimed, claimant.now)
+    if db.DEFERS_WRITES:
+        _add_workflows(db, claims)
     return sorted(claims, key=attrgetter("job.priority"), reverse=True)
+
+
+def _keeps_its_workflow(claim: Claim) -> bool:
+    """Return whether a claim is of an atomic step, beside which no other job moves its workflow."""
+    return claim.options.atomic and claim.job.role is Role.STEP and claim.job.item is None
+
+
+def _add_workflows(db: Database, claims: list[Claim]) -> None:
+    """Read the workflows of atomic steps in one statement, so that no step must read its own."""
+    wanted = {claim.job.workflow_id or 0: claim for claim in claims if _keeps_its_workflow(claim)}
+    for run in db.get(SLIM_WORKFLOWS, wanted):
+        wanted[run.id].run = run
 
 
 def _look_again(db: Database, missed: list[JobRecord]) -> tuple[list[JobRecord], list[JobRecord]]:

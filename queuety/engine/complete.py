@@ -1,4 +1,4 @@
-"""Recording outcomes: `complete_jobs`, or `complete_in_transaction` for an atomic handler."""
+"""Recording the outcomes of attempts. `engine/atomic.py` records an atomic handler's success."""
 
 from collections.abc import Container, Mapping, Sequence
 
@@ -15,10 +15,6 @@ from queuety.jobs import lifecycle
 from queuety.jobs.lifecycle import Ending, Outcome, describe
 from queuety.statuses import JobStatus
 from queuety.workflows import job_outcomes
-
-
-class Unwanted(Exception):
-    """The workflow has ended, the job is cancelled, or the claim has passed to another worker."""
 
 
 def record_outcomes(db: Database, outcomes: list[Outcome], lock: Lock = Lock.SKIP) -> list[Outcome]:
@@ -83,7 +79,9 @@ def complete_jobs(unit: UnitOfWork, outcomes: Sequence[Outcome], lock: Lock) -> 
         if (job := unit.jobs.get(outcome.job.id)) is None:
             unreached.append(outcome)
         elif outcome.belongs_to(job):
-            _complete(unit, job, outcome)
+            apply_to_rows(unit, job, outcome)
+        elif outcome.successor:
+            _give_back_successor(unit, outcome.successor.job)
     debounce.cancel_superseded(unit, [job for job in unit.jobs.values() if job.unique_digest])
     return _still_owed(unit, unreached) if unreached else []
 
@@ -92,7 +90,18 @@ def _is_within(job: JobRecord, workflow_ids: Container[int]) -> bool:
     return job.workflow_id is None or job.workflow_id in workflow_ids
 
 
-def _complete(unit: UnitOfWork, job: JobRecord, outcome: Outcome) -> None:
+def _give_back_successor(unit: UnitOfWork, claimed: JobRecord) -> None:
+    """Free the job that an atomic step claimed in a commit that raised, but may have succeeded.
+
+    The job is found by its token, since its id may have been lost with the server's answer.
+    """
+    for job_id in jobs.claimed_under(unit.db, claimed.workflow_id or 0, claimed.token or 0):
+        if job := unit.job(job_id):
+            apply_to_rows(unit, job, Outcome(job, Ending.UNSTARTED))
+
+
+def apply_to_rows(unit: UnitOfWork, job: JobRecord, outcome: Outcome) -> None:
+    """Apply an outcome to its job and its workflow, which the unit has locked."""
     if outcome.is_logged:
         unit.logged_failures.append(job)
     if job.workflow_id:
@@ -117,23 +126,6 @@ def _still_owed(unit: UnitOfWork, unreached: list[Outcome]) -> list[Outcome]:
     stopped = [o.job for o in unreached if o not in owed]
     limits.free_slots_of_deleted(db, stopped, unit.now)
     return owed
-
-
-def complete_in_transaction(db: Database, outcome: Outcome) -> UnitOfWork:
-    """Record a success in the handler's own transaction, or raise so that all is rolled back."""
-    unit, workflow_id = UnitOfWork(db), outcome.job.workflow_id
-    ctx = unit.lock([workflow_id], Lock.WAIT).get(workflow_id) if workflow_id else None
-    unit.lock_claimed_jobs([outcome.job], Lock.WAIT)
-    job = unit.jobs.get(outcome.job.id)
-    if not (job and outcome.belongs_to(job) and job.status is JobStatus.PROCESSING):
-        raise Unwanted
-    if workflow_id and not (ctx and job_outcomes.wants(ctx.run, job)):
-        raise Unwanted
-    _complete(unit, job, outcome)
-    if job.error_message:
-        raise InvalidState(job.error_message.removeprefix("InvalidState: "))
-    unit.write()
-    return unit
 
 
 def record_chunk(db: Database, job: JobRecord, attempt: int, encoded: str) -> bool:

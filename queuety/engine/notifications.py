@@ -48,7 +48,11 @@ class Notification:
 
 
 def are_wanted() -> bool:
-    return bool(settings().webhooks) or any(s.receivers for s in signals.OUTCOMES.values())
+    return bool(settings().webhooks) or have_receivers()
+
+
+def have_receivers() -> bool:
+    return any(signal.receivers for signal in signals.OUTCOMES.values())
 
 
 def collect(

@@ -2,26 +2,19 @@
 
 import math
 import time
-from collections.abc import Container
 from itertools import takewhile
 
 from queuety.db import Database
 from queuety.db.backends.base import Lock
 from queuety.db.lines import Lines
-from queuety.db.queues import is_served
-from queuety.db.records import JobRecord
 from queuety.engine.claim import Capacity, Claimant, claim_jobs
 from queuety.engine.complete import complete_jobs
+from queuety.engine.next_steps import Backlog, claim_next_steps
 from queuety.engine.queues import QueueSelector
 from queuety.engine.turns import TURNS
 from queuety.engine.unit_of_work import UnitOfWork, transact
 from queuety.jobs.context import Claim
 from queuety.jobs.lifecycle import Outcome
-from queuety.workflows import urgency
-from queuety.workflows.context import WorkflowContext
-
-#: After this many steps in a row, a workflow's next job goes to the back of its queue.
-MAX_STREAK = 32
 
 
 class WorkCycle:
@@ -39,16 +32,17 @@ class WorkCycle:
 
     def run(self, outcomes: list[Outcome]) -> list[Outcome]:
         """Return the outcomes whose rows were locked, which the next cycle must record."""
-        capacity, selector = self._capacity, self._selector
+        capacity, selector, backlog = self._capacity, self._selector, Backlog.of(self._selector)
 
         def work(unit: UnitOfWork) -> list[Outcome]:
             claimant = Claimant(capacity.worker_id, unit.now)
             unrecorded = complete_jobs(unit, outcomes, Lock.SKIP) if outcomes else []
             in_memory = {each.job.workflow_id for each in outcomes if _is_of_function(each)}
             # Next steps leave some room to the queue, or one tenant's workflows could take it all.
-            kept = math.ceil(capacity.room / TURNS) if self._tenants_wait(outcomes) else 0
+            tenants_wait = backlog.may_have_another_tenant(each.job for each in outcomes)
+            kept = math.ceil(capacity.room / TURNS) if tenants_wait else 0
             capacity.room -= kept
-            next_steps = self._claim_next_steps(unit, claimant, in_memory)
+            next_steps = claim_next_steps(unit, claimant, capacity, backlog, in_memory)
             capacity.room += kept
             unit.write(job_ids=bool(next_steps))
             if unit.has_made_work:
@@ -64,50 +58,6 @@ class WorkCycle:
 
         return transact(self._db, work, batched=True, retried=False)
 
-    def _tenants_wait(self, outcomes: list[Outcome]) -> bool:
-        """Return whether the jobs that are ready may be another tenant's than those finished."""
-        selector = self._selector
-        return selector.has_tenants or (bool(selector) and any(o.job.tenant for o in outcomes))
-
-    def _claim_next_steps(
-        self, unit: UnitOfWork, claimant: Claimant, in_memory: Container[int | None]
-    ) -> list[Claim]:
-        """Claim new jobs before they are inserted, which saves a write and a cycle for each.
-
-        A function that is `in_memory` would have to be replayed by any other process. So while
-        handlers are quick, its next step takes the place of its last even if there is no room.
-        """
-        capacity, min_priority = self._capacity, self._selector.min_priority
-        others_wait = bool(self._selector)
-        takes_any = capacity.handlers_are_quick or not others_wait
-        return [
-            claimant.claim_new(ctx, job)
-            for ctx in unit.contexts.values()
-            for job in ctx.added
-            if type(job) is JobRecord
-            and job.ready
-            and (takes_any or job.is_function)
-            and job.lane is capacity.lane
-            and job.priority >= min_priority
-            and is_served(job.queue, capacity.queues, capacity.paused)
-            and not (others_wait and _must_queue(job))
-            and not (self._selector.max_rank_at and self._is_less_urgent(ctx, job))
-            and capacity.admits(
-                job, replaces_a_claim=job.workflow_id in in_memory and job.item is None
-            )
-        ]
-
-    def _is_less_urgent(self, ctx: WorkflowContext, job: JobRecord) -> bool:
-        selector = self._selector
-        if not selector.max_rank_at or job.priority > selector.min_priority:
-            return False
-        return urgency.rank_of(ctx, job) > selector.max_rank_at
-
 
 def _is_of_function(outcome: Outcome) -> bool:
     return outcome.request is not None or outcome.job.is_function
-
-
-def _must_queue(job: JobRecord) -> bool:
-    """Return whether claiming this new job at once could keep older jobs waiting for ever."""
-    return (job.visit > 0 and job.visit % MAX_STREAK == 0) or job.is_item

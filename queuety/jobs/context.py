@@ -11,7 +11,7 @@ from typing import Any
 from uuid import NAMESPACE_OID, uuid5
 
 from queuety import clock, codec
-from queuety.db.records import JobRecord
+from queuety.db.records import JobRecord, WorkflowRecord
 from queuety.exceptions import InvalidContext, InvalidValue
 from queuety.jobs import artifacts
 from queuety.jobs.options import Options
@@ -75,6 +75,10 @@ class Claim:
     files: Sequence[str] = ()
     #: What converts the result, if the handler's annotation asks for that.
     result_type: Converter | None = None
+    #: For an atomic step, its workflow's row as it was at the claim, which saves reading it again.
+    run: WorkflowRecord | None = None
+    #: The next job, if an atomic step has claimed it in its own transaction.
+    successor: "Claim | None" = None
 
     @property
     def key(self) -> ClaimKey:

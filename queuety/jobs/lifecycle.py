@@ -17,6 +17,7 @@ from queuety.statuses import CANCELLATIONS, Cancellation, Event, JobStatus, Lane
 from queuety.text import printable
 
 if TYPE_CHECKING:
+    from queuety.jobs.context import Claim
     from queuety.models import Job
     from queuety.workflows.functions import Request
 
@@ -117,6 +118,8 @@ class Outcome:
     request: "Request | None" = None
     #: The workflow's whole state, if that is what the handler was given.
     state: str | None = None
+    #: The next job, claimed by an atomic step. Unless that is `recorded`, it must be given back.
+    successor: "Claim | None" = None
 
     @classmethod
     def of_error(cls, job: JobRecord, ending: Ending, error: BaseException) -> Self:

@@ -13,7 +13,7 @@ from queuety.db import Database, database
 from queuety.db.tables import JOBS
 from queuety.engine import dispatch
 from queuety.engine import schedules as stored
-from queuety.engine.complete import Unwanted, complete_in_transaction
+from queuety.engine.atomic import Unwanted, complete_in_transaction
 from queuety.exceptions import InvalidContext
 from queuety.jobs import arguments, lifecycle, middleware
 from queuety.jobs.context import current, running_claim, with_tick

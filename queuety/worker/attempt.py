@@ -19,8 +19,10 @@ from queuety.db import Database, database, jobs, workflows
 from queuety.db.records import JobRecord
 from queuety.db.tables import SLIM_WORKFLOWS
 from queuety.engine import notifications
-from queuety.engine.complete import Unwanted, complete_in_transaction, why_unreadable
+from queuety.engine.atomic import Unwanted, complete_step
+from queuety.engine.complete import why_unreadable
 from queuety.engine.definitions import definition_of
+from queuety.engine.next_steps import Successors
 from queuety.exceptions import Fail, InvalidState, Mismatch
 from queuety.jobs import artifacts, blocking, handlers, middleware
 from queuety.jobs.arguments import Arguments
@@ -38,6 +40,7 @@ from queuety.jobs.options import timeout_error
 from queuety.schedules import tick_jobs
 from queuety.statuses import Role
 from queuety.worker import calling, event_loop, loading, reporting
+from queuety.worker.connections import failed_if_left_open
 from queuety.worker.functions import execution, guards, running
 from queuety.worker.watching import may_start
 
@@ -84,7 +87,9 @@ class _Undo(Exception):
         self.outcome = outcome
 
 
-def attempt(claim: Claim, now: Callable[[], datetime]) -> Outcome | Unfinished:
+def attempt(
+    claim: Claim, now: Callable[[], datetime], successors: Successors | None = None
+) -> Outcome | Unfinished:
     """Make one attempt, in a context of its own. For an async handler, await the result."""
     job, options, started_at = claim.job, claim.options, now()
     running_claim.set(claim)
@@ -103,7 +108,8 @@ def attempt(claim: Claim, now: Callable[[], datetime]) -> Outcome | Unfinished:
             row = loading.prepared(claim, handler, arguments)
             return Outcome(job, Ending.PREPARED, prepared=row)
         if options.atomic:
-            outcome = _atomically(claim, partial(_call, claim, callee, arguments), started_at)
+            call = partial(_call, claim, callee, arguments)
+            outcome = _atomically(claim, call, started_at, successors)
         elif not may_start(claim):
             return Outcome(job, Ending.UNSTARTED)
         else:
@@ -116,6 +122,7 @@ def attempt(claim: Claim, now: Callable[[], datetime]) -> Outcome | Unfinished:
     except BaseException as error:
         outcome = _raised(claim, error)
     outcome.started_at, outcome.finished_at = started_at, now()
+    outcome.successor = claim.successor
     return outcome
 
 
@@ -173,14 +180,17 @@ async def _await(claim: Claim, result: Awaitable[object], started_at: datetime) 
     return _timed(outcome, started_at)
 
 
-def _atomically(claim: Claim, call: Callable[[], object], started_at: datetime) -> Outcome:
+def _atomically(
+    claim: Claim, call: Callable[[], object], started_at: datetime, successors: Successors | None
+) -> Outcome:
     """Run a handler in the transaction that records its result.
 
     If the commit succeeds but raises, the job no longer has this token, so the error is ignored.
     """
     db, job, called = database(), claim.job, False
     try:
-        with _transaction(db, claim):
+        with _transaction(db, claim) as is_outermost:
+            depth = len(db.connection.atomic_blocks)
             db.reserve_writing()
             if not may_start(claim):
                 return Outcome(job, Ending.UNSTARTED)
@@ -189,11 +199,14 @@ def _atomically(claim: Claim, call: Callable[[], object], started_at: datetime) 
                 outcome = _timed(_returned(claim, call()), started_at)
             except BaseException as error:
                 outcome = _raised(claim, error)
+            # With a block left open, leaving this one would commit nothing.
+            failed_if_left_open(outcome, len(db.connection.atomic_blocks) > depth)
             if outcome.ending is not Ending.SUCCEEDED:
                 raise _Undo(outcome)
             outcome.state = claim.workflow_state
-            with db.batching():
-                unit = complete_in_transaction(db, outcome)
+            if not is_outermost or _runs_user_code_after_commit(db):
+                successors = None
+            unit = complete_step(db, claim, outcome, successors, may_commit=is_outermost)
     except _Undo as undone:
         return undone.outcome
     except Unwanted:
@@ -218,6 +231,12 @@ def _atomically(claim: Claim, call: Callable[[], object], started_at: datetime) 
     return outcome
 
 
+def _runs_user_code_after_commit(db: Database) -> bool:
+    """Return whether this thread has callbacks to run, for which a claimed next job would wait."""
+    # The first callback is that of `_transaction`.
+    return len(db.connection.run_on_commit) > 1 or notifications.have_receivers()
+
+
 def _is_within_conflict_limit(db: Database, job: JobRecord) -> bool:
     """Return whether a job that has lost to another transaction may rerun on the same attempt."""
     most = MAX_CONFLICTS if job.item is None else MAX_CONFLICTS_OF_BRANCH
@@ -225,15 +244,18 @@ def _is_within_conflict_limit(db: Database, job: JobRecord) -> bool:
 
 
 @contextmanager
-def _transaction(db: Database, claim: Claim) -> Iterator[None]:
-    """Open the step's transaction. An `on_commit` callback that raises does not fail the step."""
+def _transaction(db: Database, claim: Claim) -> Iterator[bool]:
+    """Open the step's transaction, and yield whether it is the outermost.
+
+    An `on_commit` callback that raises does not fail the step.
+    """
     committed, is_outermost = [], not db.in_transaction
     try:
         with transaction.atomic(db.alias):
             if is_outermost:
                 transaction.on_commit(lambda: committed.append(True), db.alias)
             try:
-                yield
+                yield is_outermost
             except Exception:
                 artifacts.discard(claim.files)
                 raise

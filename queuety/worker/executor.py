@@ -11,6 +11,7 @@ from contextvars import Context
 from datetime import datetime
 from types import FrameType
 
+from queuety.engine.next_steps import Successors
 from queuety.jobs.context import Claim
 from queuety.jobs.lifecycle import Outcome
 from queuety.worker import calling
@@ -27,15 +28,17 @@ class Executor:
         connections: HandlerConnections,
         sync_calls: SharedThreadExecutor | None,
         now: Callable[[], datetime],
+        successors: Successors | None = None,
     ) -> None:
         self.connections = connections
         self._sync_calls = sync_calls
         self._now = now
+        self._successors = successors
         self._callers_loop = asyncio._get_running_loop()
 
     def run(self, claim: Claim) -> Outcome | Unfinished:
         """Return the outcome, or for an async handler a coroutine that gives the outcome."""
-        result = Context().run(attempt, claim, self._now)
+        result = Context().run(attempt, claim, self._now, self._successors)
         if asyncio._get_running_loop() is not self._callers_loop:
             # Playwright's sync API leaves its loop running, and Django then refuses to query.
             asyncio._set_running_loop(self._callers_loop)

@@ -16,6 +16,7 @@ from queuety.engine import timers
 from queuety.engine.claim import Capacity
 from queuety.engine.complete import record_outcomes
 from queuety.engine.metrics import Statistics
+from queuety.engine.next_steps import Backlog
 from queuety.engine.queues import QueueSelector
 from queuety.engine.timers import Timer
 from queuety.engine.unblocking import Unblocker
@@ -143,6 +144,8 @@ class Poller:
             needs_free_threads=self._meets_single_attempts,
         )
         room, self._may_exceed_room = int(min(pool.room(), max_claims)), max_claims == math.inf
+        if not self._may_exceed_room:
+            pool.successors.forbid()
         if finished or now >= self._poll_at or (room and self._may_have_work):
             self._poll_at = 0  # If the poll fails, it is still due.
             self._poll_at = now + self._poll_and_work(room, now)
@@ -186,6 +189,8 @@ class Poller:
         polled = self._poll(now)
         has_work = finished or (room and polled.heads)
         cycle = self._run_cycle(room, polled.paused) if has_work else None
+        if self._may_exceed_room:
+            self._allow_successors(polled.paused)
         until_timer, claimed = self._run_timers(polled), len(cycle.claims) if cycle else 0
         took_all = bool(cycle and claimed and cycle.took_all and now >= self._keep_heads_until)
         if claimed < finished or (cycle and cycle.left_work):
@@ -247,19 +252,30 @@ class Poller:
         self._polled = None
         return 0
 
-    def _run_cycle(self, room: int, paused: frozenset[str]) -> WorkCycle | None:
-        """Run a work cycle. If it fails, record its outcomes separately and return None."""
-        pool = self._pool
-        capacity = Capacity(
+    def _capacity(self, room: int, paused: frozenset[str]) -> Capacity:
+        return Capacity(
             self._worker_id,
             self._lane,
             self._queues,
             room,
-            pool.free_threads,
-            pool.prefetch > 0,
+            self._pool.free_threads,
+            self._pool.prefetch > 0,
             paused,
             may_exceed_room=self._may_exceed_room,
         )
+
+    def _allow_successors(self, paused: frozenset[str]) -> None:
+        """Let atomic steps claim next jobs. A pause is known as of the poll, so time from then."""
+        self._pool.successors.allow(
+            self._capacity(0, paused),
+            Backlog.of(self._selector),
+            until=self._polled_at + MAX_CLAIM_AGE / 2,
+            start_by=self._polled_at + MAX_CLAIM_AGE,
+        )
+
+    def _run_cycle(self, room: int, paused: frozenset[str]) -> WorkCycle | None:
+        """Run a work cycle. If it fails, record its outcomes separately and return None."""
+        pool, capacity = self._pool, self._capacity(room, paused)
         if self._meets_single_attempts:
             capacity.room = max(0, min(room, pool.free_threads + 1))
         cycle = WorkCycle(self._db, capacity, self._selector)

@@ -12,6 +12,7 @@ from functools import partial
 from django.db import connections as all_connections
 
 from queuety import clock
+from queuety.engine.next_steps import Successors
 from queuety.jobs.context import Claim
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.worker import event_loop
@@ -89,6 +90,8 @@ class Pool:
         #: The outcomes whose durable functions are going on: since when, and if on a pool thread.
         self._held_back: dict[Claim, tuple[Outcome, float, bool]] = {}
         self._finished: deque[Outcome] = deque()
+        #: The outcomes of atomic steps whose next jobs have taken over their places and cells.
+        self._passed_on: deque[Outcome] = deque()
         self._durations: deque[float] = deque()
         self._now = clock.Coarse().now
         self._threads = Threads(size.threads, self._waiting, self._work)
@@ -101,6 +104,7 @@ class Pool:
         self._free_cells: list[int] = []
         self._cells_made = 0
         self.uncollected = 0
+        self.successors = Successors()
         #: How long a handler takes, and how long the pool takes for each when several overlap.
         self._handler_seconds = self._seconds_per_job = 2 * PREFETCH_SECONDS
         self._loop_asked_at = math.inf
@@ -183,7 +187,7 @@ class Pool:
             self._seconds_per_job = max(each, self._seconds_per_job / 4, 1e-6)
         outcomes = [self._finished.popleft() for _ in range(len(self._finished))]
         self.uncollected -= len(outcomes)
-        return outcomes
+        return [self._passed_on.popleft() for _ in range(len(self._passed_on))] + outcomes
 
     def _take_from_stuck_functions(self) -> None:
         """Finish steps without their functions' requests, and give up those functions' threads."""
@@ -197,7 +201,9 @@ class Pool:
 
     def release(self, recorded: list[Outcome]) -> None:
         """Free the shared-memory cells of outcomes that have been recorded."""
-        self._free_cells += [outcome.cell for outcome in recorded]
+        self._free_cells += [
+            each.cell for each in recorded if not (each.successor and each.recorded)
+        ]
 
     def give_back(self, stale_at: float) -> None:
         """Finish as UNSTARTED the waiting claims whose `start_by` is at or before `stale_at`."""
@@ -236,7 +242,8 @@ class Pool:
     def _work(self) -> None:
         """Run claims until this thread has been idle for a while, or has been given up."""
         connections = HandlerConnections.for_this_thread(self._connection_limits)
-        executor, threads = Executor(connections, self._sync_calls, self._now), self._threads
+        executor = Executor(connections, self._sync_calls, self._now, self.successors)
+        threads = self._threads
         with suppress(_Replaced):
             while True:
                 while threads.awake <= threads.limit and (claim := self._next()):
@@ -360,7 +367,12 @@ class Pool:
             self._isolated_handlers.add(claim.job.handler)
         outcome.cell, outcome.state = claim.cell, claim.workflow_state
         del self._running[claim]
-        self._finished.append(outcome)
+        if outcome.successor and outcome.recorded:
+            self._passed_on.append(outcome)
+            self._status.track([outcome.successor], [claim.cell])
+            self._waiting.append(outcome.successor)
+        else:
+            self._finished.append(outcome)
 
     def _finish_awaiting(self, claim: Claim, outcome: Outcome) -> None:
         self._awaiting.discard(claim)

@@ -48,11 +48,11 @@ class CuttingProxy:
                 [source, *_], _, _ = select.select([client, server], [], [])
                 if not (data := source.recv(2**16)):
                     return
+                armed = armed or self.after in data
                 if source is client and armed and b"COMMIT" in data and not self.has_cut:
                     self.has_cut = True
                     if self.commit_gets_through:
                         server.sendall(data)
                         server.recv(2**16)
                     return
-                armed = armed or self.after in data
                 (server if source is client else client).sendall(data)

@@ -5,7 +5,7 @@ from django.db import transaction
 
 import queuety
 from queuety.db import database
-from queuety.engine import complete, timers
+from queuety.engine import atomic, complete, timers
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.models import Job
 from tests.support import jobs
@@ -31,8 +31,8 @@ def test_the_result_of_an_earlier_claim_is_dropped(second_worker):
     record(first, Ending.CRASHED)
     second = claim(second_worker)
     record(first, Ending.SUCCEEDED, output='{"from":"first"}')
-    with pytest.raises(complete.Unwanted), transaction.atomic():
-        complete.complete_in_transaction(database(), Outcome(first, Ending.SUCCEEDED))
+    with pytest.raises(atomic.Unwanted), transaction.atomic():
+        atomic.complete_in_transaction(database(), Outcome(first, Ending.SUCCEEDED))
     assert status(run) == "running"
     record(second, Ending.SUCCEEDED, output='{"from":"second"}')
     assert state(run) == {"from": "second"}
@@ -54,5 +54,5 @@ def test_an_atomic_step_is_refused_once_its_workflow_has_expired(clock):
     job = claim(1)
     clock.tick(5)
     assert queuety.check_deadlines() == 1
-    with pytest.raises(complete.Unwanted), transaction.atomic():
-        complete.complete_in_transaction(database(), Outcome(job, Ending.SUCCEEDED))
+    with pytest.raises(atomic.Unwanted), transaction.atomic():
+        atomic.complete_in_transaction(database(), Outcome(job, Ending.SUCCEEDED))

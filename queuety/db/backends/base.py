@@ -148,10 +148,7 @@ class Database(Connection):
             if value is not None:
                 row[name] = value
         del row["id"]
-        for name in table.instants & row.keys():
-            row[name] = self.instant(row[name])
-        for name in table.words:
-            row[name] = str(row[name])
+        self._make_storable(table, row)
         sql = f"INSERT INTO {table.name} ({', '.join(row)}) VALUES {placeholders(row)}"
         record.id = self._insert_row(sql, [*row.values()], ids)
 
@@ -180,8 +177,18 @@ class Database(Connection):
         """Write what has changed since the records were read."""
         changing = table.changing_of
         changed = [(row, r.stored) for r in records if (row := changing(r)) != r.stored]
-        if not changed:
-            return
+        if len(changed) == 1:
+            self._save_one(table, *changed[0])
+        elif changed:
+            self._save_many(table, changed)
+
+    def _save_one(self, table: Table[R], new: Row, old: Row) -> None:
+        row = {name: a for name, a, b in zip(table.changing, new, old, strict=True) if a != b}
+        self._make_storable(table, row)
+        self.check_storable("".join([value for value in row.values() if type(value) is str]))
+        self._set(table, row, new[:1])
+
+    def _save_many(self, table: Table[R], changed: list[tuple[Row, Row]]) -> None:
         new, old = (list(zip(*rows, strict=True)) for rows in zip(*changed, strict=True))
         columns = [
             self._column(table, name, after)
@@ -191,12 +198,21 @@ class Database(Connection):
         for start, stop in self._parts(len(changed), columns):
             parts, ids = [column.part(start, stop) for column in columns], new[0][start:stop]
             if all(column.is_constant for column in parts):
-                changes = ", ".join(f"{column.name} = %s" for column in parts)
-                among, params = self.among_bound(ids)
-                sql = f"UPDATE {table.name} {self.index_hint(PRIMARY)} SET {changes}"
-                self.execute(f"{sql} WHERE id {among}", [part.values[0] for part in parts] + params)
+                self._set(table, {part.name: part.values[0] for part in parts}, ids)
             else:
                 self._update(table.name, parts, ids)
+
+    def _set(self, table: Table[R], row: dict[str, Any], ids: Iterable[int]) -> None:
+        among, params = self.among_bound(ids)
+        sql = f"UPDATE {table.name} {self.index_hint(PRIMARY)} SET {' = %s, '.join(row)} = %s"
+        self.execute(f"{sql} WHERE id {among}", [*row.values(), *params])
+
+    def _make_storable(self, table: Table[R], row: dict[str, Any]) -> None:
+        """Turn a row's times and enums into parameters, in place."""
+        for name in table.instants & row.keys():
+            row[name] = row[name] and self.instant(row[name])
+        for name in table.words.keys() & row.keys():
+            row[name] = str(row[name])
 
     def delete(self, table: Table[R], records: Sequence[R]) -> None:
         self.delete_ids(table.name, [record.id for record in records])

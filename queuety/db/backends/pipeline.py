@@ -46,7 +46,9 @@ class Pipeline(Connection):
         statements = [*(self._unsent or ()), last]
         if self._unsent:
             self._unsent.clear()
-        if self.dedicated and (session := self._own_session()).is_direct:
+        if (
+            session := self._own_session() if self.dedicated else self._session
+        ) and session.is_direct:
             statements = session.shorten(statements)
         params = [value for _, values in statements for value in values]
         texts = (
@@ -63,13 +65,15 @@ class Pipeline(Connection):
         self.connection.ensure_connection()
         driver = self.connection.connection
         if not self._session or self._session.driver is not driver:
-            [(backend_pid,)] = super().fetch("SELECT pg_backend_pid()")
-            # Behind a pooler, whatever is left on a session would go to its next client.
-            is_direct = backend_pid == driver.info.backend_pid
-            if is_direct:
+            if is_direct := self._is_direct():
                 super().execute(_settings("SET"))
             self._session = Session(driver, is_direct)
         return self._session
+
+    def _is_direct(self) -> bool:
+        """Return False behind a pooler, which gives a session as it is to its next client."""
+        [(backend_pid,)] = super().fetch("SELECT pg_backend_pid()")
+        return bool(backend_pid == self.connection.connection.info.backend_pid)
 
     @property
     def _can_batch(self) -> bool:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from itertools import count
+from functools import cache
 from typing import Any
 
 from queuety.db.backends.base import placeholders
@@ -16,12 +16,14 @@ MAX_SQL_LENGTH = 3000
 
 
 class Session:
+    """The statements that are prepared on a connection of the engine's own."""
+
     def __init__(self, driver: Any, is_direct: bool) -> None:
         self.driver = driver
         self.is_direct = is_direct
         #: The name is empty for a statement that has been seen only once.
         self._names: dict[str, str] = {}
-        self._numbers = count()
+        self._prepared = 0
         self._planned_at = time.monotonic()
         self._must_forget = False
 
@@ -30,13 +32,16 @@ class Session:
         self._must_forget = True
 
     def shorten(self, statements: list[Statement]) -> list[Statement]:
-        first: list[Statement] = []
+        first = self._tidy_up()
+        if (now := time.monotonic()) > self._planned_at + PLAN_LIFE:
+            self._planned_at, first = now, [*first, ("DISCARD PLANS", ())]
+        return first + [short for statement in statements for short in self._by_name(*statement)]
+
+    def _tidy_up(self) -> list[Statement]:
         if self._must_forget or len(self._names) > MAX_NAMES:
             self._names, self._must_forget = {}, False
-            first = [("DEALLOCATE ALL", ())]
-        elif (now := time.monotonic()) > self._planned_at + PLAN_LIFE:
-            self._planned_at, first = now, [("DISCARD PLANS", ())]
-        return first + [short for statement in statements for short in self._by_name(*statement)]
+            return [("DEALLOCATE ALL", ())]
+        return []
 
     def _by_name(self, sql: str, params: Sequence[Any]) -> Iterator[Statement]:
         # The best plan for a join with a batch depends on its size, and a list of ids comes once.
@@ -48,7 +53,67 @@ class Session:
             yield sql, params
         else:
             if not name:
-                name = self._names[sql] = f"queuety_{next(self._numbers)}"
+                self._prepared += 1
+                name = self._names[sql] = f"queuety_{self._prepared}"
                 numbers = tuple(f"${n + 1}" for n in range(len(params)))
                 yield f"PREPARE {name} AS {sql % numbers if params else sql}", ()
-            yield f"EXECUTE {name}{placeholders(params) if params else ''}", params
+            yield self._execute(name, params) if params else (f"EXECUTE {name}", ())
+
+    def _execute(self, name: str, params: Sequence[Any]) -> Statement:
+        return f"EXECUTE {name}{placeholders(params)}", params
+
+
+class SharedSession(Session):
+    """The same for a connection that handlers use too, whose own prepared statements must stay."""
+
+    def __init__(self, driver: Any, is_direct: bool) -> None:
+        super().__init__(None, is_direct)  # The driver keeps this object, so it is not kept here.
+        driver.adapters.register_dumper(_Arguments, _arguments_dumper())
+        #: The names as they were before the last message, all of which the server is sure to have.
+        self._sure_names: dict[str, str] = {}
+
+    def stop_preparing(self) -> None:
+        """Send whole statements from now on, because something else removes prepared ones."""
+        self.is_direct = False
+
+    def forget(self) -> None:
+        self._names = self._sure_names
+
+    def _tidy_up(self) -> list[Statement]:
+        if len(self._names) > MAX_NAMES:
+            self._names = {sql: name for sql, name in self._names.items() if name}
+        self._sure_names = self._names.copy()
+        return []
+
+    def _by_name(self, sql: str, params: Sequence[Any]) -> Iterator[Statement]:
+        if self._prepared < MAX_NAMES // 2 or self._names.get(sql):
+            return super()._by_name(sql, params)
+        return iter([(sql, params)])
+
+    def _execute(self, name: str, params: Sequence[Any]) -> Statement:
+        # psycopg parses a message anew each time if it has more than 50 parameters.
+        return f"EXECUTE {name}%s", (_Arguments(params),)
+
+
+class _Arguments(tuple[Any, ...]):
+    """All the arguments of an EXECUTE as one parameter."""
+
+    __slots__ = ()
+
+
+@cache
+def _arguments_dumper() -> type:
+    from psycopg.adapt import Dumper, Transformer
+
+    class ArgumentsDumper(Dumper):
+        def __init__(self, cls: type, context: Any = None) -> None:
+            super().__init__(cls, context)
+            self._literal = Transformer.from_context(context).as_literal
+
+        def dump(self, obj: _Arguments) -> bytes:
+            literal = self._literal
+            return b"(%b)" % b",".join([b"NULL" if v is None else literal(v) for v in obj])
+
+        quote = dump
+
+    return ArgumentsDumper

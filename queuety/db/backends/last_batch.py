@@ -1,0 +1,152 @@
+"""The end of an atomic handler's transaction on PostgreSQL, in one round trip.
+
+The engine does not lock and read the rows that it knows already. It sends a statement that locks
+them and fails if they have changed, then its writes, and then COMMIT, all in one message. If that
+statement fails, the server skips the rest, and a savepoint keeps the handler's writes.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self, cast
+
+from django.db import Error, transaction
+from django.db.backends.utils import CursorWrapper
+
+from queuety.db.backends.base import Database, Lock
+from queuety.db.backends.postgresql import PostgreSQL
+from queuety.db.backends.prepared import SharedSession, Statement
+from queuety.db.records import UNSAVED, JobRecord, WorkflowRecord
+from queuety.db.tables import JOBS, SLIM_WORKFLOWS, WORKFLOWS, R, Table
+from queuety.statuses import JobStatus
+
+#: Plain SQL cannot raise an error, so this is cast to an integer. It shows in the server's log.
+_CHANGED = "queuety: a row changed while an atomic handler ran, so it will be read again"
+#: No such prepared statement, one whose name is taken, or one whose table has changed.
+_NOT_PREPARED = ("26000", "42P05", "0A000")
+#: Some columns never change, and the state changes only together with `visit`.
+_UNCOMPARED = ("id", "created_at", "context", "tenant", "encoded_state", "state_changes")
+_COMPARED = [name for name in WORKFLOWS.columns if name not in _UNCOMPARED]
+_IS_PROCESSING = f"job.status = '{JobStatus.PROCESSING}'"
+_SESSION = "queuety_session"
+
+
+class Undone(Exception):
+    """The batch has had no effect, and the transaction is as the handler left it."""
+
+
+class LastBatch(PostgreSQL):
+    """Stands in for a handler's `Database` from the handler's return to the commit."""
+
+    _has_savepoint = False
+    #: A workflow's row that is taken to be unchanged, and so is not read.
+    _known: WorkflowRecord | None = None
+    #: The job whose INSERT has not been sent yet, and whose id is wanted.
+    _new_job: JobRecord | None = None
+
+    @classmethod
+    def on(cls, db: Database, known: WorkflowRecord | None) -> Self | None:
+        """Return a batch for this connection, or None if its driver cannot join statements."""
+        if not (isinstance(db, PostgreSQL) and db._can_batch):
+            return None
+        batch = cls(db.connection)
+        batch._known = known
+        return batch
+
+    @contextmanager
+    def committing(self, refusals: tuple[type[Exception], ...]) -> Iterator[None]:
+        """Send the statements of this block with COMMIT. Django's own commit then does nothing.
+
+        Raise `Undone` if the work should be done again on rows that are locked and read. That
+        includes the `refusals` of the block, whose cause may be a row that is out of date.
+        """
+        self._session = session = self._shared_session()
+        self._unsent = [("SAVEPOINT handler", ())]
+        self._after_commit = actions = list[Callable[[], None]]()
+        try:
+            yield
+            self._send(("COMMIT", ())).close()
+        except Error as error:
+            if getattr(error.__cause__, "sqlstate", None) in _NOT_PREPARED:
+                session.stop_preparing()
+            elif _CHANGED not in str(error):
+                raise
+            self._has_savepoint = True
+            self._undo(error)
+        except refusals as error:
+            self._undo(error)
+        finally:
+            self._unsent = self._after_commit = None
+        for action in actions:
+            transaction.on_commit(action, self.alias)
+
+    @property
+    def is_disconnected(self) -> bool:
+        return bool(self.connection.connection.closed)
+
+    def _undo(self, error: Exception) -> None:
+        if not self.has_raw_transaction():
+            raise error
+        if self._has_savepoint:
+            self._run("ROLLBACK TO SAVEPOINT handler", ()).close()
+        raise Undone from error
+
+    def get(self, table: Table[R], ids: Iterable[int], lock: Lock = Lock.NONE) -> list[R]:
+        """Return the known workflow without a query. `expect` must follow, to lock and check it."""
+        if table is SLIM_WORKFLOWS and self._known and ids == [self._known.id]:
+            return [table.as_stored(cast(R, self._known))]
+        return super().get(table, ids, lock)
+
+    def expect(self, job: JobRecord) -> None:
+        """Lock a claimed job and the known workflow, or undo the batch if either has changed.
+
+        The statement never waits for a lock, so the time of the transition stays right.
+        """
+        tables, params = f"{JOBS.name} job", list[Any]([job.id, job.token, job.attempts])
+        # Anything that is done to a processing job changes its status, its token or its attempts.
+        tests = ["token = %s", "attempts = %s", _IS_PROCESSING]
+        run, self._known = self._known, None
+        if run:
+            tables += f" JOIN {WORKFLOWS.name} run ON run.id = job.workflow_id"
+            for name in _COMPARED:
+                if (value := getattr(run, name)) is None:
+                    tests.append(f"run.{name} IS NULL")
+                else:
+                    tests.append(f"run.{name} = %s")
+                    params.append(self.instant(value) if name in WORKFLOWS.instants else value)
+        # IS TRUE keeps the planner to the primary keys, whatever its statistics say.
+        where = f"job.id = %s AND ({' AND '.join(tests)}) IS TRUE"
+        found = f"SELECT '1' FROM {tables} WHERE {where} FOR UPDATE SKIP LOCKED"
+        self.execute(f"SELECT COALESCE(({found}), '{_CHANGED}')::int", params)
+
+    def among_bound(self, ids: Iterable[int]) -> tuple[str, list[str]]:
+        # Unless it is forced to, PostgreSQL keeps no plan for an array whose size it does not know.
+        listed = list(ids)
+        return ("= %s", [str(listed[0])]) if len(listed) == 1 else super().among_bound(listed)
+
+    def _insert_one(self, table: Table[R], record: R, ids: bool, row: dict[str, Any]) -> None:
+        if ids and isinstance(record, JobRecord):  # No later statement needs a new job's id.
+            self._new_job = record
+        super()._insert_one(table, record, ids, row)
+
+    def _insert_row(self, sql: str, params: list[Any], ids: bool) -> int:
+        if not (ids and self._new_job):
+            return super()._insert_row(sql, params, ids)
+        self.execute(f"{sql} RETURNING id", params)
+        return UNSAVED
+
+    def _send(self, last: Statement) -> CursorWrapper:
+        cursor = super()._send(last)
+        self._has_savepoint = True
+        if job := self._new_job:
+            results = cursor.cursor
+            while results.rownumber is None or not results.statusmessage.startswith("INSERT"):
+                results.nextset()
+            [job.id], self._new_job = results.fetchone(), None
+        return cursor
+
+    def _shared_session(self) -> SharedSession:
+        driver = self.connection.connection
+        session: SharedSession | None = vars(driver).get(_SESSION)
+        if session is None:
+            session = vars(driver)[_SESSION] = SharedSession(driver, self._is_direct())
+        return session

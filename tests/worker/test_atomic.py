@@ -1,0 +1,331 @@
+"""How an atomic step commits: on rows that it knew beforehand, and with its next job claimed."""
+
+import math
+from contextlib import suppress
+from threading import Event
+
+import pytest
+from django.db import IntegrityError, connection, transaction
+
+import queuety
+from queuety import clock as queuety_clock
+from queuety.db import database
+from queuety.engine.claim import Capacity
+from queuety.engine.complete import record_outcomes
+from queuety.engine.next_steps import Backlog, Successors
+from queuety.engine.turns import TURNS
+from queuety.jobs.lifecycle import Ending
+from queuety.models import Job, Step, Workflow
+from queuety.statuses import Lane
+from queuety.worker.connections import LEFT_OPEN, HandlerConnections
+from queuety.worker.executor import Executor
+from tests.support import servers, trail
+from tests.support.driving import (
+    PAST,
+    all_completed,
+    claim,
+    drain,
+    finish,
+    flow,
+    in_thread,
+    job_statuses,
+    only_on,
+    query,
+    state,
+    status,
+    wait_until,
+    with_row_locks,
+)
+from tests.support.handlers import count, kill_the_process, scripted, write
+from tests.support.models import Write
+from tests.support.processes import database_settings
+from tests.support.proxy import CuttingProxy
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+NO_BACKLOG = Backlog(False, -100, None, False)
+
+
+def allowed(backlog=NO_BACKLOG, paused=(), until=math.inf, are_quick=True):
+    successors = Successors()
+    capacity = Capacity(1, Lane.SHARED, None, 0, 0, are_quick, frozenset(paused))
+    successors.allow(capacity, backlog, until, math.inf)
+    return successors
+
+
+def run_step(claimed, successors=None):
+    """Make one attempt and record it, as a worker's threads do."""
+    with HandlerConnections.borrowed() as own:
+        outcome = Executor(own, None, queuety_clock.now, successors or allowed()).run(claimed)
+    if not outcome.recorded:
+        assert record_outcomes(database(), [outcome]) == []
+    return outcome
+
+
+def run_to_the_end():
+    [claimed] = claim()
+    while claimed:
+        claimed = run_step(claimed).successor
+
+
+@only_on("postgresql")
+def test_a_step_adds_one_message_to_those_of_its_handler(django_assert_num_queries):
+    run = flow(*[write] * 4, atomic=True).must_complete_within(600).dispatch({"text": "5% 'off'"})
+    [claimed] = claim()
+    claimed = run_step(claimed).successor
+    while claimed:
+        with django_assert_num_queries(4) as found:  # Django counts its own BEGIN and COMMIT.
+            claimed = run_step(claimed).successor
+        assert found[2]["sql"].endswith(";COMMIT")
+    assert (status(run), state(run)) == ("completed", {"text": "5% 'off'", "n": 4})
+    assert Write.objects.count() == Step.objects.count() == 4
+
+
+def here(function, *args):
+    function(*args)
+
+
+def elsewhere(function, *args):
+    in_thread(function, *args).result()
+
+
+def expire(run):
+    Workflow.objects.filter(pk=run).update(deadline_at=PAST)
+    assert queuety.check_deadlines() == 1
+
+
+@with_row_locks
+@pytest.mark.parametrize("end", [expire, queuety.cancel_workflow])
+def test_a_workflow_that_ends_during_a_step_gets_neither_its_writes_nor_a_next_job(script, end):
+    script(lambda given: elsewhere(end, run) or write(given))
+    run = flow(write, scripted, write, atomic=True).dispatch()
+    second = run_step(claim()[0]).successor
+    assert not run_step(second).recorded
+    assert (Write.objects.count(), job_statuses(run)) == (1, ["completed", "buried"])
+    assert (state(run), status(run) in ("failed", "cancelled")) == ({"n": 1}, True)
+
+
+@with_row_locks
+def test_a_step_waits_for_an_expiry_that_holds_its_workflow_and_is_then_rolled_back(script):
+    holds, may_commit = Event(), Event()
+
+    def fail_slowly():
+        with transaction.atomic():
+            Workflow.objects.filter(pk=run).update(status="failed", deadline_exceeded=True)
+            holds.set()
+            may_commit.wait(40)
+
+    def commit_once_the_step_waits():
+        waiting = {
+            "postgresql": "pg_stat_activity WHERE wait_event_type = 'Lock' "
+            "AND datname = current_database()",
+            "mysql": "information_schema.PROCESSLIST WHERE INFO LIKE '%FOR UPDATE' "
+            "AND DB = DATABASE()",
+        }
+        wait_until(lambda: query(f"SELECT COUNT(*) FROM {waiting[connection.vendor]}"))
+        may_commit.set()
+
+    @script
+    def write_beside_an_expiry(given):
+        others.extend([in_thread(fail_slowly), in_thread(commit_once_the_step_waits)])
+        holds.wait(40)
+        return write(given)
+
+    run, others = flow(scripted, write, atomic=True).dispatch(), []
+    assert not run_step(claim()[0]).recorded
+    assert [each.result() for each in others] == [None, None]
+    assert (Write.objects.count(), job_statuses(run), state(run)) == (0, ["buried"], {})
+
+
+@with_row_locks
+def test_a_step_whose_claim_passes_to_another_worker_is_rolled_back(script):
+    def take_over():
+        finish(first, Ending.CRASHED)
+        return claim()
+
+    script(lambda given: second.extend(in_thread(take_over).result()) or write(given))
+    run = flow(scripted, write, atomic=True).dispatch()
+    [first], second = claim(), []
+    assert (run_step(first).recorded, Write.objects.count()) == (False, 0)
+    assert Job.objects.values_list("token", flat=True).get() == second[0].job.token
+    assert state(run) == {}
+
+
+@pytest.mark.parametrize("where", [here, pytest.param(elsewhere, marks=with_row_locks)])
+class TestAChangeDuringAStepIsKeptAndTheHandlerRunsOnce:
+    @pytest.fixture(autouse=True)
+    def _it_ran_once(self):
+        yield
+        assert Write.objects.filter(step="scripted").count() == 1
+        assert Job.objects.get(step_name="scripted").attempts == 1
+
+    def test_a_signal(self, script, where):
+        script(lambda given: where(queuety.signal, run, "go") or write(given))
+        run = flow(scripted, atomic=True).wait_for_signal("go").dispatch()
+        run_to_the_end()
+        assert status(run) == "completed"
+
+    def test_a_pause(self, script, where):
+        script(lambda given: where(queuety.pause_workflow, run) or write(given))
+        run = flow(scripted, write, atomic=True).dispatch()
+        run_to_the_end()
+        assert (status(run), state(run), claim()) == ("paused", {"n": 1}, [])
+
+    def test_a_deadline(self, script, where):
+        script(lambda given: where(queuety.extend_deadline, run, 600) or write(given))
+        run = flow(scripted, write, atomic=True).dispatch()
+        successor = run_step(claim()[0]).successor
+        assert successor.deadline_at == Workflow.objects.get().deadline_at is not None
+
+
+@with_row_locks
+def test_a_waiter_that_comes_during_the_last_step_is_woken(script):
+    def wait_for_it():
+        waiters.append(flow().wait_for_workflows([run]).dispatch())
+        claim()
+
+    script(lambda given: elsewhere(wait_for_it))
+    run, waiters = flow(scripted, atomic=True).dispatch(), []
+    run_to_the_end()
+    drain()
+    assert status(waiters[0]) == "completed"
+
+
+@only_on("postgresql")
+def test_a_step_counts_if_its_workflow_had_failed_at_the_claim_and_has_been_retried():
+    run = flow(write, atomic=True).dispatch()
+    [claimed] = claim()
+    claimed.run.status = queuety.WorkflowStatus.FAILED
+    assert (run_step(claimed).recorded, status(run)) == (True, "completed")
+
+
+def break_a_deferred_constraint():
+    with connection.cursor() as cursor:
+        cursor.execute("CREATE TEMP TABLE t (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+        cursor.execute("INSERT INTO t VALUES (1), (1)")
+
+
+def swallow_an_error():
+    with suppress(IntegrityError):
+        Write.objects.create(workflow_id=None)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        pytest.param(break_a_deferred_constraint, "IntegrityError", marks=only_on("postgresql")),
+        (swallow_an_error, "TransactionManagementError"),
+        (lambda: transaction.set_rollback(True), "TransactionManagementError"),
+        (lambda: transaction.atomic().__enter__(), LEFT_OPEN),
+    ],
+)
+def test_a_transaction_that_cannot_commit_fails_the_attempt(script, mistake, message):
+    @script
+    def write_and_err(given):
+        write(given)
+        transaction.on_commit(lambda: called.append(True))
+        mistake()
+
+    run, called = flow(scripted, write, atomic=True, max_attempts=1).dispatch(), []
+    run_step(claim()[0])
+    assert (Write.objects.count(), called, job_statuses(run)) == (0, [], ["buried"])
+    assert message in queuety.workflow_status(run).error_message
+
+
+def test_a_next_job_does_not_wait_for_on_commit_callbacks(script):
+    script(lambda given: transaction.on_commit(lambda: seen.extend(job_statuses(run))))
+    run, seen = flow(scripted, write, atomic=True).dispatch(), []
+    run_step(claim()[0])
+    assert seen == ["completed", "pending"]
+
+
+@pytest.mark.parametrize(
+    ("offer", "options", "is_claimed"),
+    [
+        ({}, {}, True),
+        ({"backlog": Backlog(True, 0, None, False)}, {}, True),
+        ({"backlog": Backlog(True, 1, None, False)}, {}, False),
+        ({"backlog": Backlog(True, 0, PAST, False)}, {}, False),
+        ({"backlog": Backlog(True, 0, None, False), "are_quick": False}, {}, False),
+        ({"paused": ["default"]}, {}, False),
+        ({"until": 0}, {}, False),
+        ({}, {"max_attempts": 1}, False),
+    ],
+)
+def test_a_next_job_is_claimed_by_the_rules_of_a_work_cycle(offer, options, is_claimed):
+    run = flow(write, atomic=True).then(count, **options).dispatch()
+    outcome = run_step(claim()[0], allowed(**offer))
+    assert (outcome.successor is not None) is is_claimed
+    assert job_statuses(run) == ["completed", "processing" if is_claimed else "pending"]
+
+
+def test_some_next_jobs_give_their_places_to_other_tenants():
+    flow(count, count, atomic=True).dispatch_many([{}] * TURNS)
+    successors = allowed(Backlog(True, 0, None, True))
+    assert [run_step(each, successors).successor for each in claim()].count(None) == 1
+
+
+def test_only_one_branch_takes_the_place_of_a_step():
+    run = flow(write, atomic=True).parallel([count, write]).dispatch()
+    successor = run_step(claim()[0]).successor
+    assert job_statuses(run) == ["completed", "processing", "pending"]
+    assert successor.job.id == Job.objects.get(status="processing").pk
+
+
+@with_row_locks
+@pytest.mark.parametrize("gets_through", [False, True])
+def test_a_next_job_that_was_claimed_in_an_unknown_commit_is_given_back(gets_through):
+    run = flow(write, write, atomic=True, backoff=0).dispatch()
+    [claimed] = claim()
+    with (
+        CuttingProxy("INSERT INTO queuety_step", gets_through) as proxy,
+        servers.connected_to(proxy.settings["DATABASES"]["default"]),
+    ):
+        outcome = run_step(claimed)
+    assert (proxy.has_cut, outcome.recorded, bool(outcome.successor)) == (True, False, True)
+    assert job_statuses(run) == ["completed"] * gets_through + ["pending"]
+    drain()
+    assert (status(run), Write.objects.count()) == ("completed", 2)
+    assert Job.objects.latest("id").attempts == 1
+
+
+@only_on("postgresql")
+def test_prepared_statements_of_handlers_and_of_the_engine_do_each_other_no_harm(script):
+    @script
+    def use_the_session(given):
+        driver = connection.connection  # A statement that Django saw would get a new connection.
+        if given["n"] == 3:
+            driver.execute("PREPARE mine AS SELECT 1")
+            queuety.extend_deadline(run, 600)
+        elif given["n"] == 5:
+            driver.execute("EXECUTE mine; DEALLOCATE ALL")
+        return write(given)
+
+    run = flow(*[scripted] * 8, atomic=True).dispatch({"n": 0})
+    run_to_the_end()
+    connection.close()
+    assert (state(run), Write.objects.count()) == ({"n": 8}, 8)
+
+
+def test_a_worker_runs_each_step_once_and_blames_a_crash_on_the_next_job(workers):
+    runs = flow(*[write] * 5, atomic=True).dispatch_many([{}] * 40)
+    workers.drain()
+    assert (all_completed(), Write.objects.count(), len(trail.steps())) == (True, 200, 200)
+    assert [state(run) for run in runs] == [{"n": 5}] * 40
+    crashing = flow(*[write] * 5, atomic=True).then(kill_the_process).dispatch()
+    workers.start()
+    wait_until(lambda: Job.objects.filter(workflow=crashing, crashes__gt=0).exists())
+    assert Job.objects.get(crashes__gt=0).step_name == "kill_the_process"
+
+
+@only_on("postgresql")
+@pytest.mark.parametrize("options", [{"pool": {"min_size": 1, "max_size": 2}}, None])
+def test_steps_share_the_connections_of_a_pool_or_a_pooler(workers, options):
+    flow(*[write] * 5, atomic=True).dispatch_many([{}] * 10)
+    if options:
+        workers.drain(settings={"DATABASES": {"default": database_settings(OPTIONS=options)}})
+    else:
+        with servers.PgBouncer() as pooler, servers.connected_to(pooler.settings):
+            workers.drain()
+            assert query("SELECT COUNT(*) FROM pg_prepared_statements") == 0
+    assert (all_completed(), Write.objects.count(), len(trail.steps())) == (True, 50, 50)
