@@ -16,7 +16,7 @@ PER_TENANT = ["django.contrib.contenttypes", "django.contrib.auth"]
 
 def documented_project(folder):
     """Write the manual's module into the folder, and return the options that start its project."""
-    *_, module, documented = examples(ROOT / "docs/tenants.md")
+    *_, module, documented = examples(ROOT / "docs/how-to/tenants.md")
     (folder / "shop").mkdir()
     (folder / "shop/tenancy.py").write_text(module)
     settings = {
