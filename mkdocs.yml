@@ -36,6 +36,7 @@ nav:
       - how-to/fan-out.md
       - how-to/agent.md
       - how-to/status-page.md
+      - how-to/tenants.md
       - progress.md
       - testing.md
       - django-tasks.md
@@ -60,7 +61,6 @@ nav:
       - jobs.md
       - limits.md
       - schedules.md
-      - tenants.md
       - following.md
       - streams.md
       - history.md
