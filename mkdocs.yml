@@ -4,6 +4,7 @@ strict: true
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [manual.css]
 validation:
   omitted_files: warn
   anchors: warn
@@ -19,10 +20,11 @@ plugins:
             extensions: [docs/public_api.py]
             filters: ["!^_", "!^OUTCOMES$"]
             inherited_members: true
-            merge_init_into_class: true
+            members_order: [__all__, source]
             separate_signature: true
             show_attribute_values: false
             show_bases: false
+            show_object_full_path: true
             show_root_heading: true
             show_signature_annotations: true
             show_source: false

@@ -29,7 +29,10 @@ STOPPED = "Its worker was stopped"
 
 
 class RetryLater(QueuetyError):
-    """Raise this in a handler to run it again after a while, without using an attempt."""
+    """Raise this in a handler to run it again after a while, without using an attempt.
+
+    It takes a duration: `seconds`, `minutes`, `hours` and `days`, which add up, or a `timedelta`.
+    """
 
     def __init__(
         self, seconds: Seconds = 0, minutes: float = 0, hours: float = 0, days: float = 0
