@@ -1,5 +1,8 @@
 """Starting, waking and ending the threads that run handlers."""
 
+import logging
+import os
+import sys
 import threading
 import time
 from collections import deque
@@ -9,6 +12,8 @@ from typing import Any
 
 from queuety.worker.connections import IDLE_SECONDS
 from queuety.worker.forking import start_thread
+
+logger = logging.getLogger("queuety.worker")
 
 
 class Threads:
@@ -22,6 +27,7 @@ class Threads:
         self.limit = limit
         #: This many idle threads stay, so that their thread-locals, such as HTTP sessions, last.
         self._kept = limit
+        self._most = sys.maxsize
         self.awake = 0
         #: Whether a thread has been woken, and has not looked for a claim yet.
         self.is_waking = False
@@ -42,14 +48,23 @@ class Threads:
     def wake_one(self) -> None:
         """Wake or start a thread, unless there is nothing for it to do or the limit is reached."""
         with self._lock:
-            if self.is_waking or not self._waiting or self.awake >= self.limit:
+            if self.is_waking or not self._waiting or self.awake >= min(self.limit, self._most):
                 return
             self.is_waking = True
             self._count(+1)
             if self._asleep:
                 self._asleep.pop().release()
                 return
-        start_thread(f"queuety-handler-{next(self._numbers)}", self._start)
+        try:
+            start_thread(f"queuety-handler-{next(self._numbers)}", self._start)
+        except RuntimeError:  # The system allows no more threads, as under systemd's TasksMax.
+            with self._lock:
+                self.is_waking = False
+                self._count(-1)
+                if not self.awake:
+                    raise
+                self._most = self.awake
+            logger.warning("Process %s cannot have more than %s threads.", os.getpid(), self._most)
 
     def _start(self) -> None:
         self.is_waking = False

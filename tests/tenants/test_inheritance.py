@@ -39,13 +39,13 @@ def relay_job(name):
 
 
 @durable.workflow
-async def inner(name: str) -> None:
+async def tenants_child(name: str) -> None:
     await relay_job.call(name)
 
 
 @durable.workflow(compensate_on_failure=True)
-async def outer(name: str) -> None:
-    await inner.call(name)
+async def tenants_parent(name: str) -> None:
+    await tenants_child.call(name)
     durable.compensate(relay_job.call(name))
     await durable.gather([relay_job.call(name), relay_job.call(name)])
     raise queuety.Fail("no")
@@ -79,7 +79,7 @@ KINDS = {
     "compensation and hook": (start(undone.on_failure(relay)), 3),
     "deadline hook": (start(flow().delay(600).on_deadline(relay), deadline=PAST), 1),
     "machine": (start(machine), 1),
-    "durable function": (outer.dispatch, 4),
+    "durable function": (tenants_parent.dispatch, 4),
     "chain": (lambda name: queuety.chain([relay_job.call(name)]).dispatch(), 1),
     "batch": (lambda n: queuety.batch([relay_job.call(n)]).always(relay_job.call(n)).dispatch(), 2),
     "trigger": (by_trigger, 1),
@@ -216,7 +216,7 @@ def by_keyed_trigger():
     "dispatch",
     [
         lambda: flow(relay).dispatch(idempotency_key="order-7"),
-        lambda: inner.using(idempotency_key="order-7").dispatch("a"),
+        lambda: tenants_child.using(idempotency_key="order-7").dispatch("a"),
         lambda: leaf.using(unique_key="order-7").dispatch("a"),
         lambda: leaf.using(debounce=queuety.Debounce(30, key="order-7")).dispatch("a"),
         by_keyed_trigger,

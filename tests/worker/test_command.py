@@ -103,7 +103,9 @@ def test_a_worker_takes_up_delays_retries_signals_and_waits_as_they_come(workers
     wait_until(lambda: f"Workflow #{run}: explode_until_mended succeeded." in worker.output)
 
 
-@pytest.mark.parametrize(("flags", "at_once"), [([], 4), (["--threads", 3, "--processes", 2], 6)])
+@pytest.mark.parametrize(
+    ("flags", "at_once"), [(["--threads", 4], 4), (["--threads", 3, "--processes", 2], 6)]
+)
 @pytest.mark.any_database
 def test_threads_and_processes_set_how_many_handlers_run_at_once(workers, flags, at_once):
     flow(gated).dispatch_many([{}] * 10)

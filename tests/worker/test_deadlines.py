@@ -42,7 +42,7 @@ def hooks_are_settled():
 
 def test_rule_03_three_stuck_workers_expire_300_workflows_on_time_and_alert_once_each(workers):
     for _ in range(3):
-        workers.start_and_wait(DEADLINE_CHECK_INTERVAL=1)
+        workers.start_and_wait("--threads", 4, DEADLINE_CHECK_INTERVAL=1)
     flow(gated).dispatch_many([{}] * 12)
     wait_until(lambda: len(trail.steps()) == 12)
     runs = flow(count).on_deadline(alert).dispatch_many([{}] * 300, deadline=SOON)

@@ -1,7 +1,9 @@
 """With no `--threads`, a process adds threads while its handlers wait."""
 
 import subprocess
+import threading
 import time
+from collections import deque
 
 import pytest
 from django.db import connection
@@ -9,6 +11,7 @@ from django.db import connection
 import queuety
 from queuety.db import database
 from queuety.worker.sizing import MAX_THREADS, MIN_THREADS, Load, next_limit
+from queuety.worker.threads import Threads
 from tests.support import servers, trail
 from tests.support.driving import all_jobs_finished, only_on, query, wait_until, with_row_locks
 from tests.support.processes import database_settings
@@ -144,3 +147,17 @@ def test_handlers_wait_for_djangos_pool_instead_of_timing_out(workers):
 def test_a_pooler_counts_as_full(transactional_db):
     with servers.PgBouncer() as pooler, servers.connected_to(pooler.settings):
         assert database().share_of_connections() == 1
+
+
+@pytest.mark.any_database
+def test_a_system_that_refuses_another_thread_does_not_end_the_process(caplog):
+    threads = Threads(8, deque(["claim"]), lambda: None)
+    threads.wake_one()
+    wait_until(lambda: not threads.is_waking)
+    usual = threading.stack_size(2**60)
+    try:
+        threads.wake_one()
+        threads.wake_one()
+    finally:
+        threading.stack_size(usual)
+    assert (threads.awake, caplog.text.count("cannot have more than 1 threads")) == (1, 1)
