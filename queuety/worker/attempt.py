@@ -227,6 +227,7 @@ def _atomically(
             return Outcome.of_block(job, why_unreadable(error), error)
         raise
     unit.publish()
+    unit.contexts.clear()  # As in `transact`, this spares the garbage collector a cycle.
     outcome.recorded = True
     return outcome
 
