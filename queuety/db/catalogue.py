@@ -44,10 +44,15 @@ def definition_content(db: Database, digest: str) -> str | None:
     return rows[0][0] if rows else None
 
 
+def usable_definition(vendor: str) -> str:
+    """Return a query that finds a row if a dispatch may rely on the definition with a digest."""
+    return _USABLE[vendor].format(table=table_name("Definition"))
+
+
 def keep_definition(db: Database, digest: str, content: str) -> None:
     """Store a definition if it is missing. Retention or a rollback may remove it at any time."""
     table = table_name("Definition")
-    stored = _USABLE[db.connection.vendor].format(table=table)
+    stored = usable_definition(db.connection.vendor)
     if db.DEFERS_WRITES and len(content) <= CHEAP_TO_SEND:
         sql = f"INSERT INTO {table} (digest, content) SELECT %s, %s WHERE NOT EXISTS ({stored})"
         db.execute(sql, [digest, content, digest])

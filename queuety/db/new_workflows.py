@@ -1,9 +1,16 @@
-"""Inserting workflows."""
+"""Inserting workflows. On PostgreSQL, a single new run and its first rows take one statement."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import count, islice
+from operator import attrgetter
+from typing import Any
 
-from queuety.db.records import WorkflowRecord
-from queuety.db.tables import Table
+from queuety.db import catalogue
+from queuety.db.backends.postgresql import PostgreSQL
+from queuety.db.records import EventRecord, JobRecord, Row, WorkflowRecord
+from queuety.db.tables import EVENTS, JOBS, Kind, Table
 
 
 @dataclass(slots=True)
@@ -17,3 +24,84 @@ class NewWorkflowRecord(WorkflowRecord):
 
 
 NEW_WORKFLOWS = Table[WorkflowRecord]("Workflow", NewWorkflowRecord)
+
+#: Each definition adds a query to the statement.
+MAX_DEFINITIONS = 10
+
+
+class _Columns:
+    """A table's columns, apart from its id.
+
+    Most of a small statement's time goes on its parameters. So flags and queuety's own words are
+    `written` in the SQL, and only the other columns are `sent`, unless they are empty.
+    """
+
+    def __init__(self, table: Table[Any]) -> None:
+        self.table = table
+        flags = [name for name in table.columns if table.kinds[name] is Kind.BOOLEAN]
+        self.written = [*flags, *table.words]
+        self.sent = [name for name in table.columns if name not in ("id", *self.written)]
+        self.written_of, self.sent_of = attrgetter(*self.written), attrgetter(*self.sent)
+
+
+@cache
+def _tables() -> list[_Columns]:
+    return [_Columns(table) for table in (NEW_WORKFLOWS, EVENTS, JOBS)]
+
+
+def fit_one_statement(added: Sequence[object]) -> bool:
+    """Return whether these are just a new run's first event, and perhaps a job with no limits."""
+    match added:
+        case [EventRecord()] | [EventRecord(), JobRecord(limits=None)]:
+            return True
+    return False
+
+
+def insert_in_one_statement(
+    db: PostgreSQL, run: WorkflowRecord, added: Sequence[object], digests: Sequence[str]
+) -> int | None:
+    """Insert a run with rows that `fit_one_statement`, and return its id.
+
+    Return None, having written nothing, unless the definitions with these digests are all stored.
+    """
+    sent, written = list[object](digests), []
+    for columns, record in zip(_tables(), (run, *added), strict=False):
+        sent += columns.sent_of(record)
+        written.append(columns.written_of(record))
+    numbers = dict(zip(dict.fromkeys(filter(None, sent)), count(1)))  # Equal values are sent once.
+    sql = _statement(len(digests), tuple(map(numbers.get, sent, sent)), *written)
+    rows = db.fetch_atomically(sql, [v if isinstance(v, str) else str(v) for v in numbers])
+    return rows[0][0] if rows else None
+
+
+@lru_cache(256)
+def _statement(definitions: int, sent: Row, *written: object) -> str:
+    """Return the SQL. In `sent`, each value that is not empty is its parameter's number."""
+    remaining, inserts = iter(sent), []
+    kinds = dict.fromkeys(islice(remaining, definitions), Kind.TEXT)
+    usable = catalogue.usable_definition("postgresql")
+    are_stored = " AND ".join(f"({usable % f'v{number}'}) IS NOT NULL" for number in kinds)
+    for columns, row in zip(_tables(), written, strict=False):
+        literals = row if isinstance(row, tuple) else (row,)
+        values = dict(zip(columns.written, map(_literal, literals), strict=True))
+        for name, value in zip(columns.sent, remaining, strict=False):
+            values[name] = f"v{value}" if value else _literal(value)
+            if value:
+                kinds[value] = columns.table.kinds[name]
+        if "workflow_id" in values:
+            values["workflow_id"] = "run.id"
+        values = {name: value for name, value in values.items() if value != "NULL"}
+        table, names = columns.table.name, ", ".join(values)
+        inserts.append(f"INSERT INTO {table} ({names}) SELECT {', '.join(values.values())}")
+    run, *others, last = inserts
+    given = ", ".join(f"%s::{kind.value} AS v{number}" for number, kind in sorted(kinds.items()))
+    parts = [
+        f"given AS NOT MATERIALIZED (SELECT {given})",
+        f"run AS ({run} FROM given WHERE {are_stored} RETURNING id)",
+        *(f"event AS ({insert} FROM given, run)" for insert in others),
+    ]
+    return f"WITH {', '.join(parts)} {last} FROM given, run RETURNING workflow_id"
+
+
+def _literal(value: object) -> str:
+    return "NULL" if value is None else f"'{value}'"

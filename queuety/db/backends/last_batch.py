@@ -14,20 +14,17 @@ from django.db.backends.utils import CursorWrapper
 
 from queuety.db.backends.base import Database, Lock
 from queuety.db.backends.postgresql import PostgreSQL
-from queuety.db.backends.prepared import SharedSession, Statement
+from queuety.db.backends.prepared import NOT_PREPARED, Statement
 from queuety.db.records import UNSAVED, JobRecord, WorkflowRecord
 from queuety.db.tables import JOBS, SLIM_WORKFLOWS, WORKFLOWS, R, Table
 from queuety.statuses import JobStatus
 
 #: Plain SQL cannot raise an error, so this is cast to an integer. It shows in the server's log.
 _CHANGED = "queuety: a row changed while an atomic handler ran, so it will be read again"
-#: No such prepared statement, one whose name is taken, or one whose table has changed.
-_NOT_PREPARED = ("26000", "42P05", "0A000")
 #: Some columns never change, and the state changes only together with `visit`.
 _UNCOMPARED = ("id", "created_at", "context", "tenant", "encoded_state", "state_changes")
 _COMPARED = [name for name in WORKFLOWS.columns if name not in _UNCOMPARED]
 _IS_PROCESSING = f"job.status = '{JobStatus.PROCESSING}'"
-_SESSION = "queuety_session"
 
 
 class Undone(Exception):
@@ -66,7 +63,7 @@ class LastBatch(PostgreSQL):
             yield
             self._send(("COMMIT", ())).close()
         except Error as error:
-            if getattr(error.__cause__, "sqlstate", None) in _NOT_PREPARED:
+            if getattr(error.__cause__, "sqlstate", None) in NOT_PREPARED:
                 session.stop_preparing()
             elif _CHANGED not in str(error):
                 raise
@@ -143,10 +140,3 @@ class LastBatch(PostgreSQL):
                 results.nextset()
             [job.id], self._new_job = results.fetchone(), None
         return cursor
-
-    def _shared_session(self) -> SharedSession:
-        driver = self.connection.connection
-        session: SharedSession | None = vars(driver).get(_SESSION)
-        if session is None:
-            session = vars(driver)[_SESSION] = SharedSession(driver, self._is_direct())
-        return session

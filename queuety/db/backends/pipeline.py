@@ -1,7 +1,7 @@
 """PostgreSQL's transactions. A write travels with the next read, and so costs no round trip."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from django.db import Error, InterfaceError
@@ -9,11 +9,12 @@ from django.db.backends.utils import CursorWrapper
 
 from queuety.conf import settings
 from queuety.db.backends.connection import Connection
-from queuety.db.backends.prepared import Session, Statement
+from queuety.db.backends.prepared import NOT_PREPARED, Session, SharedSession, Statement
 from queuety.db.records import Row
 
 # These are turned off. Every statement has an index, and stale statistics lead the planner off it.
 _PLANNER = ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit")
+_SESSION = "queuety_session"
 
 
 class Pipeline(Connection):
@@ -36,7 +37,31 @@ class Pipeline(Connection):
     def fetch(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Row]:
         if self._unsent is None and not self.dedicated:
             return super().fetch(sql, params)
-        with self._send((sql, params)) as cursor:
+        return self._last_rows(self._send((sql, params)))
+
+    def fetch_atomically(self, sql: str, params: Sequence[Any]) -> Sequence[Row]:
+        """Run a frequent statement that writes, as a transaction by itself, and prepare it.
+
+        In the caller's transaction it has a savepoint, so that its error does not end that one.
+        """
+        # If the connection has to be replaced, that must come before its session is looked up.
+        self.connection.close_if_health_check_failed()
+        begin: Callable[[], AbstractContextManager[None]]
+        begin = self.transaction if self.in_transaction else nullcontext
+        if self._can_batch and not self.dedicated and (session := self._shared_session()).is_direct:
+            texts, values = zip(*session.by_name(sql, params), strict=True)
+            try:
+                with begin():
+                    return self._last_rows(self._run(";".join(texts), values[-1]))
+            except Error as error:
+                if getattr(error.__cause__, "sqlstate", None) not in NOT_PREPARED:
+                    raise
+                session.stop_preparing()
+        with begin():
+            return self.fetch(sql, params)
+
+    def _last_rows(self, cursor: CursorWrapper) -> Sequence[Row]:
+        with cursor:
             while self._has_psycopg_3 and cursor.nextset():
                 pass
             rows: Sequence[Row] = cursor.fetchall()
@@ -70,10 +95,21 @@ class Pipeline(Connection):
             self._session = Session(driver, is_direct)
         return self._session
 
+    def _shared_session(self) -> SharedSession:
+        """Return the session of the connection, which must be open."""
+        driver = self.connection.connection
+        session: SharedSession | None = vars(driver).get(_SESSION)
+        if session is None:
+            session = vars(driver)[_SESSION] = SharedSession(driver, self._is_direct())
+        return session
+
     def _is_direct(self) -> bool:
         """Return False behind a pooler, which gives a session as it is to its next client."""
-        [(backend_pid,)] = super().fetch("SELECT pg_backend_pid()")
-        return bool(backend_pid == self.connection.connection.info.backend_pid)
+        driver = self.connection.connection
+        # Django does not see this query, so a test's count of queries does not depend on its order.
+        with self.connection.wrap_database_errors, driver.cursor() as cursor:
+            cursor.execute("SELECT pg_backend_pid()")
+            return bool(cursor.fetchone()[0] == driver.info.backend_pid)
 
     @property
     def _can_batch(self) -> bool:

@@ -13,6 +13,10 @@ Statement = tuple[str, Sequence[Any]]
 PLAN_LIFE = 2.0
 MAX_NAMES = 200
 MAX_SQL_LENGTH = 3000
+#: Up to this many parameters are quicker to send one by one than as `_Arguments`.
+FEW_PARAMETERS = 12
+#: No such prepared statement, one whose name is taken, or one whose table has changed.
+NOT_PREPARED = ("26000", "42P05", "0A000")
 
 
 class Session:
@@ -35,7 +39,9 @@ class Session:
         first = self._tidy_up()
         if (now := time.monotonic()) > self._planned_at + PLAN_LIFE:
             self._planned_at, first = now, [*first, ("DISCARD PLANS", ())]
-        return first + [short for statement in statements for short in self._by_name(*statement)]
+        for sql, params in statements:
+            first += self.by_name(sql, params) if _is_reusable(sql) else [(sql, params)]
+        return first
 
     def _tidy_up(self) -> list[Statement]:
         if self._must_forget or len(self._names) > MAX_NAMES:
@@ -43,12 +49,9 @@ class Session:
             return [("DEALLOCATE ALL", ())]
         return []
 
-    def _by_name(self, sql: str, params: Sequence[Any]) -> Iterator[Statement]:
-        # The best plan for a join with a batch depends on its size, and a list of ids comes once.
-        is_reusable = len(sql) <= MAX_SQL_LENGTH and "unnest" not in sql and "'{" not in sql
-        if not (is_reusable and sql.startswith(("SELECT", "INSERT", "UPDATE"))):
-            yield sql, params
-        elif (name := self._names.get(sql)) is None:
+    def by_name(self, sql: str, params: Sequence[Any]) -> Iterator[Statement]:
+        """Yield what to send for a statement, which is prepared the second time that it is seen."""
+        if (name := self._names.get(sql)) is None:
             self._names[sql] = ""
             yield sql, params
         else:
@@ -63,8 +66,15 @@ class Session:
         return f"EXECUTE {name}{placeholders(params)}", params
 
 
+def _is_reusable(sql: str) -> bool:
+    # The best plan for a join with a batch depends on its size, and a list of ids comes once.
+    if len(sql) > MAX_SQL_LENGTH or "unnest" in sql or "'{" in sql:
+        return False
+    return sql.startswith(("SELECT", "INSERT", "UPDATE"))
+
+
 class SharedSession(Session):
-    """The same for a connection that handlers use too, whose own prepared statements must stay."""
+    """The same for a project's connection, whose own prepared statements must stay."""
 
     def __init__(self, driver: Any, is_direct: bool) -> None:
         super().__init__(None, is_direct)  # The driver keeps this object, so it is not kept here.
@@ -85,12 +95,14 @@ class SharedSession(Session):
         self._sure_names = self._names.copy()
         return []
 
-    def _by_name(self, sql: str, params: Sequence[Any]) -> Iterator[Statement]:
+    def by_name(self, sql: str, params: Sequence[Any]) -> Iterator[Statement]:
         if self._prepared < MAX_NAMES // 2 or self._names.get(sql):
-            return super()._by_name(sql, params)
+            return super().by_name(sql, params)
         return iter([(sql, params)])
 
     def _execute(self, name: str, params: Sequence[Any]) -> Statement:
+        if len(params) <= FEW_PARAMETERS:
+            return super()._execute(name, params)
         # psycopg parses a message anew each time if it has more than 50 parameters.
         return f"EXECUTE {name}%s", (_Arguments(params),)
 
