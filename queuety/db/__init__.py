@@ -2,7 +2,8 @@
 
 Locks are taken in one order: workflows by id, unique keys, jobs, then slots. Whoever locks a
 workflow's job without the workflow (a claim, a retry falling due, an admission) skips locked rows.
-Only admission and `recount_limits` lock limits, by id, and they wait for no other kind of row.
+Only admission and `recount_limits` lock limits, by id, and they wait for no other kind of row. So
+a work cycle never admits, and an admission claims only jobs that need no other lock.
 """
 
 from django.db import connections, router

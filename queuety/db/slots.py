@@ -15,8 +15,18 @@ GATES = Lines(GATE, "gate")
 
 
 def free_by(db: Database, now: datetime, count: int) -> list[SlotRecord]:
-    where = f"free_at <= %s ORDER BY free_at LIMIT {count:d}"
-    return db.select(SLOTS, FREE, where, [db.instant(now)], Lock.SKIP)
+    """Lock slots that are due: the oldest, and if there are many, up to `count` of the newest.
+
+    Otherwise one dispatch with a great many keys would hold up every other limit.
+    """
+
+    def lock(order: str, most: int) -> list[SlotRecord]:
+        where = f"free_at <= %s ORDER BY free_at {order} LIMIT {most:d}"
+        return db.select(SLOTS, FREE, where, [db.instant(now)], Lock.SKIP)
+
+    if len(oldest := lock("ASC", count // 2)) < count // 2:
+        return oldest
+    return list({slot.id: slot for slot in oldest + lock("DESC", count)}.values())
 
 
 def of_jobs(db: Database, job_ids: Collection[int]) -> list[SlotRecord]:
@@ -60,7 +70,7 @@ def miscounted_limits(db: Database) -> dict[int, int]:
 
 
 def lock_limits(db: Database, gates: Collection[int]) -> list[LimitRecord]:
-    db.upsert(LIMITS.name, ["id", "used"], [(gate, 0) for gate in gates])
+    db.lock_counters(LIMITS.name, "used", gates)
     return db.get(LIMITS, gates, Lock.WAIT)
 
 

@@ -57,7 +57,20 @@ def claim_jobs(db: Database, claimant: Claimant, ready: list[JobRecord]) -> list
 
     Jobs whose states or arguments do not fit in one batch are left for a later claim.
     """
-    ready = debounce.without_superseded(db, ready)
+    claims, without_input = read_inputs(db, debounce.without_superseded(db, ready))
+    orphans, without_join = _look_again(db, without_input)
+    claims += [Claim(job, _WITHOUT_JOIN, codec.EMPTY, None) for job in without_join]
+    for job in (claimed := [claim.job for claim in claims]):
+        claimant.mark(job)
+    db.delete(JOBS, orphans)
+    limits.free_slots_of_deleted(db, orphans, claimant.now)
+    db.save(JOBS, claimed)
+    limits.update_slots(db, claimed, claimant.now)
+    return sorted(claims, key=attrgetter("job.priority"), reverse=True)
+
+
+def read_inputs(db: Database, ready: list[JobRecord]) -> tuple[list[Claim], list[JobRecord]]:
+    """Return claims that are still to be marked, and the jobs whose input was not found."""
     found, room = _inputs(db, ready), workflows.BATCH_BYTES
     claims, without_input = [], []
     for job in ready:
@@ -69,20 +82,11 @@ def claim_jobs(db: Database, claimant: Claimant, ready: list[JobRecord]) -> list
                 if room <= 0:
                     continue
                 room -= jobs.read_the_rest(db, job)
-            claimant.mark(job)
             state = job.payload or given.state or ""
             claims.append(Claim(job, read_options(job.options), state, given.deadline_at))
-    orphans, without_join = _look_again(db, without_input)
-    for job in without_join:
-        claimant.mark(job)
-        claims.append(Claim(job, _WITHOUT_JOIN, codec.EMPTY, None))
-    db.delete(JOBS, orphans)
-    limits.free_slots_of_deleted(db, orphans, claimant.now)
-    db.save(JOBS, claimed := [claim.job for claim in claims])
-    limits.update_slots(db, claimed, claimant.now)
     if db.DEFERS_WRITES:
         _add_workflows(db, claims)
-    return sorted(claims, key=attrgetter("job.priority"), reverse=True)
+    return claims, without_input
 
 
 def _keeps_its_workflow(claim: Claim) -> bool:

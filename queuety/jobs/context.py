@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from typing import Any
 from uuid import NAMESPACE_OID, uuid5
 
@@ -33,6 +33,13 @@ class Stage(IntEnum):
     WAITING = 0
     LOADING = 1  # Its handler is being imported, or its arguments read.
     CALLED = 2
+
+
+class Turn(Enum):
+    """Where a claim stands among the jobs of a gate that one process runs one after another."""
+
+    HELD = auto()  # It may run, and when it ends a follower may run in its place.
+    AWAITED = auto()  # It is a follower, and must not start until it has been given a turn.
 
 
 _UNWATCHED = memoryview(bytearray(1))
@@ -66,6 +73,7 @@ class Claim:
     has_ended: bool = False
     #: Whether it was claimed only to find out if this process can load it.
     is_probe: bool = False
+    turn: Turn | None = None
     #: What the handler has reported and nobody has saved yet: done, total and message.
     progress: tuple[float, float | None, str] | None = None
     saved_progress: str = ""

@@ -14,6 +14,7 @@ from queuety.db.lines import MAX_PROBES
 from queuety.db.queues import Queues
 from queuety.engine import timers
 from queuety.engine.claim import Capacity
+from queuety.engine.claiming_admission import ClaimingAdmission
 from queuety.engine.complete import record_outcomes
 from queuety.engine.metrics import Statistics
 from queuety.engine.next_steps import Backlog
@@ -23,7 +24,9 @@ from queuety.engine.unblocking import Unblocker
 from queuety.engine.work_cycle import WorkCycle
 from queuety.jobs.context import Claim
 from queuety.jobs.lifecycle import NEVER_CALLED, Ending, Outcome
+from queuety.jobs.limits import frees_a_slot
 from queuety.statuses import Lane
+from queuety.worker.followers import Streaks
 from queuety.worker.pool import Pool
 from queuety.worker.reporting import Progress
 from queuety.worker.watching import MAX_CLAIM_AGE, WATCH_INTERVAL, refresh_claims
@@ -91,7 +94,7 @@ class Poller:
         self._lane = lane
         self._queues = queues
         # A hook's retry must not depend on a process in which a step may hold the GIL.
-        self._timers = Timer.RETRIES if lane is Lane.HOOKS else Timer.ALL
+        self._timers = Timer.RETRIES if lane is Lane.HOOKS else Timer.ALL & ~Timer.LIMITS
         self._polled: PollResult | None = None
         self._polled_at = self._keep_heads_until = -math.inf
         self._poll_seconds = deque([0.0], maxlen=3)
@@ -100,6 +103,9 @@ class Poller:
         self._selector = QueueSelector()
         self.unblocker = Unblocker(db, worker_id, lane, queues)
         self._progress = Progress()
+        self._streaks = Streaks()
+        #: Whether slots have probably been freed since the last poll.
+        self._has_freed_slots = False
         self._statistics = Statistics()
         self._unrecorded: list[Outcome] = []
         #: The outcomes whose cells the pool has not been given back.
@@ -138,6 +144,9 @@ class Poller:
         self._progress.note(finished, now)
         self._statistics.note(finished)
         self.unblocker.note(finished)
+        if limited := [outcome for outcome in finished if outcome.job.limits]:
+            self._streaks.note(limited)
+            self._has_freed_slots = any(frees_a_slot(each.job.limits or "") for each in limited)
         resize_at = pool.resize(
             left_ready=bool(max_claims)
             and (self._left_ready or (self._may_have_work and not pool.room())),
@@ -191,7 +200,8 @@ class Poller:
         cycle = self._run_cycle(room, polled.paused) if has_work else None
         if self._may_exceed_room:
             self._allow_successors(polled.paused)
-        until_timer, claimed = self._run_timers(polled), len(cycle.claims) if cycle else 0
+        claimed = len(cycle.claims) if cycle else 0
+        until_timer = min(self._admit(polled, room, claimed), self._run_timers(polled))
         took_all = bool(cycle and claimed and cycle.took_all and now >= self._keep_heads_until)
         if claimed < finished or (cycle and cycle.left_work):
             self._polled = None
@@ -252,7 +262,36 @@ class Poller:
         self._polled = None
         return 0
 
-    def _capacity(self, room: int, paused: frozenset[str]) -> Capacity:
+    def _admit(self, polled: PollResult, room: int, claimed: int) -> float:
+        """Admit and claim jobs if slots are due, and return the seconds until the next poll.
+
+        `room` is what the pool had before the work cycle, which has claimed `claimed` jobs.
+        """
+        due_at, has_freed = polled.next_admission, self._has_freed_slots
+        self._has_freed_slots = False
+        if self._lane is Lane.HOOKS or not (due_at or has_freed):
+            return math.inf
+        seconds = (due_at - clock.now()).total_seconds() if due_at else math.inf
+        if seconds > 0 and not has_freed:
+            return seconds
+        # Only a higher priority goes ahead of ready jobs. While handlers are quick, it may use the
+        # room that those have just taken, or a backlog would leave it none.
+        min_priority = self._selector.min_priority + (1 if self._selector else 0)
+        if not (self._selector and self._pool.prefetch and self._may_exceed_room):
+            room -= claimed
+        capacity, followers = self._capacity(room), self._streaks.followers_wanted()
+        admission = ClaimingAdmission(self._db, capacity, min_priority, followers)
+        try:
+            if not admission.commit():
+                return seconds if seconds > 0 else RETRY_INTERVAL
+        except Exception:
+            self._give_back(admission.claims)
+            raise
+        self._start(admission.claims, admission.committing_at)
+        self._polled = None
+        return 0
+
+    def _capacity(self, room: int, paused: frozenset[str] = frozenset()) -> Capacity:
         return Capacity(
             self._worker_id,
             self._lane,
@@ -282,8 +321,7 @@ class Poller:
         try:
             self._unrecorded = cycle.run(self._unrecorded)
         except Exception as error:
-            # The commit may have gone through. If it did not, these outcomes will be ignored.
-            self._unrecorded += [Outcome(claim.job, Ending.UNSTARTED) for claim in cycle.claims]
+            self._give_back(cycle.claims)
             if self._db.is_transient(error) or not self._unrecorded:
                 raise
             self._unrecorded = record_outcomes(self._db, self._unrecorded)
@@ -291,6 +329,10 @@ class Poller:
         self._start(cycle.claims, cycle.committing_at)
         self._meets_single_attempts = capacity.was_cut_short
         return cycle
+
+    def _give_back(self, claims: list[Claim]) -> None:
+        """Give back claims whose commit has raised. If it did not go through, that is ignored."""
+        self._unrecorded += [Outcome(claim.job, Ending.UNSTARTED) for claim in claims]
 
     def _start(self, claims: list[Claim], committing_at: float) -> None:
         if not claims:

@@ -13,13 +13,14 @@ from django.db import connections as all_connections
 
 from queuety import clock
 from queuety.engine.next_steps import Successors
-from queuety.jobs.context import Claim
+from queuety.jobs.context import Claim, Turn
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.worker import event_loop
 from queuety.worker.attempt import Unfinished
 from queuety.worker.connection_limits import ConnectionLimit
 from queuety.worker.connections import HandlerConnections
 from queuety.worker.executor import Executor, WorkingDirectory
+from queuety.worker.followers import Followers
 from queuety.worker.forking import start_thread
 from queuety.worker.functions import running
 from queuety.worker.ipc import SharedStatus
@@ -58,6 +59,10 @@ class _Replaced(Exception):
     """Ends a thread that the pool has given up."""
 
 
+def _given_back(claim: Claim) -> Outcome:
+    return Outcome(claim.job, Ending.UNSTARTED, cell=claim.cell)
+
+
 class Pool:
     """Runs claims on threads. Code that removes a claim from `_running` must report or requeue it.
 
@@ -76,6 +81,7 @@ class Pool:
         self._status = status
         self._wake = wake
         self._waiting: deque[Claim] = deque()
+        self._followers = Followers()
         self._running: dict[Claim, float] = {}
         self._awaiting: set[Claim] = set()
         #: Async handlers that the event loop has been given, and has not started yet.
@@ -120,18 +126,20 @@ class Pool:
     @property
     def free_threads(self) -> int:
         """The threads that have no claim. It is negative while claims are prefetched."""
-        return self._threads.limit - self.uncollected + len(self._finished) + len(self._awaiting)
+        without_thread = len(self._finished) + len(self._awaiting) + len(self._followers)
+        return self._threads.limit - self.uncollected + without_thread
 
     def room(self) -> int:
         most = MAX_AWAITING if event_loop.shared.is_started else MAX_PREFETCHED
         for_async = most + self._size.threads - len(self._awaiting) - len(self._waiting)
         cells = CELLS - self._cells_made + len(self._free_cells)
-        return max(0, min(self.free_threads + self.prefetch, for_async, cells))
+        prefetch = max(0, self.prefetch - len(self._followers))
+        return max(0, min(self.free_threads + prefetch, for_async, cells))
 
     def resize(self, *, left_ready: bool, needs_free_threads: bool) -> float:
         """Change the number of threads if that is due. Return when to call this again."""
         size, threads, sizer, now = self._size, self._threads, self._sizer, time.monotonic()
-        has_backlog = left_ready or self.has_waiting
+        has_backlog = left_ready or bool(self._waiting)
         if sizer and now >= sizer.due_at:
             blocked = sum(limit.waiting for limit in self._connection_limits.values())
             # More threads are of no use to a backlog of handlers that all need a process.
@@ -151,7 +159,7 @@ class Pool:
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._waiting or self._followers)
 
     @property
     def has_running(self) -> bool:
@@ -171,7 +179,7 @@ class Pool:
         del free[kept:]
         if not self._running and not self._waiting:
             self._directory.restore()
-        self._waiting.extend(claims)
+        self._waiting.extend(self._followers.keep(claims))
         self.uncollected += len(claims)
         self._threads.wake_one()
 
@@ -207,6 +215,7 @@ class Pool:
 
     def give_back(self, stale_at: float) -> None:
         """Finish as UNSTARTED the waiting claims whose `start_by` is at or before `stale_at`."""
+        self._finished.extend(map(_given_back, self._followers.take_stale(stale_at)))
         try:
             while self._waiting[0].start_by <= stale_at:
                 self._unstarted(self._waiting.popleft())
@@ -232,7 +241,7 @@ class Pool:
     def _unstarted(self, claim: Claim) -> None:
         self._durations.clear()
         self._stop_prefetching()
-        self._finished.append(Outcome(claim.job, Ending.UNSTARTED, cell=claim.cell))
+        self._finished.append(_given_back(claim))
 
     def _stop_prefetching(self) -> None:
         self._handler_seconds = self._seconds_per_job = 2 * PREFETCH_SECONDS
@@ -291,7 +300,10 @@ class Pool:
         if self._queued_on_loop.pop(claim, False):
             outcome = await unfinished
             self._awaiting.discard(claim)
+            has_turn = claim.turn is Turn.HELD
             self._finish_step(claim, outcome, holds_thread=False)
+            if has_turn:
+                self._threads.wake_one()
             self._wake()
         else:
             unfinished.close()
@@ -315,13 +327,19 @@ class Pool:
         is_alone = (
             first.is_probe or first.options.at_most_once or job.handler in self._async_handlers
         )
-        while not is_alone and len(claims) + 1 <= most and (claim := self._next()):
-            other = claim.job
-            if (other.handler, other.options, claim.start_by) != (
-                job.handler,
-                job.options,
-                first.start_by,
-            ):
+
+        def belongs(claim: Claim) -> bool:
+            same_call = (claim.job.handler, claim.job.options) == (job.handler, job.options)
+            return same_call and claim.start_by == first.start_by
+
+        while not is_alone and len(claims) + 1 <= most:
+            # A batch runs in order, so a follower can be sent with the claim that it follows.
+            last = claims[-1]
+            if last.turn is Turn.HELD and (claim := self._followers.pass_turn(last, belongs)):
+                self._running[claim] = time.monotonic()
+            elif not (claim := self._next()):
+                break
+            elif not belongs(claim):
                 del self._running[claim]
                 self._waiting.appendleft(claim)
                 self._threads.wake_one()  # Another thread may have found nothing meanwhile.
@@ -366,6 +384,8 @@ class Pool:
         if outcome.needs_main_thread:
             self._isolated_handlers.add(claim.job.handler)
         outcome.cell, outcome.state = claim.cell, claim.workflow_state
+        if claim.turn is Turn.HELD:
+            self._pass_turn(claim, outcome)
         del self._running[claim]
         if outcome.successor and outcome.recorded:
             self._passed_on.append(outcome)
@@ -373,6 +393,14 @@ class Pool:
             self._waiting.append(outcome.successor)
         else:
             self._finished.append(outcome)
+
+    def _pass_turn(self, claim: Claim, outcome: Outcome) -> None:
+        # A claim that is given back may be in a batch that is still running, and it keeps its
+        # place in line. For both reasons, no follower may start in its place.
+        if outcome.ending is Ending.UNSTARTED:
+            self._finished.extend(map(_given_back, self._followers.take_behind(claim)))
+        elif follower := self._followers.pass_turn(claim):
+            self._waiting.appendleft(follower)
 
     def _finish_awaiting(self, claim: Claim, outcome: Outcome) -> None:
         self._awaiting.discard(claim)

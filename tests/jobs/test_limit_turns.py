@@ -119,6 +119,14 @@ def test_a_tenants_open_transaction_holds_up_no_turn(transactional_db):
     assert values() == ["a", "b", "a", "b"]
 
 
+def test_a_backlog_with_a_key_for_each_job_holds_up_no_other_limit(clock):
+    keyed = echo.using(concurrency=Concurrency(1, key=lambda value: value))
+    keyed.dispatch_many({"value": key} for key in range(2000))
+    clock.tick(1)
+    [small] = dispatch("small", 1)
+    assert small in [job.id for job in admit(database())]
+
+
 def test_any_number_of_gates_takes_the_same_statements():
     def statements(first, last):
         keyed = echo.using(concurrency=Concurrency(1, key=lambda value: value))

@@ -238,6 +238,10 @@ class Database(Connection):
                 [value for row in some for value in row],
             )
 
+    def lock_counters(self, table: str, column: str, ids: Collection[int]) -> None:
+        """Lock rows in the order of their ids. Insert those that are missing, with a count of 0."""
+        self.upsert(table, ["id", column], [(each, 0) for each in ids])
+
     def _on_conflict(self, key: str, changes: str) -> str:
         return f"ON CONFLICT ({key}) DO UPDATE SET {changes}"
 

@@ -1,6 +1,6 @@
 """PostgreSQL. A batch travels as one array for each column."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -90,6 +90,15 @@ class PostgreSQL(Pipeline, Database):
         self.execute(
             f"UPDATE {table} SET {changes} FROM {source} WHERE {table}.id = batch.id",
             constants + arrays,
+        )
+
+    def lock_counters(self, table: str, column: str, ids: Collection[int]) -> None:
+        source, arrays = _unnest([Column("id", Kind.INTEGER, sorted(ids))])
+        # A row that fails the condition is locked all the same, and gets no new version.
+        self.execute(
+            f"INSERT INTO {table} (id, {column}) SELECT id, 0 FROM {source} "
+            f"ON CONFLICT (id) DO UPDATE SET {column} = 0 WHERE FALSE",
+            arrays,
         )
 
     def _is_deadlock(self, error: Error) -> bool:
