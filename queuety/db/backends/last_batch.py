@@ -34,7 +34,7 @@ class Undone(Exception):
 class LastBatch(PostgreSQL):
     """Stands in for a handler's `Database` from the handler's return to the commit."""
 
-    _has_savepoint = False
+    _has_savepoint = _defers_id = False
     #: A workflow's row that is taken to be unchanged, and so is not read.
     _known: WorkflowRecord | None = None
     #: The job whose INSERT has not been sent yet, and whose id is wanted.
@@ -44,6 +44,8 @@ class LastBatch(PostgreSQL):
     def on(cls, db: Database, known: WorkflowRecord | None) -> Self | None:
         """Return a batch for this connection, or None if its driver cannot join statements."""
         if not (isinstance(db, PostgreSQL) and db._can_batch):
+            return None
+        if db.connection.needs_rollback:  # Django's own error then names the handler's mistake.
             return None
         batch = cls(db.connection)
         batch._known = known
@@ -121,12 +123,14 @@ class LastBatch(PostgreSQL):
         return ("= %s", [str(listed[0])]) if len(listed) == 1 else super().among_bound(listed)
 
     def _insert_one(self, table: Table[R], record: R, ids: bool, row: dict[str, Any]) -> None:
-        if ids and isinstance(record, JobRecord):  # No later statement needs a new job's id.
-            self._new_job = record
+        # No later statement needs a new job's id, so it can come back with the commit.
+        self._defers_id = False
+        if ids and isinstance(record, JobRecord) and not self._new_job:
+            self._new_job, self._defers_id = record, True
         super()._insert_one(table, record, ids, row)
 
     def _insert_row(self, sql: str, params: list[Any], ids: bool) -> int:
-        if not (ids and self._new_job):
+        if not self._defers_id:
             return super()._insert_row(sql, params, ids)
         self.execute(f"{sql} RETURNING id", params)
         return UNSAVED
