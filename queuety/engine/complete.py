@@ -82,6 +82,7 @@ def complete_jobs(unit: UnitOfWork, outcomes: Sequence[Outcome], lock: Lock) -> 
             apply_to_rows(unit, job, outcome)
         elif outcome.successor:
             _give_back_successor(unit, outcome.successor.job)
+    unit.start_children()  # Now, so that the work cycle can claim the parents' next jobs.
     debounce.cancel_superseded(unit, [job for job in unit.jobs.values() if job.unique_digest])
     return _still_owed(unit, unreached) if unreached else []
 

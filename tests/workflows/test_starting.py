@@ -154,6 +154,12 @@ def test_the_children_of_one_work_cycle_share_their_statements(built):
     assert statements[1] == statements[2]
 
 
+def test_the_cycle_that_starts_independent_children_claims_the_parents_next_step():
+    run = flow(nothing).start_workflows("xs", flow(count)).then(count).dispatch({"xs": [1]})
+    [claimed] = turn([Outcome(claim()[0].job, Ending.SUCCEEDED)], 1)
+    assert (claimed.job.workflow_id, claimed.job.visit) == (run, 2)
+
+
 def test_children_that_start_together_each_follow_their_own_parent():
     built = flow(nothing).run_workflow(flow(count))
     for n, name in enumerate(("a", "b")):
