@@ -36,21 +36,20 @@ def take_turns(
     the line that the caller has read already. They are part of the result.
     """
     taken, size = taken or [], math.ceil(count / turns)
-    has_wrapped = False
+    # A read after the last tenant can meet only the caller's jobs, until the turns wrap around.
+    may_repeat = bool(taken)
     while (wanted := min(size, count - len(taken))) > 0:
         ids = [job.id for job in taken]
         found, last = [], last_served.get(priority)
         if last is not None:
-            found = lines.first(
-                db, line, wanted, lock, ids if has_wrapped else (), (priority, last)
-            )
+            found = lines.first(db, line, wanted, lock, ids if may_repeat else (), (priority, last))
         if not found:
             if not (found := lines.first(db, line, wanted, lock, ids)):
                 break
             if found[0].priority != priority:
                 priority, size = found[0].priority, math.ceil(count / turns)
                 continue
-            found, has_wrapped = [job for job in found if job.priority == priority], True
+            found, may_repeat = [job for job in found if job.priority == priority], True
             if found[0].tenant == last:  # No other tenant is left at this priority.
                 size = count
         taken += found
