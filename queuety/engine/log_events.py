@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from queuety.db.records import EventRecord, JobRecord
+from queuety.jobs import blocking
 from queuety.statuses import Event
 from queuety.text import as_template
 from queuety.workflows.context import WorkflowContext
@@ -34,12 +35,11 @@ def log_events(
     for event in events:
         if everything or event.event in _LEVELS:
             level = _LEVELS.get(event.event, logging.DEBUG)
-            if _follows_from(event, logged_failures):
+            ctx = contexts.get(event.workflow_id or 0)
+            if _follows_from(event, ctx, logged_failures):
                 level = logging.WARNING
             with suppress(Exception):  # A project's broken log filter must not stop the work.
-                _log(
-                    event, level, contexts.get(event.workflow_id or 0), jobs.get(event.job_id or 0)
-                )
+                _log(event, level, ctx, jobs.get(event.job_id or 0))
 
 
 def log_failed_starts(failed: Iterable[WorkflowContext]) -> None:
@@ -50,9 +50,13 @@ def log_failed_starts(failed: Iterable[WorkflowContext]) -> None:
         log_events(failures, {ctx.run.id: ctx}, {}, ())
 
 
-def _follows_from(event: EventRecord, logged_failures: Sequence[JobRecord]) -> bool:
+def _follows_from(
+    event: EventRecord, ctx: WorkflowContext | None, logged_failures: Sequence[JobRecord]
+) -> bool:
     """Return whether the event only follows from a failure that has been logged as an error."""
     if event.event is Event.WORKFLOW_FAILED:
+        if ctx and ctx.failure_is_logged:
+            return True
         return any(job.workflow_id == event.workflow_id for job in logged_failures)
     return event.event in _LEVELS and any(job.id == event.job_id for job in logged_failures)
 
@@ -68,12 +72,15 @@ def _log(
         noun, logger = "Job", job_logger
     what = event.event.removeprefix("workflow_").removeprefix("job_").replace("_", " ")
     where = f" at {event.step_name}" if event.step_name else ""
+    message = event.message
+    if event.event is Event.JOB_BLOCKED:
+        message = message.removeprefix(blocking.PREFIX)
     logger.log(
         level,
         # Error trackers group by the template, so it names what has failed and where.
         f"{noun} #%s {as_template(f'({name}): {what}{where}')}%s",
         row_id,
-        f": {event.message}" if event.message else "",
+        f": {message}" if message else "",
         extra={
             "event": event.event.value,
             "workflow_id": event.workflow_id,

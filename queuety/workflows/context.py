@@ -111,6 +111,7 @@ class WorkflowContext:
         "added",
         "child_request",
         "definition",
+        "failure_is_logged",
         "now",
         "read_memo",
         "removed",
@@ -130,6 +131,8 @@ class WorkflowContext:
         self.read_memo: EngineState | None = None
         #: The children for the engine to start before it writes this transaction.
         self.child_request: ChildRequest | None = None
+        #: Whether the run fails for a cause that an earlier transaction logged as an error.
+        self.failure_is_logged = False
 
     @property
     def step(self) -> "Step":

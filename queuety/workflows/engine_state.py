@@ -72,6 +72,8 @@ class EngineState:
     #: The failed visit whose work its next step is to take over, after a retry.
     retried_visit: int | None = None
     was_rewound: bool = False
+    #: The latest visits in which the failure of a job was logged as an error.
+    logged_failures = _Empty(list[int])
     #: In a run made from an export, the visits before this one have no jobs or children here.
     imported_at_visit: int = 0
     #: How many durable functions above this workflow are awaiting it.

@@ -106,6 +106,9 @@ def _apply(ctx: WorkflowContext, request: Request) -> None:
     run = ctx.run
     if request.patches:
         ctx.memo.patches = request.patches
+    if request.failed_visit is not None and request.failed_visit in ctx.memo.logged_failures:
+        ctx.memo.logged_failures.remove(request.failed_visit)  # A retry may fail in another way.
+        ctx.failure_is_logged = True
     if request.failed_visit == run.visit and isinstance(step := ctx.step, Failed):
         transitions.stop(ctx, step.error)
         _keep_compensations(ctx, request)

@@ -91,6 +91,8 @@ def _tell_step(ctx: WorkflowContext, job: JobRecord, outcome: Outcome) -> None:
         if succeeded:
             output = ctx.step.job_succeeded(ctx, job, result)
         else:
+            if outcome.is_logged:
+                ctx.step.note_logged_failure(ctx)
             output = ctx.step.job_buried(ctx, job)
         if output is not None:
             leave_step(ctx, output)

@@ -85,6 +85,7 @@ def test_a_renamed_step_is_blocked_without_compensation_until_the_rollback(monke
         assert (job.status, job.attempts, status(run)) == ("pending", 0, "running")
         assert "Cannot import the handler tests.support.handlers.count" in job.error_message
         assert (len(errors(caplog)), events(run).count("job_blocked")) == (1, 1)
+        assert "(flow): blocked at count: Cannot import" in errors(caplog)[0]
         assert warnings()[0].startswith("1 job is blocked")
     drain()
     assert (status(run), trail.read("undo"), warnings()) == ("completed", [], [])

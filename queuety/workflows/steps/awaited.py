@@ -22,6 +22,8 @@ from queuety.workflows.steps.calls import Call
 from queuety.workflows.steps.function import Failed, add_function_job, ask_again, make_current
 
 RESULT = "result"
+#: A function that raises an older failure than this many has it logged as an error again.
+LOGGED_FAILURES_KEPT = 20
 
 
 class Awaited(Step):
@@ -32,6 +34,10 @@ class Awaited(Step):
     def restart(self, ctx: WorkflowContext, arguments: str, failed: StepRecord) -> str | None:
         """Start, and keep what can be kept of an earlier visit with the same arguments."""
         return self.start(ctx, arguments)
+
+    def note_logged_failure(self, ctx: WorkflowContext) -> None:
+        visits = {*ctx.memo.logged_failures, ctx.run.visit}
+        ctx.memo.logged_failures = sorted(visits)[-LOGGED_FAILURES_KEPT:]
 
     def catch(self, ctx: WorkflowContext, refusal: Exception) -> bool:
         if not isinstance(refusal, StepFailed) or isinstance(refusal, OverBudget):

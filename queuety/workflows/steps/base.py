@@ -128,6 +128,10 @@ class Step(DefinitionNode, ABC):
     def job_buried(self, ctx: WorkflowContext, job: JobRecord) -> str | None:
         raise StepFailed(job.error_message)
 
+    def note_logged_failure(self, ctx: WorkflowContext) -> None:
+        """Note that a job's failure was logged as an error, if the run may fail for it later."""
+        return
+
     def catch(self, ctx: WorkflowContext, refusal: Exception) -> bool:
         """Return True to take charge of the step's failure, so that the workflow goes on."""
         return False

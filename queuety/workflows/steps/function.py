@@ -56,7 +56,10 @@ def _function_of(definition: Definition) -> JobSpec:
 def add_function_job(ctx: WorkflowContext) -> JobRecord:
     function = _function_of(ctx.definition)
     task = JobSpec(FUNCTION_HANDLER, None, "{}", function.queue, function.priority)
-    return ctx.add_job(task, None, FunctionInput.of(ctx).written())
+    job = ctx.add_job(task, None, FunctionInput.of(ctx).written())
+    # The run may still be at a step that has failed, but what this job raises is the function's.
+    job.step_name = ctx.definition.steps[0].name
+    return job
 
 
 def bury_function_jobs(ctx: WorkflowContext, reason: str) -> None:
