@@ -5,12 +5,13 @@ All of it is made up. The workflows and the engine are the real ones.
 
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
 from django.core import mail
+from django.db.models import F
 from django.test import override_settings
 from django.utils import timezone
 
@@ -22,6 +23,8 @@ from example_project.shop.models import Order, Stock
 from queuety.testing import Simulator
 
 HOURS = 24
+#: What an order's line may ask for. The largest is more than the shop has.
+QUANTITIES = (1,) * 12 + (2,) * 6 + (60,)
 
 
 def play() -> None:
@@ -66,8 +69,11 @@ class Day:
                 imports.data_import.dispatch({"source": "prices-from-the-supplier.csv"})
         self.put_one_at_risk()
         self.miss_a_deadline()
-        queuety.cancel_workflow(self.order(price=900))
-        self.order(price=1200)
+        # These two must get as far as the approval, so that there is a payment to refund or keep.
+        self.take(workflows.charge, 3)
+        Stock.objects.update(available=F("available") + 2)
+        queuety.cancel_workflow(self.order(price=900, quantities=[1]))
+        self.order(price=1200, quantities=[1])
         queuety.pause_workflow(imports.data_import.dispatch())
         sim.advance_to(max(sim.now, self.end))
 
@@ -85,10 +91,10 @@ class Day:
 
         self.sim.replace(handler, slowly)
 
-    def order(self, price: int) -> int:
+    def order(self, price: int, quantities: Sequence[int] = QUANTITIES) -> int:
         order = Order.objects.create(email="customer@example.com")
         for product in self.chance.sample(list(Product.objects.order_by("sku")), 2):
-            quantity = self.chance.choice([1] * 12 + [2] * 6 + [60])
+            quantity = self.chance.choice(quantities)
             order.lines.create(product=product, quantity=quantity, price=Decimal(price))
         workflow_id = workflows.place(order)
         self.sim.drain()

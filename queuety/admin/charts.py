@@ -10,7 +10,7 @@ from django.utils import timezone
 from queuety import clock
 from queuety.reports import moments, statistics
 from queuety.reports.deadlines import Record
-from queuety.reports.timeline import TimelineEntry
+from queuety.reports.timeline import CONDITION, TimelineEntry
 from queuety.reports.workflow import WorkflowReport
 from queuety.text import spell_span
 
@@ -128,7 +128,7 @@ class TimeChart:
         )
         attempts = defaultdict[int, list[TimelineEntry]](list)
         for entry in report.timeline:
-            if entry.kind == "attempt" and entry.name == entry.step_name:
+            if entry.kind == "attempt" and entry.name in (entry.step_name, CONDITION):
                 attempts[entry.visit].append(entry)
         self.start = min((visit.started_at for visit in visits), default=workflow.created_at)
         end = max(map(self._end, visits), default=self.start)

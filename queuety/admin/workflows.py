@@ -25,7 +25,7 @@ from queuety.reports import failures, health, listing, search
 from queuety.reports.listing import Workflows
 from queuety.reports.workflow import WorkflowReport, latest_action
 from queuety.statuses import ENDED, Risk, WorkflowStatus
-from queuety.templatetags.queuety_admin import ago, badge
+from queuety.templatetags.queuety_admin import ago, badge, whole_words
 from queuety.text import spell_span
 from queuety.validation import as_id
 
@@ -139,7 +139,7 @@ class WorkflowAdmin(ListAdmin):
     @admin.display(description="Subject")
     def subject(self, workflow: Workflow) -> str | None:
         model = (workflow.subject_type or "").rpartition(".")[2]
-        return f"{model} {workflow.subject_id}" if model else None
+        return whole_words(f"{model} {workflow.subject_id}") if model else None
 
     @admin.display(description="Step")
     def step(self, workflow: Workflow) -> str | None:

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Literal
 
 from queuety import clock, codec
-from queuety.db.records import FUNCTION_HANDLER
+from queuety.db.records import FUNCTION_HANDLER, HELPER_ITEM
 from queuety.make_async import make_async
 from queuety.statuses import ENDED, Event, JobStatus, Role, StepStatus
 from queuety.workflows.definition import Definition
@@ -15,6 +15,9 @@ from queuety.workflows.history import is_awaited_wait
 
 if TYPE_CHECKING:
     from queuety.models import Job, LogEvent, Step, Workflow
+
+#: The name of an attempt by the handler of a step's `when`.
+CONDITION = "condition"
 
 _ENDINGS = (Event.WORKFLOW_FAILED, Event.WORKFLOW_CANCELLED, Event.WORKFLOW_DEADLINE_EXCEEDED)
 _ATTEMPTS = {
@@ -32,7 +35,10 @@ class TimelineEntry:
     kind: Literal["event", "attempt", "step", "wait"]
     """Whether it is a log event, an attempt at a job, a visit to a step, or a wait."""
     name: str
-    """The name of the event or the step. For a hook or a compensation, it is the job's role."""
+    """The name of the event or the step. For a hook or a compensation, it is the job's role.
+
+    For the handler of a step's `when`, it is "condition".
+    """
     step_name: str
     """The name of the step at which it happened."""
     visit: int
@@ -80,7 +86,7 @@ def entries(
     events: Iterable["LogEvent"],
 ) -> list[TimelineEntry]:
     jobs, tried, now = list(jobs), Counter[int | None](), clock.now()
-    roles = {job.pk: job.role for job in jobs if job.role != Role.STEP}
+    roles = _roles(definition, jobs)
     found = [*_of_events(events, roles, tried), *_of_jobs(jobs, roles, tried)]
     found += _of_visits(workflow, definition, visits)
     # On a frozen clock the times are equal, and the rest of the key gives the order.
@@ -88,6 +94,19 @@ def entries(
         found,
         key=lambda e: (e.finished_at or now, e.visit, e.kind == "event" and e.name in _ENDINGS),
     )
+
+
+def _roles(definition: Definition | None, jobs: Iterable["Job"]) -> dict[int, str]:
+    """Return the role of each job that does not do a step's own work, by the job's id."""
+    steps = definition.steps if definition else ()
+    conditions = {(s.name, s.undecided.condition.handler) for s in steps if s.undecided}
+    roles = {}
+    for job in jobs:
+        if job.role != Role.STEP:
+            roles[job.pk] = job.role
+        elif job.item == HELPER_ITEM and (job.step_name, job.handler) in conditions:
+            roles[job.pk] = CONDITION
+    return roles
 
 
 def _of_events(

@@ -1,12 +1,13 @@
 """Filters and tags for queuety's own admin templates."""
 
+import re
 from datetime import datetime, timedelta
 from urllib.parse import urlencode
 
 from django import template
 from django.http import HttpRequest
 from django.urls import reverse
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from queuety.reports import masking, moments
@@ -39,6 +40,13 @@ _TONES = {status: (tone, mark) for tone, (mark, *statuses) in _MARKS.items() for
 @register.filter
 def words(name: str) -> str:
     return name.replace("_", " ")
+
+
+@register.filter
+def whole_words(text: str) -> str:
+    """Let a narrow column wrap a name or a path between its words, and keep each word whole."""
+    found = re.findall(r"(\S+?(?:[._/](?=[^\W\d])|(?!\S)))(\s*)", text)
+    return format_html_join("", '<span class="queuety-word">{}</span>{}', found)
 
 
 @register.filter

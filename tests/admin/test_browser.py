@@ -200,6 +200,7 @@ UNREACHABLE = """() => {
         .map(each => each.textContent.trim())
         .filter(Boolean);
 }"""
+ZONE = "Europe/Amsterdam"
 LONG = "reconcile_the_monthly_statements_of_every_regional_warehouse"
 
 
@@ -225,9 +226,48 @@ def with_long_names(subject):
     return run, held
 
 
+#: Returns the words of some cells that are split over two lines.
+BROKEN_WORDS = """cells => cells.flatMap(cell => {
+    const texts = document.createTreeWalker(cell, NodeFilter.SHOW_TEXT), broken = [];
+    for (let text; (text = texts.nextNode()); ) {
+        for (const word of text.data.matchAll(/[a-z]+/gi)) {
+            const range = new Range();
+            range.setStart(text, word.index);
+            range.setEnd(text, word.index + word[0].length);
+            if (range.getClientRects().length > 1) broken.push(word[0]);
+        }
+    }
+    return broken;
+})"""
+
+
+@pytest.mark.parametrize("tenant", [None, "acme"])
+def test_columns_are_wide_enough_for_their_words(browser, admin_user, tenant):
+    with queuety.tenant(tenant):
+        flow().wait_for_approval().dispatch(subject=admin_user, deadline=timedelta(days=1))
+        queuety.workflow(LONG).then(handlers.count, LONG).dispatch()
+        queuety.set_schedule(LONG, shop.mail_approvers.call("Hi"), "0 7 * * *", timezone=ZONE)
+        queuety.run_schedule(LONG)
+    Workflow.objects.filter(name="flow").update(subject_type="billing.subscription")
+    cells = {"workflow": ".field-subject", "schedule": "[data-label=Runs], [data-label=When]"}
+
+    def visit(page):
+        page.set_viewport_size({"width": 1300, "height": 800})
+        for name, selector in cells.items():
+            page.goto(f"{pages.ROOT}{name}/")
+            assert page.locator(selector).count() == 2
+            assert page.locator(selector).evaluate_all(BROKEN_WORDS) == []
+            assert page.evaluate(UNREACHABLE) == []
+
+    browser.run(visit)
+
+
 @pytest.mark.declared_schedules
 def test_every_fact_on_every_page_can_be_reached(browser, request, admin_user):
     history.play()
+    cancelled = queuety.workflow_timeline(Workflow.objects.get(status="cancelled").pk)
+    undone = [each.step_name for each in cancelled if each.name == "compensation"]
+    assert undone == ["charge", "reserve_stock"]
     long_run, held = with_long_names(admin_user)
     pages.register_worker(queues=["default"])
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from django.core.management import CommandError, call_command
+from django.utils.html import strip_tags
 
 import queuety
 from queuety.admin import schedules as page
@@ -29,9 +30,8 @@ def _schedules(sim, monkeypatch):
 
 
 def names(response):
-    return re.findall(
-        r'<th scope="row">(.*?)</th>', response.text.partition("queuety-schedules")[2]
-    )
+    table = response.text.partition("queuety-schedules")[2]
+    return list(map(strip_tags, re.findall(r'<th scope="row">(.*?)</th>', table)))
 
 
 def test_the_admin_pages_through_every_schedule_and_searches(admin_client):

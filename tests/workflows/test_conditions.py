@@ -167,3 +167,16 @@ def test_a_condition_has_the_queue_of_its_step():
     flow().delay(1, when=reached_three).on_queue("slow").dispatch()
     assert [each.job.queue for each in claim()] == ["mail", "slow"]
     assert Job.objects.count() == 2
+
+
+@pytest.mark.any_database
+def test_the_timeline_tells_a_condition_from_its_step_and_its_reducer(sim):
+    def shown(kind, state):
+        run = KINDS[kind](name="it", when=reached_three).dispatch(state)
+        sim.drain()
+        entries = [each for each in queuety.workflow_timeline(run) if each.step_name == "it"]
+        return [(each.kind, each.name, each.status) for each in entries]
+
+    condition, attempt = ("attempt", "condition", "completed"), ("attempt", "it", "completed")
+    assert shown("approval", {"n": 2}) == [condition, ("wait", "it", "skipped")]
+    assert sorted(shown("for_each", {"n": 3, "xs": [1]}))[:-1] == [condition, attempt, attempt]
