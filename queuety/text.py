@@ -7,6 +7,8 @@ from datetime import timedelta
 from hashlib import sha256
 
 NAME_LENGTH = 150
+#: It joins a schedule's name to its tenant. No name contains a tab, so each pair has its own key.
+TENANT_SEPARATOR = "\t"
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

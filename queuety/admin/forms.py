@@ -64,6 +64,9 @@ class OperationForm(forms.Form):
     def adapt(self, rows: Sequence[Any], report: Any) -> None:
         """Fit the form to the chosen rows. There is a report only on the page of one row."""
 
+    def keep_permitted(self, may: Callable[[str], bool]) -> None:
+        """Remove the fields that need a permission which the operator lacks."""
+
     @property
     def asks_first(self) -> bool:
         return bool(self.cautions or self.fields)
@@ -92,6 +95,10 @@ class ResumingForm(OperationForm):
             self.cautions = [*self.cautions, f"{passed}. {outcome}"]
         if late or self.data.get("more"):
             self.fields["more"] = more
+
+    def keep_permitted(self, may: Callable[[str], bool]) -> None:
+        if not may("extend"):
+            self.fields.pop("more", None)
 
     def permissions(self) -> list[str]:
         return ["extend"] if self.cleaned_data.get("more") else []

@@ -17,6 +17,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path, reverse
 from django.utils.html import format_html
 from django.utils.http import url_has_allowed_host_and_scheme
+from django.utils.text import slugify
 
 from queuety.admin.base import ReadOnlyAdmin
 from queuety.admin.forms import OperationForm
@@ -94,12 +95,13 @@ class OperatorAdmin(ReadOnlyAdmin):
         wanted = [each for each in self.operations if only in (None, each.name)]
         allowed = [each for each in wanted if self.may(request, each.permission)]
         signed, back = self.selection_of([row]).signed(), request.get_full_path()
+        row_id = slugify(row.pk)  # A page may have the same form for several rows.
         offers = (
             Offer(
                 each,
                 self.operation_url(each, back),
                 signed,
-                self._form(request, each, [row], report),
+                self._form(request, each, [row], report, auto_id=f"{each.name}_{row_id}_%s"),
             )
             for each in allowed
             if not each.refusal(row)
@@ -116,18 +118,11 @@ class OperatorAdmin(ReadOnlyAdmin):
         operation: Operation,
         chosen: Sequence[Any],
         report: object = None,
-        data: Any = None,
+        **options: Any,
     ) -> OperationForm:
-        # A page may have the same form for several rows.
-        row = (
-            f"_{chosen[0].pk}"
-            if len(chosen) == 1 and not report and type(chosen[0].pk) is int
-            else ""
-        )
-        form = operation.form(data, auto_id=f"{operation.name}{row}_%s")
+        form = operation.form(**options)
         form.adapt(chosen, report)
-        if operation.name != "extend" and not self.may(request, "extend"):
-            form.fields.pop("more", None)
+        form.keep_permitted(lambda verb: self.may(request, verb))
         return form
 
     def ask(

@@ -10,7 +10,7 @@ import queuety
 from queuety.admin.forms import OperationForm
 from queuety.admin.operating import OperatorAdmin
 from queuety.admin.operations import Operation, pausing
-from queuety.db.schedules import SEPARATOR
+from queuety.db.schedules import tenant_in
 from queuety.models import Schedule
 from queuety.reports import schedules
 from queuety.validation import as_id
@@ -59,7 +59,7 @@ class ScheduleAdmin(OperatorAdmin):
     def find(self, key: str, *, lock: bool) -> Any:
         """A declared schedule has no row until it is first used."""
         row = super().find(key, lock=lock)
-        return row or (None if SEPARATOR in key else schedules.new_row(key))
+        return row or (None if tenant_in(key) else schedules.new_row(key))
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         self.require_view(request)

@@ -145,9 +145,9 @@ class WorkflowAdmin(ListAdmin):
     def step(self, workflow: Workflow) -> str | None:
         if not (definition := listing.definition(workflow)):
             return error_line(workflow.error_message) or None
-        index, total = workflow.step_index, len(definition.steps)
+        index, total = workflow.step_index, definition.total_steps
         name = listing.step_name(workflow)
-        if definition.function:  # Its number of steps is not known ahead.
+        if total is None:
             text = f"{workflow.visit + 1}: {name}" if name else f"{workflow.visit} taken"
             return format_html("{}{}", text, error_line(workflow.error_message))
         text = f"{index + 1} of {total}: {name}" if name else f"{total} of {total}"

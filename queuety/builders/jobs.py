@@ -123,9 +123,13 @@ class JobCall(Awaitable[T_co]):
 
     def _prepare(self) -> Callable[[], int]:
         """Run the project's code that a dispatch needs, and return a function that only writes."""
+        job = self._new_job()
+        return lambda: dispatch.dispatch_jobs([job])[0]
+
+    def _new_job(self) -> JobRecord:
         job = self.function._job(self.args, self.kwargs, clock.now(), "the arguments")
         self.function._add_context([job])
-        return lambda: dispatch.dispatch_jobs([job])[0]
+        return job
 
 
 class JobFunction(Generic[P, R]):

@@ -4,17 +4,17 @@ from django.core.management import CommandError
 
 import queuety
 from queuety.cli.terminal import Terminal
-from queuety.cli.verbs import LIMIT, argument, flag, valid_limit, verb
+from queuety.cli.verbs import LIMIT, TENANT, argument, flag, valid_limit, verb
 from queuety.reports import schedules
 
 NAME = argument("name", "The schedule's name.")
-TENANT = argument("--tenant", "The tenant that it was set for.")
+OF_TENANT = argument("--tenant", "The tenant that it was set for.")
 
 
 @verb(
     "schedule list",
     argument("--search", "Part of a name, or of what it runs.", metavar="TEXT"),
-    argument("--tenant", "Only this tenant's."),
+    TENANT,
     flag("--stopped", "Only those that have stopped."),
     LIMIT,
 )
@@ -22,9 +22,16 @@ def list_schedules(terminal: Terminal, search: str, tenant: str, stopped: bool, 
     """List the schedules that the code declares, and then those that were set at run time."""
     found = schedules.Search(search or "", tenant or "", stopped).page(0, valid_limit(limit) + 1)
     lines = schedules.lines(found[:limit])
-    columns = ["name", "runs", "timing", "is_paused", "next_at", "last_run_at", "last_status"]
-    if any(line.tenant for line in lines):
-        columns.insert(1, "tenant")
+    columns = [
+        "name",
+        "tenant",
+        "runs",
+        "timing",
+        "is_paused",
+        "next_at",
+        "last_run_at",
+        "last_status",
+    ]
     if any(line.problem for line in lines):
         columns.append("problem")
     terminal.listing(lines, columns)
@@ -32,14 +39,14 @@ def list_schedules(terminal: Terminal, search: str, tenant: str, stopped: bool, 
         terminal.warn("There are more. See --limit and --search.")
 
 
-@verb("schedule run", NAME, TENANT)
+@verb("schedule run", NAME, OF_TENANT)
 def run_schedule(terminal: Terminal, name: str, tenant: str | None) -> None:
     """Dispatch a schedule now, and print the id of its job or workflow."""
     with queuety.tenant(tenant):
         terminal.made(queuety.run_schedule(name))
 
 
-@verb("schedule pause", NAME, TENANT)
+@verb("schedule pause", NAME, OF_TENANT)
 def pause_schedule(terminal: Terminal, name: str, tenant: str | None) -> None:
     """Stop a schedule's ticks, across deploys."""
     with queuety.tenant(tenant):
@@ -47,7 +54,7 @@ def pause_schedule(terminal: Terminal, name: str, tenant: str | None) -> None:
     terminal.done(f"Schedule {name!r} is paused.", {"name": name, "is_paused": True})
 
 
-@verb("schedule resume", NAME, TENANT)
+@verb("schedule resume", NAME, OF_TENANT)
 def resume_schedule(terminal: Terminal, name: str, tenant: str | None) -> None:
     """Let a schedule run again, from its next tick."""
     with queuety.tenant(tenant):
@@ -55,7 +62,7 @@ def resume_schedule(terminal: Terminal, name: str, tenant: str | None) -> None:
     terminal.done(f"Schedule {name!r} is running.", {"name": name, "is_paused": False})
 
 
-@verb("schedule delete", NAME, TENANT)
+@verb("schedule delete", NAME, OF_TENANT)
 def delete_schedule(terminal: Terminal, name: str, tenant: str | None) -> None:
     """Delete a schedule that was set at run time."""
     with queuety.tenant(tenant):

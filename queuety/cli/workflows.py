@@ -193,7 +193,7 @@ def watch(terminal: Terminal, id: str) -> None:
                 terminal.say(f"{at}  {workflow.status}  {line['step_name'] or ''}")
             if workflow.status in ENDED:
                 break
-            steps = len(report.definition.steps) if report.definition and not report.function else 0
+            steps = report.definition.total_steps if report.definition else None
             bars.update(
                 bar,
                 description=one_line(progress or report.why or "", 80),

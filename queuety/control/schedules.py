@@ -14,11 +14,11 @@ from queuety.jobs.middleware import captured_context
 from queuety.jobs.tenants import active_tenant
 from queuety.make_async import make_async
 from queuety.schedules import declared, progress, runs, targets
+from queuety.schedules.declared import valid_schedule_name
 from queuety.schedules.targets import Schedulable
 from queuety.schedules.ticking import Ticking
 from queuety.schedules.timetable import Overlap, read_timetable, valid_timetable
 from queuety.text import one_line
-from queuety.validation import valid_name
 
 if TYPE_CHECKING:
     from queuety.models import Schedule
@@ -46,7 +46,7 @@ def set_schedule(
     A bad expression or zone raises `InvalidValue`, with a message that is fit to show in a form.
     So does a name that the code declares.
     """
-    if (name := _valid(name)) in declared.schedules:
+    if (name := valid_schedule_name(name)) in declared.schedules:
         raise _is_declared(name)
     given = valid_timetable(cron, every, timezone, overlap, catch_up)
     if given.problem:
@@ -88,7 +88,7 @@ def delete_schedule(name: str) -> bool:
 
     It commits with your transaction. Runs that have been dispatched already go on.
     """
-    db, name = database(), _valid(name)
+    db, name = database(), valid_schedule_name(name)
     row = db.rows("Schedule").filter(key=key_of(name, active_tenant())).exclude(target=None)
     if row.delete()[0]:
         return True
@@ -137,7 +137,7 @@ def run_schedule(name: str) -> int:
 
 def _change(name: str, work: Callable[["Schedule"], T]) -> T:
     """Change the active tenant's schedule of this name, or else the declared one."""
-    db, name, tenant = database(), _valid(name), active_tenant()
+    db, name, tenant = database(), valid_schedule_name(name), active_tenant()
 
     def mend_first(row: "Schedule") -> tuple[T] | None:
         if not (row.is_stored or row.key in declared.schedules):
@@ -169,10 +169,6 @@ def _refuse_if_a_tenant_has(db: Database, name: str) -> None:
             f"The schedule {name!r} belongs to a tenant. Name that tenant with queuety.tenant(), "
             "or with --tenant on the command line."
         )
-
-
-def _valid(name: object) -> str:
-    return valid_name(name, "A schedule's name")
 
 
 def _is_declared(name: str) -> InvalidValue:

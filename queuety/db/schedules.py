@@ -10,12 +10,10 @@ from django.db.models.functions import Left
 
 from queuety.db.backends.base import Database, Lock
 from queuety.db.tables import JOBS, WORKFLOWS, read_instant, table_name
+from queuety.text import TENANT_SEPARATOR
 
 if TYPE_CHECKING:
     from queuety.models import Schedule
-
-#: No name contains a tab, so each pair of a name and a tenant has a key of its own.
-SEPARATOR = "\t"
 
 #: The columns that a tick may change.
 _PROGRESS = (
@@ -43,12 +41,16 @@ class Pending:
 
 
 def key_of(name: str, tenant: str) -> str:
-    return f"{name}{SEPARATOR}{tenant}" if tenant else name
+    return f"{name}{TENANT_SEPARATOR}{tenant}" if tenant else name
+
+
+def tenant_in(key: str) -> str:
+    return key.partition(TENANT_SEPARATOR)[2]
 
 
 def named(db: Database, name: str) -> QuerySet[Any]:
     """Return the schedules of all tenants that have this name, and the one with no tenant."""
-    prefix = name + SEPARATOR
+    prefix = name + TENANT_SEPARATOR
     # SQLite's LIKE ignores case, so the prefix is also compared exactly.
     found: QuerySet[Any] = db.rows("Schedule").annotate(prefix=Left("key", len(prefix)))
     return found.filter(Q(key=name) | Q(key__startswith=prefix, prefix=prefix))

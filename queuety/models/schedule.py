@@ -10,7 +10,7 @@ from queuety.models.fields import (
     actions,
     tenant_field,
 )
-from queuety.text import NAME_LENGTH
+from queuety.text import NAME_LENGTH, TENANT_SEPARATOR
 
 
 class Schedule(models.Model):
@@ -55,7 +55,7 @@ class Schedule(models.Model):
 
     @property
     def name(self) -> str:
-        return str(self.key).partition("\t")[0]
+        return str(self.key).partition(TENANT_SEPARATOR)[0]
 
     @property
     def is_stored(self) -> bool:

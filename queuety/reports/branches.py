@@ -41,9 +41,7 @@ class BranchReport:
     def __init__(self, workflow: Workflow, definition: Definition | None) -> None:
         self._workflow = workflow
         self._steps = {step.name: step for step in definition.steps} if definition else {}
-        self._fans_out = bool(definition and definition.function) or any(
-            step.fans_out for step in self._steps.values()
-        )
+        self._fans_out = bool(definition and definition.may_fan_out)
         self._children = listing.workflows().filter(parent=workflow)
 
     # Items

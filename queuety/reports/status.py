@@ -78,8 +78,8 @@ def read_workflow(db: Database, id: int) -> WorkflowSnapshot:
     state = codec.decode(run.whole_state)
     definition = read_definition(db, run.definition_digest)
     step = definition.current_step(run.step_index, run.memo)
-    index, total = run.step_index, len(definition.steps)
-    if definition.function:  # Its later steps are not known yet.
+    index, total = run.step_index, definition.total_steps
+    if total is None:
         index, total = run.visit, run.visit + bool(step)
     current = CurrentStep(db, run, step)
     return WorkflowSnapshot(

@@ -146,8 +146,7 @@ class WorkflowReport:
     @cached_property
     def decision(self) -> str | None:
         """Who gave the latest answer in the admin, and their reason."""
-        takes_answers = self.definition and any(s.takes_answers for s in self.definition.steps)
-        if not (takes_answers or self.function):
+        if not (self.definition and self.definition.may_take_answers):
             return None
         return latest_action(self.workflow, "Approved", "Rejected")
 

@@ -77,12 +77,16 @@ def schedule(
     """
     _refuse_at_run_time(name)
     timetable = valid_timetable(cron, every, timezone, overlap, catch_up)
-    name = valid_name(name, "A schedule's name")
+    name = valid_schedule_name(name)
     new = DeclaredSchedule(name, targets.with_payload(job_or_workflow, payload), timetable)
     # An equal schedule may come again, if its module is imported under two names.
     known = schedules.setdefault(name, new)
     if (known.timetable, known.runs, known.payload) != (timetable, new.runs, new.payload):
         raise InvalidDefinition(f"Another schedule is named {name!r} already.")
+
+
+def valid_schedule_name(name: object) -> str:
+    return valid_name(name, "A schedule's name")
 
 
 def _refuse_at_run_time(name: object) -> None:

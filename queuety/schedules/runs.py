@@ -70,9 +70,7 @@ class JobBatch:
 
     def add(self, row: "Schedule", call: JobCall, tick: datetime) -> None:
         with _on_behalf_of(row, tick):
-            job = call.function._job(call.args, call.kwargs, clock.now(), "the arguments")
-            call.function._add_context([job])
-        self._unwritten.append((row, job))
+            self._unwritten.append((row, call._new_job()))
 
     def ends_with(self, row: "Schedule") -> bool:
         return bool(self._unwritten) and self._unwritten[-1][0] is row

@@ -122,7 +122,7 @@ class Ticker:
     def _stop(self, key: str, error: Exception) -> int:
         """Stop a failing schedule for a while. Its row is not read, since that may be the fault."""
         rows = self._db.rows("Schedule").filter(key=key)
-        row = rows.model(key=key, tenant=key.partition(schedules.SEPARATOR)[2])
+        row = rows.model(key=key, tenant=schedules.tenant_in(key))
         problem = progress.stopped(row, f"Its tick failed, and will be retried. {describe(error)}")
         if not rows.filter(problem=problem).exists():
             logger.error("%s", problem, exc_info=error)

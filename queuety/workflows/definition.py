@@ -91,9 +91,24 @@ class Definition(DefinitionNode):
         """The durable function that decides the steps, if this is the definition of one."""
         return self.steps[0].function if self.steps else None
 
+    # A durable function chooses its steps as it runs, so it may do whatever a step can do.
+
+    @property
+    def total_steps(self) -> int | None:
+        """The number of its steps, or None if that is not known ahead."""
+        return None if self.function else len(self.steps)
+
     @cached_property
     def has_compensations(self) -> bool:
         return bool(self.function) or any(step.compensation for step in self.steps)
+
+    @cached_property
+    def may_fan_out(self) -> bool:
+        return bool(self.function) or any(step.fans_out for step in self.steps)
+
+    @cached_property
+    def may_take_answers(self) -> bool:
+        return bool(self.function) or any(step.takes_answers for step in self.steps)
 
     @cached_property
     def starts_workflows(self) -> bool:
