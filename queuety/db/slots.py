@@ -34,13 +34,8 @@ def of_jobs(db: Database, job_ids: Collection[int]) -> list[SlotRecord]:
     where = f"job_id {db.among(job_ids)} AND (free_at IS NULL OR worker_id IS NOT NULL)"
     if not job_ids:
         return []
-    # On MariaDB, locking through this index can deadlock with the deletion of a job's freed slots,
-    # and a caller's transaction cannot be retried. The jobs are locked, so they gain no slots.
-    # A read with no lock is current only at READ COMMITTED, which `better_settings` asks for.
-    if db.connection.vendor == "mysql" and not (db.dedicated or db.better_settings()):
-        ids = db.fetch_by_id("id", f"{SLOTS.name} {db.index_hint(OF_JOB)} WHERE {where}")
-        return db.get(SLOTS, ids, Lock.WAIT)
-    return db.select(SLOTS, OF_JOB, where, (), Lock.WAIT)
+    # The jobs are locked, so they gain no slots. Their freed slots may be deleted meanwhile.
+    return db.lock_beside_deletions(SLOTS, OF_JOB, where)
 
 
 def free_abandoned(db: Database, now: datetime) -> None:

@@ -55,9 +55,7 @@ def workflow_groups(db: Database) -> list[Workflows]:
 
 def job_groups(db: Database) -> list[Jobs]:
     """Leave out the jobs of steps, which the definitions of their workflows cover."""
-    kind = "role, handler, options"
-    if db.connection.vendor == "mysql":  # It would group long text on disk, and ignore case.
-        kind = f"MD5(CONCAT_WS(' ', {kind}))"
+    kind = db.group_key("role", "handler", "options")
     sql = (
         f"SELECT COUNT(*), MIN(id), MAX(id) FROM {JOBS.name} "
         f"WHERE finished_at IS NULL AND role <> '{Role.STEP}' GROUP BY {kind}"

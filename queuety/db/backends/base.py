@@ -299,6 +299,17 @@ class Database(Connection):
         """Return what follows a table's name to keep the planner on an index."""
         return ""
 
+    def lock_beside_deletions(self, table: Table[R], index: str, where: str) -> list[R]:
+        """Lock rows by an index whose other entries may be being deleted, without a deadlock.
+
+        The caller must ensure that no row comes to match `where` meanwhile.
+        """
+        return self.select(table, index, where, (), Lock.WAIT)
+
+    def group_key(self, *columns: str) -> str:
+        """Return what follows GROUP BY to group long texts that are exactly equal."""
+        return ", ".join(columns)
+
     @contextmanager
     def inserting_key(self, digest: str) -> Iterator[None]:
         """Surround the insertion of a unique key that other transactions may be inserting too."""

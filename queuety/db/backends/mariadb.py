@@ -15,6 +15,7 @@ from django.dispatch import receiver
 
 from queuety.conf import settings
 from queuety.db.backends.base import PRIMARY, Column, Database, Lock, placeholders
+from queuety.db.tables import R, Table
 from queuety.exceptions import InvalidState
 
 _DEADLOCKS = (1020, 1213)
@@ -55,6 +56,18 @@ class MariaDB(Database):
     def index_hint(self, index: str) -> str:
         # MariaDB prefers to scan a small table, and would then wait for unrelated locked rows.
         return f"FORCE INDEX ({index})"
+
+    def lock_beside_deletions(self, table: Table[R], index: str, where: str) -> list[R]:
+        """Lock by id, since a deadlock in the index would end a caller's transaction for good."""
+        # The engine retries its own, and a read with no lock is current only at READ COMMITTED.
+        if self.dedicated or not self._reads_committed:
+            return super().lock_beside_deletions(table, index, where)
+        ids = self.fetch_by_id("id", f"{table.name} {self.index_hint(index)} WHERE {where}")
+        return self.get(table, ids, Lock.WAIT)
+
+    def group_key(self, *columns: str) -> str:
+        """Group by a digest, since MariaDB would group long text on disk, and ignore case."""
+        return f"MD5(CONCAT_WS(' ', {', '.join(columns)}))"
 
     def distinct(self, table: str, index: str, column: str, where: str = "TRUE") -> list[str]:
         source = f"{table} {self.index_hint(index)} WHERE {where}"
