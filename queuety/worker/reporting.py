@@ -94,7 +94,12 @@ class Progress:
             self._period_ends, self._count = now + PERIOD, 0
         if not outcomes or not logger.isEnabledFor(logging.INFO):
             return
-        successes = [outcome for outcome in outcomes if outcome.ending is Ending.SUCCEEDED]
+        # A durable function's own job succeeds whenever it chooses what is next, even a failure.
+        successes = [
+            each
+            for each in outcomes
+            if each.ending is Ending.SUCCEEDED and not each.job.is_function
+        ]
         for outcome in successes[: max(0, MAX_LINES - self._count)]:
             logger.info("%s succeeded.", outcome.job.label, extra=log_fields(outcome.job))
         self._count += len(successes)

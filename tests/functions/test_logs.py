@@ -7,7 +7,7 @@ import pytest
 import queuety
 from queuety import durable
 from tests.support.driving import status
-from tests.support.functions import fragile, note
+from tests.support.functions import brittle, fragile, note
 
 pytestmark = pytest.mark.any_database
 
@@ -75,3 +75,14 @@ def test_a_functions_own_failure_is_logged_under_its_own_name(sim, start, caplog
     assert error == f"Workflow #{run}: scripted, attempt 1, failed: Fail: Enough"
     entries = [each for each in queuety.workflow_timeline(run) if each.error == "Fail: Enough"]
     assert [each.step_name for each in entries] == ["scripted"] * 2
+
+
+def test_a_worker_reports_the_successes_of_steps_and_not_of_the_function(workers):
+    run = brittle.dispatch("luck")
+    (worker := workers.command("queuety_work", "--drain")).wait()
+    lines = [line.partition(" ")[2] for line in worker.output.splitlines() if f"#{run}" in line]
+    assert sorted(lines) == [
+        f"ERROR Workflow #{run}: fragile, attempt 1, failed: ValueError: no luck",
+        f"INFO Workflow #{run}: note succeeded.",
+        f"WARNING Workflow #{run} (brittle): failed at fragile: ValueError: no luck",
+    ]
