@@ -1,4 +1,5 @@
 import logging
+import zlib
 from contextlib import ExitStack
 from unittest import mock
 
@@ -28,7 +29,25 @@ def pytest_addoption(parser):
     add("--pooler", action="store_true", help="Reach PostgreSQL through PgBouncer.")
     add("--long", action="store_true", help="Full-size chaos runs and outages.")
     add("--screenshots", metavar="FOLDER", help="Keep a picture of every admin page here.")
+    add("--half", type=int, choices=(0, 1), help="Share most tests with a run on another server.")
     add("--seed", type=int, default=1, help="The seed of the chaos runs.")
+
+
+#: These are about locks, plans, faults and the deadline rules, so `--half` keeps them all.
+ON_EVERY_SERVER = ("tests/db/", "chaos", "release", "deadline", "outage", "race", "unique", "turns")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With `--half`, leave to the other run every second test that is not about one database."""
+    if (half := config.getoption("half")) is None:
+        return
+    items[:] = [
+        item
+        for item in items
+        if item.get_closest_marker("skipif")
+        or any(word in item.nodeid.partition("::")[0] for word in ON_EVERY_SERVER)
+        or zlib.crc32(item.nodeid.encode()) % 2 == half
+    ]
 
 
 def pytest_itemcollected(item):

@@ -3,7 +3,8 @@
 from drivers import queuety
 
 TWO = {workload: plan | {"children": 2} for workload, plan in queuety.DRAINS.items()}
-REAL_WORK = {name: queuety.REAL_WORK[name] | {"children": 2} for name in ("orm", "input")}
+FAR = {"children": 2, "if_distant": {"threads": 16}}
+REAL_WORK = {name: queuety.REAL_WORK[name] | FAR for name in ("orm", "input")}
 PREPARED = {"db_options": {"server_side_binding": True, "prepare_threshold": 2}}
 
 

@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 
@@ -12,9 +13,11 @@ MAX_THREADS = 64
 #: Handlers are measured for at least this long before the number changes.
 INTERVAL = 0.025
 #: Handlers that want less than this share of a core are waiting, so more threads would help.
-WAITING = 0.6
-#: Handlers that want more than this share are computing. Python gives them only one core.
-COMPUTING = 0.95
+WAITING = 0.8
+#: Handlers that get more than this share are computing. Python gives them only one core.
+COMPUTING = 0.9
+#: So are handlers that want more than this share on a machine that is too busy to give it.
+CROWDED = 1.5
 #: The number falls to what is in use once no job has waited for a thread for this long.
 QUIET_SECONDS = 1.0
 #: How long the number stays down after handlers have run short of connections or processes.
@@ -35,15 +38,22 @@ class Load:
     busy_seconds: float
 
 
-def next_limit(limit: int, load: Load, cpu_share: float, is_quiet: bool) -> int:
-    """Return how many threads may be awake, given the share of a core that handlers want."""
+class CPUShare(NamedTuple):
+    """The share of a core that handlers have had, and the share that they would have liked."""
+
+    used: float
+    wanted: float
+
+
+def next_limit(limit: int, load: Load, cpu: CPUShare, is_quiet: bool) -> int:
+    """Return how many threads may be awake."""
     if load.blocked:
         limit = min(limit, load.awake - load.blocked)
     elif is_quiet:
         limit = min(limit, load.awake)
-    elif cpu_share > COMPUTING:
+    elif cpu.used > COMPUTING or cpu.wanted > CROWDED:
         limit = limit * 3 // 4
-    elif cpu_share < WAITING and load.has_backlog:
+    elif cpu.wanted < WAITING and load.has_backlog:
         limit *= 2
     return max(MIN_THREADS, min(limit, MAX_THREADS))
 
@@ -75,16 +85,16 @@ class Sizer:
         if wanted < self.limit or now >= self._grow_from:
             self.limit = wanted
 
-    def _cpu_share(self, load: Load) -> float:
-        """Return the share of a core that handlers have wanted since the last call."""
+    def _cpu_share(self, load: Load) -> CPUShare:
+        """Measure handlers since the last call."""
         before, self._last = self._last, self._read_clocks(load.busy_seconds)
         passed, busy, process, poller, queued = (
             new - old for new, old in zip(self._last, before, strict=True)
         )
-        # On a busy machine a thread wants more time than it gets. The poller shows how much more.
-        wanted = (process - poller) * (1 + queued / max(poller, 1e-6))
         seconds = passed if load.needs_free_threads else busy
-        return wanted / seconds if seconds else WAITING
+        used = (process - poller) / seconds if seconds else WAITING
+        # On a busy machine a thread wants more time than it gets. The poller shows how much more.
+        return CPUShare(used, used * (1 + queued / max(poller, 1e-6)))
 
     def _read_clocks(self, busy_seconds: float) -> tuple[float, ...]:
         queued = int(os.pread(self._schedule, 100, 0).split()[1]) / 1e9 if self._schedule else 0

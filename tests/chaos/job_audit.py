@@ -33,7 +33,8 @@ def audit_jobs(dispatched, *, with_faults):
         *(f"job {pk} was lost" for pk in dispatched - jobs.keys()),
         *_endings(innocent, runs, with_faults),
         *_writes(innocent),
-        *_limit(innocent, runs),
+        *_limit(innocent, runs, "limited", CONCURRENCY),
+        *_limit(innocent, runs, "serial", 1),
         *_schedule(innocent),
         *_bad_neighbours(jobs),
     ]
@@ -67,20 +68,20 @@ def _writes(innocent):
         yield "a transaction that a job left open was committed"
 
 
-def _limit(innocent, runs):
+def _limit(innocent, runs, handler, most):
     """A run whose result was recorded held its slot from start to end, whatever else happened."""
     ends = {run.nonce: run.at for run in trail.read("job ended")}
     changes = sorted(
         change
         for pk, job in innocent.items()
         for run in runs[pk]
-        if job.handler.endswith("limited") and job.result == json.dumps(run.nonce)
+        if job.handler.endswith(handler) and job.result == json.dumps(run.nonce)
         for change in ((run.at, 1), (ends[run.nonce], -1))
     )
     running = 0
     for at, change in changes:
-        if (running := running + change) > CONCURRENCY:
-            yield f"{running} limited jobs ran at once at {at}"
+        if (running := running + change) > most:
+            yield f"{running} {handler} jobs ran at once at {at}"
 
 
 def _schedule(innocent):

@@ -66,6 +66,11 @@ def limited():
     return work(0.03)
 
 
+@queuety.job(concurrency=queuety.Concurrency(1), priority=5, **PATIENT)
+def serial():
+    return work()  # It is quick, so several are claimed together and follow each other.
+
+
 @queuety.job(rate_limit=queuety.Rate(5, per=0.1), **PATIENT)
 def rated():
     return work()
@@ -78,6 +83,7 @@ def scheduled():
 
 INNOCENT = [plain, long, atomic, waiting, timed, limited, limited, rated]
 DISPATCHERS = [job.dispatch for job in INNOCENT]
+DISPATCHERS.append(lambda: serial.dispatch_many([{}] * 4)[-1])
 
 if django.VERSION >= (6, 0):
     from django.tasks import task

@@ -10,7 +10,7 @@ from django.db import connection
 
 import queuety
 from queuety.db import database
-from queuety.worker.sizing import MAX_THREADS, MIN_THREADS, Load, next_limit
+from queuety.worker.sizing import MAX_THREADS, MIN_THREADS, CPUShare, Load, next_limit
 from queuety.worker.threads import Threads
 from tests.support import servers, trail
 from tests.support.driving import all_jobs_finished, only_on, query, wait_until, with_row_locks
@@ -60,18 +60,25 @@ def run(workers, count, kind, seconds, *flags, job=occupy, **options):
 @pytest.mark.parametrize(
     ("limit", "load", "cpu_share", "is_quiet", "expected"),
     [
-        pytest.param(4, Load(4, 0, True, False, 0), 0.1, False, 8, id="waiting"),
-        pytest.param(48, Load(48, 0, True, False, 0), 0.1, False, MAX_THREADS, id="the most"),
-        pytest.param(8, Load(8, 0, False, False, 0), 0.1, False, 8, id="no backlog"),
-        pytest.param(8, Load(8, 0, True, False, 0), 0.8, False, 8, id="in between"),
-        pytest.param(16, Load(16, 0, True, False, 0), 1.0, False, 12, id="computing"),
-        pytest.param(4, Load(4, 0, True, False, 0), 1.0, False, MIN_THREADS, id="the fewest"),
-        pytest.param(32, Load(32, 12, True, False, 0), 0.1, False, 20, id="short of connections"),
-        pytest.param(64, Load(9, 0, False, False, 0), 0.1, True, 9, id="quiet"),
+        pytest.param(4, Load(4, 0, True, False, 0), (0.1, 0.1), False, 8, id="waiting"),
+        pytest.param(
+            48, Load(48, 0, True, False, 0), (0.1, 0.1), False, MAX_THREADS, id="the most"
+        ),
+        pytest.param(8, Load(8, 0, False, False, 0), (0.1, 0.1), False, 8, id="no backlog"),
+        pytest.param(8, Load(8, 0, True, False, 0), (0.6, 1.1), False, 8, id="in between"),
+        pytest.param(16, Load(16, 0, True, False, 0), (1.0, 1.0), False, 12, id="computing"),
+        pytest.param(16, Load(16, 0, True, False, 0), (0.4, 2), False, 12, id="a busy machine"),
+        pytest.param(
+            4, Load(4, 0, True, False, 0), (1.0, 1.0), False, MIN_THREADS, id="the fewest"
+        ),
+        pytest.param(
+            32, Load(32, 12, True, False, 0), (0.1, 0.1), False, 20, id="short of connections"
+        ),
+        pytest.param(64, Load(9, 0, False, False, 0), (0.1, 0.1), True, 9, id="quiet"),
     ],
 )
 def test_the_limit_follows_from_the_load(limit, load, cpu_share, is_quiet, expected):
-    assert next_limit(limit, load, cpu_share, is_quiet) == expected
+    assert next_limit(limit, load, CPUShare(*cpu_share), is_quiet) == expected
 
 
 @pytest.mark.any_database
