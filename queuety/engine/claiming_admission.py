@@ -18,7 +18,7 @@ from queuety.db.queues import is_served, paused
 from queuety.db.records import JobRecord
 from queuety.engine.admission import Admission, Opening
 from queuety.engine.claim import Capacity, Claimant, read_inputs
-from queuety.jobs.context import Claim, Turn
+from queuety.jobs.context import Claim, Place
 from queuety.jobs.limits import gates
 from queuety.jobs.options import read_options
 
@@ -69,10 +69,10 @@ class ClaimingAdmission(Admission):
             # A follower must not overtake a job that has been left to its queue.
             if all(job.id in claims for job in opening.admitted):
                 for job in opening.admitted:
-                    claims[job.id].turn = Turn.HELD
+                    claims[job.id].place = Place.HELD
                 for job in takewhile(lambda job: job.id in claims, followers):
                     opening.pass_next()
-                    claims[job.id].turn = Turn.AWAITED
+                    claims[job.id].place = Place.AWAITED
                     taken.append(claims[job.id])
         claimant = Claimant(capacity.worker_id, now)
         for claim in taken:

@@ -35,11 +35,11 @@ class Stage(IntEnum):
     CALLED = 2
 
 
-class Turn(Enum):
+class Place(Enum):
     """Where a claim stands among the jobs of a gate that one process runs one after another."""
 
     HELD = auto()  # It may run, and when it ends a follower may run in its place.
-    AWAITED = auto()  # It is a follower, and must not start until it has been given a turn.
+    AWAITED = auto()  # It is a follower, and must not start until it has been given a place.
 
 
 _UNWATCHED = memoryview(bytearray(1))
@@ -73,7 +73,7 @@ class Claim:
     has_ended: bool = False
     #: Whether it was claimed only to find out if this process can load it.
     is_probe: bool = False
-    turn: Turn | None = None
+    place: Place | None = None
     #: What the handler has reported and nobody has saved yet: done, total and message.
     progress: tuple[float, float | None, str] | None = None
     saved_progress: str = ""

@@ -34,6 +34,26 @@ class ConnectionLimit:
         #: How many the server last had room for, and until when that counts.
         self._allowed, self._allowed_until = MIN_THREADS, 0.0
         self._ask_from = 0.0
+        self._has_no_room = False
+
+    @property
+    def is_full(self) -> bool:
+        """Whether one more thread would have to wait for a connection, as far as is known."""
+        return self._has_no_room and len(self.holders) >= self._allowed
+
+    def look_ahead(self, connection: BaseDatabaseWrapper) -> None:
+        """Use a holder's open connection to learn whether there is room for one more.
+
+        A job that is claimed for a new thread could otherwise wait behind long handlers, while
+        other workers have nothing to do.
+        """
+        if len(self.holders) >= self._allowed and (now := time.monotonic()) >= self._ask_from:
+            self._has_no_room = self._fills_pool(connection) or not _has_room(connection)
+            self._ask_from = now + ANSWER_SECONDS if self._has_no_room else now
+
+    def _fills_pool(self, connection: BaseDatabaseWrapper) -> bool:
+        pool = getattr(connection, "pool", None)
+        return bool(pool and len(self.holders) >= pool.max_size)
 
     def connect(
         self, connection: BaseDatabaseWrapper, connect: Callable[[], None], *, holds_another: bool
@@ -43,16 +63,21 @@ class ConnectionLimit:
             has_room = False
             try:
                 connect()
-                has_room = _has_room(connection)
+                if not (has_room := _has_room(connection)):
+                    connection.close()
             finally:
                 self._note_answer(connection, has_room)
             if has_room:
+                self._has_no_room = self._fills_pool(connection)
                 return
         connect()
+        if len(self.holders) == MIN_THREADS and not getattr(connection, "pool", None):
+            self.look_ahead(connection)
+        elif self._fills_pool(connection):
+            self._has_no_room = True
 
     def _take_or_ask(self, connection: BaseDatabaseWrapper, give_up_at: float | None) -> bool:
         """Wait. Return True once this thread may connect, or False once it is to ask the server."""
-        pool = getattr(connection, "pool", None)
         with self._changed:
             while True:
                 now, held = time.monotonic(), len(self.holders)
@@ -60,7 +85,7 @@ class ConnectionLimit:
                 if connection in self.holders or held < allowed or now > (give_up_at or now):
                     self.holders.add(connection)
                     return True
-                is_refused = now < self._ask_from or bool(pool and held >= pool.max_size)
+                is_refused = now < self._ask_from or self._fills_pool(connection)
                 if not (is_refused or self._is_asking):
                     self._is_asking = True
                     return False
@@ -71,7 +96,7 @@ class ConnectionLimit:
     def _note_answer(self, connection: BaseDatabaseWrapper, has_room: bool) -> None:
         until = time.monotonic() + ANSWER_SECONDS
         with self._changed:
-            self._is_asking = False
+            self._is_asking, self._has_no_room = False, not has_room
             if has_room:
                 self.holders.add(connection)
             else:
@@ -87,14 +112,12 @@ class ConnectionLimit:
 
 
 def _has_room(connection: BaseDatabaseWrapper) -> bool:
-    """Return whether a new connection may be kept. If not, close it."""
+    """Return whether the server has plenty of connections to spare."""
     vendor = VENDORS.get(connection.vendor)
     try:
-        if vendor and vendor(connection).share_of_connections() <= MAX_SHARE:
-            if not connection.autocommit:
-                connection.rollback()
-            return True
+        has_room = bool(vendor and vendor(connection).share_of_connections() <= MAX_SHARE)
+        if not connection.autocommit:
+            connection.rollback()
     except Error:
-        pass  # A server that does not say how full it is may be full.
-    connection.close()
-    return False
+        return False  # A server that does not say how full it is may be full.
+    return has_room

@@ -137,13 +137,16 @@ class Session:
                 self.close()
         if (self._is_altered or self._is_reconfigured()) and not self.depth:
             self._reset()
-        if (
-            (limit := self._limit)
-            and limit.holders
-            and (limit.waiting or not connection.connection)
-        ):
-            self.close()
+        if self._limit and self._limit.holders:
+            self._share(self._limit)
         return left_open
+
+    def _share(self, limit: ConnectionLimit) -> None:
+        """Give the connection up if another thread waits for one."""
+        if limit.waiting or self.connection.connection is None:
+            self.close()
+        elif limit.is_full and self.connection.autocommit:
+            limit.look_ahead(self.connection)
 
     def _is_reconfigured(self) -> bool:
         return (

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from queuety.jobs.context import Claim, Turn
+from queuety.jobs.context import Claim, Place
 from queuety.jobs.lifecycle import Outcome
 from queuety.jobs.limits import gates
 
@@ -61,9 +61,9 @@ class Streaks:
 
 
 def _group(claim: Claim) -> object:
-    """Return what the claims that share turns have in common: their gate and their admission.
+    """Return what the claims that share places have in common: their gate and their admission.
 
-    A turn must not pass to a later admission's follower. An atomic job frees its slot before the
+    A place must not pass to a later admission's follower. An atomic job frees its slot before the
     pool hears of its end, so that admission may have given the same slot to another job.
     """
     return claim.job.limits, claim.job.token
@@ -82,24 +82,24 @@ class Followers:
 
     def keep(self, claims: list[Claim]) -> list[Claim]:
         """Keep the followers among new claims, and return the others."""
-        if not (followers := [claim for claim in claims if claim.turn is Turn.AWAITED]):
+        if not (followers := [claim for claim in claims if claim.place is Place.AWAITED]):
             return claims
-        others = [claim for claim in claims if claim.turn is not Turn.AWAITED]
+        others = [claim for claim in claims if claim.place is not Place.AWAITED]
         with self._lock:
             for claim in followers:
                 self._groups.setdefault(_group(claim), deque()).append(claim)
         return others
 
-    def pass_turn(self, holder: Claim, fits: Callable[[Claim], bool] = bool) -> Claim | None:
-        """Give a claim's turn to the next follower, which must not start until that claim ends."""
+    def pass_place(self, holder: Claim, fits: Callable[[Claim], bool] = bool) -> Claim | None:
+        """Give a claim's place to the next follower, which must not start until that claim ends."""
         with self._lock:
             if not (waiting := self._groups.get(_group(holder))) or not fits(waiting[0]):
                 return None
-            holder.turn, waiting[0].turn = None, Turn.HELD
+            holder.place, waiting[0].place = None, Place.HELD
             return waiting.popleft()
 
     def take_behind(self, holder: Claim) -> Iterable[Claim]:
-        """Remove all the followers that could be given a claim's turn."""
+        """Remove all the followers that could be given a claim's place."""
         with self._lock:
             return self._groups.pop(_group(holder), ())
 

@@ -13,7 +13,7 @@ from django.db import connections as all_connections
 
 from queuety import clock
 from queuety.engine.next_steps import Successors
-from queuety.jobs.context import Claim, Turn
+from queuety.jobs.context import Claim, Place
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.worker import event_loop
 from queuety.worker.attempt import Unfinished
@@ -98,7 +98,7 @@ class Pool:
         self._finished: deque[Outcome] = deque()
         #: The outcomes of atomic steps whose next jobs have taken over their places and cells.
         self._passed_on: deque[Outcome] = deque()
-        self._durations: deque[float] = deque()
+        self._durations: list[float] = []
         self._now = clock.Coarse().now
         self._threads = Threads(size.threads, self._waiting, self._work)
         self._sizer = Sizer() if size.sizes_itself else None
@@ -141,12 +141,14 @@ class Pool:
         size, threads, sizer, now = self._size, self._threads, self._sizer, time.monotonic()
         has_backlog = left_ready or bool(self._waiting)
         if sizer and now >= sizer.due_at:
-            blocked = sum(limit.waiting for limit in self._connection_limits.values())
+            limits = self._connection_limits.values()
+            blocked = sum(limit.waiting for limit in limits)
             # More threads are of no use to a backlog of handlers that all need a process.
             blocked += max(0, len(self._isolating) - size.threads + 1)
-            sizer.update(
-                Load(threads.awake, blocked, has_backlog, needs_free_threads, threads.busy_seconds)
+            load = Load(
+                threads.awake, blocked, has_backlog, needs_free_threads, threads.busy_seconds
             )
+            sizer.update(load, may_grow=not any(limit.is_full for limit in limits))
             threads.limit = sizer.limit
         elif size.max_threads > size.threads:
             stuck = set(self.running_since(now - STUCK_SECONDS)) - self._awaiting.copy()
@@ -186,8 +188,9 @@ class Pool:
     def collect(self) -> list[Outcome]:
         if self._held_back:
             self._take_from_stuck_functions()
-        if count := len(self._durations):
-            mean = sum(self._durations.popleft() for _ in range(count)) / count
+        durations, self._durations = self._durations, []
+        if count := len(durations):
+            mean = sum(durations) / count
             before, self._busy_seconds = self._busy_seconds, self._threads.busy_seconds
             each = min(mean, max((self._busy_seconds - before) / count, mean / self._threads.limit))
             # The prefetch shrinks quickly, and grows more slowly.
@@ -300,9 +303,9 @@ class Pool:
         if self._queued_on_loop.pop(claim, False):
             outcome = await unfinished
             self._awaiting.discard(claim)
-            has_turn = claim.turn is Turn.HELD
+            has_place = claim.place is Place.HELD
             self._finish_step(claim, outcome, holds_thread=False)
-            if has_turn:
+            if has_place:
                 self._threads.wake_one()
             self._wake()
         else:
@@ -315,7 +318,7 @@ class Pool:
         if self._process_places.acquire(timeout=min(max(0, claim.start_by - began), STUCK_SECONDS)):
             self._run_isolated(claims := self._batch_from(claim))
             self._process_places.release()
-            self._durations += [(time.monotonic() - began) / len(claims)] * len(claims)
+            self._durations.extend([(time.monotonic() - began) / len(claims)] * len(claims))
         else:
             self._finish_isolated(claim, Outcome(claim.job, Ending.UNSTARTED))
         self._isolating.remove(claim)
@@ -335,7 +338,7 @@ class Pool:
         while not is_alone and len(claims) + 1 <= most:
             # A batch runs in order, so a follower can be sent with the claim that it follows.
             last = claims[-1]
-            if last.turn is Turn.HELD and (claim := self._followers.pass_turn(last, belongs)):
+            if last.place is Place.HELD and (claim := self._followers.pass_place(last, belongs)):
                 self._running[claim] = time.monotonic()
             elif not (claim := self._next()):
                 break
@@ -384,8 +387,8 @@ class Pool:
         if outcome.needs_main_thread:
             self._isolated_handlers.add(claim.job.handler)
         outcome.cell, outcome.state = claim.cell, claim.workflow_state
-        if claim.turn is Turn.HELD:
-            self._pass_turn(claim, outcome)
+        if claim.place is Place.HELD:
+            self._pass_place(claim, outcome)
         del self._running[claim]
         if outcome.successor and outcome.recorded:
             self._passed_on.append(outcome)
@@ -394,12 +397,12 @@ class Pool:
         else:
             self._finished.append(outcome)
 
-    def _pass_turn(self, claim: Claim, outcome: Outcome) -> None:
+    def _pass_place(self, claim: Claim, outcome: Outcome) -> None:
         # A claim that is given back may be in a batch that is still running, and it keeps its
         # place in line. For both reasons, no follower may start in its place.
         if outcome.ending is Ending.UNSTARTED:
             self._finished.extend(map(_given_back, self._followers.take_behind(claim)))
-        elif follower := self._followers.pass_turn(claim):
+        elif follower := self._followers.pass_place(claim):
             self._waiting.appendleft(follower)
 
     def _finish_awaiting(self, claim: Claim, outcome: Outcome) -> None:

@@ -70,7 +70,7 @@ class Sizer:
             self._schedule = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
         self._last = self._read_clocks(0)
 
-    def update(self, load: Load) -> None:
+    def update(self, load: Load, *, may_grow: bool) -> None:
         now = time.monotonic()
         if load.has_backlog:
             self._backlog_at = now
@@ -82,7 +82,7 @@ class Sizer:
         # A handler that waits for a program of its own may well be computing in that program.
         if wanted > MIN_THREADS and _has_children():
             wanted, self._grow_from = MIN_THREADS, now + PAUSE_SECONDS
-        if wanted < self.limit or now >= self._grow_from:
+        if wanted < self.limit or (may_grow and now >= self._grow_from):
             self.limit = wanted
 
     def _cpu_share(self, load: Load) -> CPUShare:

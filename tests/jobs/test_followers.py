@@ -14,7 +14,7 @@ from queuety.db import database
 from queuety.engine.admission import admit
 from queuety.engine.claim import Capacity
 from queuety.engine.claiming_admission import ClaimingAdmission
-from queuety.jobs.context import Turn, running_claim
+from queuety.jobs.context import Place, running_claim
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.models import Job, Limit, Slot
 from queuety.statuses import Lane
@@ -69,7 +69,7 @@ def test_nobody_else_is_admitted_until_the_last_follower_has_ended():
     dispatched = echo.using(concurrency=ONE).dispatch_many([{}] * 5)
     claims = admit_and_claim(followers=3)
     assert ids(claims) == dispatched[:4]
-    assert [each.turn for each in claims] == [Turn.HELD, *[Turn.AWAITED] * 3]
+    assert [each.place for each in claims] == [Place.HELD, *[Place.AWAITED] * 3]
     queuety.cancel_job(dispatched[2])
     Job.objects.filter(pk=dispatched[3]).delete()
     for each in claims:
@@ -121,12 +121,12 @@ def test_a_job_whose_slot_is_free_already_starts_no_follower_of_the_next_admissi
     echo.using(concurrency=ONE).dispatch_many([{}] * 4)
     followers = Followers()
     *_, earlier = claims = admit_and_claim(followers=1)
-    assert followers.pass_turn(*followers.keep(claims)) is earlier
+    assert followers.pass_place(*followers.keep(claims)) is earlier
     for each in claims:
         finish(each)  # As an atomic job does, before its thread has returned.
     [later] = followers.keep(claims := admit_and_claim(followers=1))
-    assert followers.pass_turn(earlier) is None
-    assert followers.pass_turn(later) is claims[-1]
+    assert followers.pass_place(earlier) is None
+    assert followers.pass_place(later) is claims[-1]
 
 
 def test_tenants_take_turns_among_followers():

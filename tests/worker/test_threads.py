@@ -4,16 +4,27 @@ import subprocess
 import threading
 import time
 from collections import deque
+from datetime import timedelta
 
 import pytest
 from django.db import connection
 
 import queuety
 from queuety.db import database
+from queuety.models import Job
 from queuety.worker.sizing import MAX_THREADS, MIN_THREADS, CPUShare, Load, next_limit
 from queuety.worker.threads import Threads
 from tests.support import servers, trail
-from tests.support.driving import all_jobs_finished, only_on, query, wait_until, with_row_locks
+from tests.support.driving import (
+    all_jobs_finished,
+    flow,
+    only_on,
+    query,
+    status,
+    wait_until,
+    with_row_locks,
+)
+from tests.support.handlers import nothing
 from tests.support.processes import database_settings
 
 
@@ -123,6 +134,16 @@ def test_handlers_that_compute_do_not_fill_the_pool(workers):
 def test_only_four_handlers_at_a_time_use_sqlite(workers):
     run(workers, 24, "connected", 0.15)
     assert most_at_once() <= MIN_THREADS
+
+
+@only_on("sqlite")
+def test_a_process_with_no_connection_to_spare_leaves_jobs_to_other_workers(workers):
+    occupy.dispatch_many([{"kind": "connected"}] * MIN_THREADS)
+    workers.start(DEADLINE_CHECK_INTERVAL=0.1)
+    wait_until(lambda: len(trail.read("in")) == MIN_THREADS)
+    probe = flow(nothing).dispatch(deadline=timedelta(seconds=0.6))
+    wait_until(lambda: status(probe) == "failed")
+    assert Job.objects.get(workflow=probe).attempts == 0
 
 
 @with_row_locks
