@@ -20,7 +20,7 @@ from queuety.db.queues import Queues, is_served, paused
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS, SLIM_WORKFLOWS
 from queuety.engine import debounce, limits
-from queuety.engine.turns import LastServed, take_turns
+from queuety.engine.turns import LastServed, guess_last_served, take_turns
 from queuety.jobs import lifecycle
 from queuety.jobs.context import Claim
 from queuety.jobs.options import Options, read_options
@@ -178,6 +178,8 @@ def ready_jobs(
         for queue, head in jobs.poll(db, lane, queues).heads.items():
             if len(first := lines.first(db, queue, count, Lock.NONE)) == count:
                 served = {} if last_served is None else last_served[queue]
+                if last_served is None and head.is_shared:
+                    served = guess_last_served(db, head.priority)
                 first = take_turns(
                     db, lines, queue, head.priority, count, served, Lock.NONE, turns=count
                 )

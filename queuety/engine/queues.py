@@ -10,7 +10,7 @@ from queuety.db import Database
 from queuety.db.backends.base import Lock
 from queuety.db.lines import Head, Lines
 from queuety.db.records import JobRecord
-from queuety.engine.turns import LastServed, take_turns
+from queuety.engine.turns import LastServed, guess_last_served, take_turns
 
 #: A queue that has been passed over for this many seconds goes first, whatever its priority.
 MAX_QUEUE_WAIT = 1.0
@@ -24,6 +24,7 @@ class QueueSelector:
         self._last_served: dict[str, LastServed] = {}
         #: The last job taken from each queue since its head was found.
         self._last_taken: dict[str, JobRecord] = {}
+        self._is_new = True
         self._now = 0.0
         self._starved: set[str] = set()
         #: A job below this priority would jump ahead of work that is more urgent.
@@ -111,6 +112,9 @@ class QueueSelector:
             taken = [job for job in first if job.priority >= priority]
             priority = first[len(taken)].priority if first else priority
             served = self._last_served.setdefault(queue, {})
+            if self._is_new and queue not in unshared:
+                served |= guess_last_served(db, priority)
+                self._is_new = False
             found[queue] = take_turns(
                 db, lines, queue, priority, count, served, Lock.SKIP, taken=taken
             )

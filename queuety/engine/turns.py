@@ -6,7 +6,7 @@ who was served last, and its cost does not depend on anybody's backlog.
 
 import math
 
-from queuety.db import Database
+from queuety.db import Database, jobs
 from queuety.db.backends.base import Lock
 from queuety.db.lines import Lines
 from queuety.db.records import JobRecord
@@ -16,6 +16,15 @@ LastServed = dict[int, str]
 
 #: A batch is divided into this many turns. Each is a statement, and a few milliseconds of work.
 TURNS = 8
+
+
+def guess_last_served(db: Database, priority: int) -> LastServed:
+    """Return where a new process takes up the turns: after the tenant whose job completed last.
+
+    If each began with the first tenant, short-lived processes would never reach the last.
+    """
+    job = jobs.last_completed(db)
+    return {priority: job.tenant} if job else {}
 
 
 def take_turns(

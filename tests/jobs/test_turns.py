@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from django.db import connection
@@ -18,9 +19,10 @@ from queuety.engine.queues import QueueSelector
 from queuety.engine.turns import take_turns
 from queuety.engine.work_cycle import WorkCycle
 from queuety.jobs.lifecycle import Ending, Outcome
+from queuety.models import Job
 from queuety.statuses import Lane
 from tests.support import jobs
-from tests.support.driving import flow, in_thread, once, with_row_locks
+from tests.support.driving import finish, flow, in_thread, once, with_row_locks
 from tests.support.handlers import nothing, scripted
 
 
@@ -117,6 +119,17 @@ def test_the_simulator_and_once_take_turns_too(sim, script, backlog):
         run()
         assert order[:4] == ["a", "b", "a", "b"]
         order.clear()
+
+
+def test_processes_that_run_one_job_each_still_reach_every_tenant(db):
+    for tenant in "abc":
+        dispatch(tenant, 5)
+    for _ in range(3):
+        once("--batch-size", "1")
+    for _ in range(3):
+        finish(SimpleNamespace(job=Worker().claim(1)[0]))
+    done = Job.objects.filter(status="completed").order_by("finished_at")
+    assert [job.tenant for job in done] == [*"abcabc"]
 
 
 def test_old_heads_are_read_on_from_the_last_job_taken(db):
