@@ -44,6 +44,8 @@ def _read() -> list[Metric]:
     db, metrics = database(), _Metrics()
     was_connected = db.connection.connection is not None
     try:
+        # Otherwise Django would open a second connection, only to ask MariaDB for its version.
+        db.connection.ensure_connection()
         metrics.read_backlog()
         metrics.read_attempts()
         metrics.read_deadlines()
