@@ -50,7 +50,7 @@ if __name__ == "__main__":
             time.sleep(0.005)
         migration.result()
         took = time.monotonic() - began
-        if cursor.execute(FIRST.format("rank_at,")).fetchall() != before:
+        if cursor.execute(FIRST.format("tenant, rank_at,")).fetchall() != before:
             raise SystemExit("The waiting jobs have changed their order.")
     print(
         f"The migrations took {took:.1f} s, and the longest write waited {longest * 1000:.0f} ms."

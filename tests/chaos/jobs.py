@@ -105,6 +105,7 @@ def bad_program():
     program = subprocess.Popen(["sleep", "600"])
     trail.leave("program", program=program.pid)
     program.wait()
+    time.sleep(600)  # A fault's SIGTERM may end the program, and the job must still time out.
 
 
 @queuety.job(max_attempts=1)
