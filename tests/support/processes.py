@@ -115,6 +115,12 @@ class Process:
         self.signal_group(signal.SIGSTOP)  # So that none reacts to the death of another.
         self.signal_group(signal.SIGKILL)
         self.popen.wait()
+        # The kernel resumes a stopped process group once its parent is dead, so a handler may
+        # have had a moment in which to start a program.
+        while survivors := self.family():
+            for process in survivors:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
 
 class Workers:
