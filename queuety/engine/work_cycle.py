@@ -49,7 +49,7 @@ class WorkCycle:
                 selector.expect_new_jobs()
             lines, room = Lines.of_lane(capacity.lane), capacity.room
             if tenants_wait:  # A new tenant's job waits for this cycle, which must be short.
-                room = min(room, 2 * self._db.ROWS_PER_STATEMENT)
+                room = min(room, self._db.ROWS_PER_STATEMENT)
             found = selector.lock(self._db, lines, room) if room > 0 else []
             ready = list(takewhile(capacity.admits, found))
             taken = claim_jobs(self._db, claimant, ready)
