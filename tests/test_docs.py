@@ -2,14 +2,17 @@
 
 import inspect
 import re
+import shlex
 import sys
 from argparse import ArgumentParser
 from dataclasses import fields
+from io import StringIO
 from types import ModuleType
 from unittest import defaultTestLoader
 
 import griffe
 import pytest
+from django.core.management import call_command
 from django.test import TestCase
 
 import queuety
@@ -17,18 +20,22 @@ from queuety.builders import registry
 from queuety.cli.verbs import VERBS
 from queuety.conf import Settings
 from queuety.management.commands.queuety_work import Command
+from queuety.models import Job
 from queuety.statuses import Event
+from tests.support import handlers
+from tests.support.driving import flow
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TUTORIAL = ROOT / "docs/getting-started.md"
 
 
 def name_of(page):
     return str(page.relative_to(ROOT)).removeprefix("docs/")
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.django_db
@@ -48,6 +55,30 @@ def test_the_examples_run(page, monkeypatch, request):
         elif isinstance(test, type) and issubclass(test, TestCase) and test is not TestCase:
             for case in defaultTestLoader.loadTestsFromTestCase(test):
                 case.debug()
+
+
+def commands(page):
+    """The arguments of each `manage.py queuety` that the page shows."""
+    lines = re.findall(r"manage\.py queuety (.*)", "".join(examples(page, "sh")))
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in filter(commands, PAGES) if page != TUTORIAL], ids=name_of
+)
+@pytest.mark.any_database
+def test_the_commands_run(page, sim, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {"quote": flow(handlers.nothing)})
+    alerting = flow().delay(days=1).must_complete_within(seconds=1).on_deadline(handlers.explode)
+    late = alerting.dispatch_many([{}] * 4)
+    sim.advance(minutes=1)
+    hooks = Job.objects.filter(status="buried").values_list("pk", flat=True)
+    ids = dict(zip(["42", "17", "18", "19"], map(str, [late[0], *hooks[:3]]), strict=True))
+    for words in commands(page):
+        call_command(
+            "queuety", *[ids.get(word, word) for word in words], stdout=(out := StringIO())
+        )
+        assert out.getvalue()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

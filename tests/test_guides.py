@@ -1,11 +1,13 @@
-"""The guides whose examples need a real worker. `test_docs.py` runs the others."""
+"""The guides' examples that need a real worker, or that are not plain Python."""
 
 import json
 import os
 import re
 import signal
 import subprocess
+import sys
 import time
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
@@ -71,3 +73,17 @@ def test_the_containers_probe_passes_only_while_the_health_file_is_fresh(workers
     three_minutes_ago = time.time() - 180
     os.utime(health_file, (three_minutes_ago, three_minutes_ago))
     assert not passes()
+
+
+def test_the_celery_task_and_its_changed_caller_both_reach_the_job(sim, monkeypatch, mailoutbox):
+    guide, shop, jobs = GUIDES / "from-celery.md", ModuleType("shop"), ModuleType("shop.jobs")
+    shop.jobs = jobs
+    monkeypatch.setitem(sys.modules, "shop", shop)
+    monkeypatch.setitem(sys.modules, "shop.jobs", jobs)
+    exec(examples(guide)[0], vars(jobs))
+    names = {"__name__": "shop.tasks", "order": SimpleNamespace(email="new@example.com")}
+    for diff in examples(guide, "diff"):
+        exec("\n".join(line[1:] for line in diff.splitlines() if line[:1] != "-"), names)
+    names["send_receipt"].apply(["old@example.com"], throw=True)
+    sim.drain()
+    assert [mail.to for mail in mailoutbox] == [["new@example.com"], ["old@example.com"]]

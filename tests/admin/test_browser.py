@@ -1,14 +1,11 @@
 """Chromium, against a live server under a strict Content-Security-Policy."""
 
-import os
 import re
-import shutil
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import queuety
 from example_project.catalogue import history
@@ -21,6 +18,7 @@ from queuety.models import Job, Workflow
 from tests.admin import pages
 from tests.admin.pages import HOSTILE
 from tests.support import handlers, jobs
+from tests.support.browser import Browser
 from tests.support.driving import claim, drain, flow, status, wait_until
 
 pytestmark = pytest.mark.any_database
@@ -28,39 +26,8 @@ pytestmark = pytest.mark.any_database
 SIZES = {"wide": (1280, 900), "phone": (390, 800)}
 
 
-class Browser:
-    def __init__(self, address):
-        self.address, self.complaints = address, []
-
-    def run(self, visit):
-        """On a thread of its own: Playwright has an event loop, in which the ORM will not work."""
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(self._run, visit).result()
-        assert self.complaints == []
-
-    def _run(self, visit):
-        with sync_playwright() as playwright:
-            chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            page = chromium.new_page(base_url=self.address)
-            page.on("dialog", self.complaints.append)
-            page.on("pageerror", self.complaints.append)
-            page.on("console", self._note)
-            page.goto("/admin/")
-            page.get_by_label("Username").fill("admin")
-            page.get_by_label("Password", exact=False).first.fill("password")
-            page.get_by_role("button", name="Log in").click()
-            page.wait_for_url("**/admin/")
-            visit(page)
-
-    def _note(self, message):
-        if message.type == "error" and "favicon" not in message.location["url"]:
-            self.complaints.append(f"{message.text} at {message.location}")
-
-
 @pytest.fixture
 def browser(live_server, admin_user, settings):
-    if not (shutil.which("chromium") or os.environ.get("CI")):
-        pytest.skip("Chromium is not installed")
     settings.MIDDLEWARE = [f"{__name__}.strict_policy", *settings.MIDDLEWARE]
     live_server.thread.httpd.application.application.load_middleware()
     return Browser(live_server.url)
