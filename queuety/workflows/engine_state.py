@@ -138,10 +138,11 @@ class EngineState:
         return codec.dump(notes) if notes else None
 
 
+_ANNOTATED = set(EngineState.__annotations__)  # On Python 3.14, reading these adds to `vars()`.
 _USUAL = {
     name: default.make() if isinstance(default, _Empty) else default
     for name, default in vars(EngineState).items()
-    if isinstance(default, _Empty) or name in EngineState.__annotations__
+    if isinstance(default, _Empty) or name in _ANNOTATED
 }
 _TYPES = {
     name: (int, float, NoneType) if default is None else type(default)
