@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from django.dispatch import Signal
 
 from queuety.exceptions import InvalidDefinition
+from queuety.jobs.arguments import signature_of
 from queuety.jobs.keys import as_text
 from queuety.text import brief
 
@@ -69,6 +70,6 @@ class Trigger:
 
 
 def _call(reader: Reader, given: Mapping[str, Any]) -> Any:
-    wanted = inspect.signature(reader).parameters
+    wanted = signature_of(reader).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
     return reader(**{name: value for name, value in given.items() if takes_all or name in wanted})

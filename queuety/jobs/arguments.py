@@ -1,21 +1,30 @@
 """The arguments of a job function: checked against its signature, stored, and given to keys."""
 
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ContextDecorator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from queuety import codec
 from queuety.exceptions import InvalidDefinition, InvalidValue
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    # An annotation needs no quotes there, even if it names what only type checkers import.
+    signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    signature_of = inspect.signature
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 #: Arguments are stored as one dict, with the positional ones under this key.
 POSITIONAL = "*args"
 
-_signature = lru_cache(maxsize=1024)(inspect.signature)
+_signature = lru_cache(maxsize=1024)(signature_of)
 #: The code of the wrapper that `transaction.atomic` and its like put around a function.
 _PASSES_ARGUMENTS_ON = ContextDecorator()(lambda: None).__code__
 _MAX_LAYERS = 100

@@ -13,6 +13,7 @@ from queuety.conf import settings
 from queuety.db import database
 from queuety.db.django_compat import is_test_transaction
 from queuety.exceptions import HandlerNotFound, InvalidDefinition
+from queuety.jobs.arguments import signature_of
 from queuety.jobs.options import StepOptions, valid_options
 from queuety.text import brief
 
@@ -183,7 +184,7 @@ def check_shape(handler: object, path: str, parameters: Sequence[str] | None) ->
 
 def _check_accepts(function: Callable[..., Any], arguments: Sequence[str], problem: str) -> None:
     try:
-        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+        signature_of(function, follow_wrapped=False).bind(*arguments)
     except TypeError:
         raise InvalidDefinition(problem) from None
     except ValueError:

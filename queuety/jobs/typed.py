@@ -19,7 +19,7 @@ from uuid import UUID
 
 from queuety import codec
 from queuety.exceptions import InvalidState, Mismatch
-from queuety.jobs.arguments import Arguments, layers
+from queuety.jobs.arguments import Arguments, layers, signature_of
 
 _STORABLE = (str, int, float, bytes, Decimal, UUID, date, time, timedelta, type(None))
 _NO_EXTRA = "that needs queuety's 'pydantic' extra. Install django-queuety[pydantic]"
@@ -151,8 +151,8 @@ class Types:
 def types_of(function: Callable[..., Any]) -> Types | None:
     """Return None if no annotation of the function needs converting, which is usual."""
     try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError, NameError):
+        signature = signature_of(function)
+    except (TypeError, ValueError):
         return None
     innermost = [*layers(function)][-1]
     name = getattr(innermost, "__name__", "the function")

@@ -1,7 +1,6 @@
 """The names of a handler's parameters. Its module is not imported, since that would run it."""
 
 import ast
-import inspect
 import sys
 from contextlib import suppress
 from functools import lru_cache
@@ -10,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from queuety.jobs import handlers
+from queuety.jobs.arguments import signature_of
 
 
 def positional_names(path: str) -> list[str]:
@@ -18,7 +18,7 @@ def positional_names(path: str) -> list[str]:
         path = handlers.renamed(path)
         if (function := handlers.already_imported(path)) is None:
             return _names_in_source(path)
-        signature = inspect.signature(getattr(function, "func", function))  # type: ignore[arg-type]
+        signature = signature_of(getattr(function, "func", function))  # type: ignore[arg-type]
         parameters = signature.parameters.values()
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         return names[1:] if getattr(function, "takes_context", False) else names
