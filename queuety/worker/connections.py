@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -66,6 +66,8 @@ class Session:
         connection = self.connection
         connection.execute_wrappers.insert(0, self._execute)
         vars(connection).update(connect=self._connect, chunked_cursor=self._chunked_cursor)
+        if self._limit:
+            vars(connection)["close"] = partial(self._close_and_release, self._limit)
         _tracked.add(connection)
 
     def untrack(self) -> None:
@@ -110,6 +112,11 @@ class Session:
                 if not sessions.is_server_full(error) or time.monotonic() > give_up_at:
                     raise
             time.sleep(0.25)
+
+    def _close_and_release(self, limit: ConnectionLimit) -> None:
+        type(self.connection).close(self.connection)
+        if self.connection.connection is None:
+            limit.release(self.connection)
 
     def is_shareable(self) -> bool:
         """Return whether another job could use the connection now, and notice no difference."""

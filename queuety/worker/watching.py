@@ -21,12 +21,15 @@ def may_start(claim: Claim) -> bool:
     """Return whether a job may still start. An old claim is checked against the database first."""
     if time.monotonic() < claim.start_by:
         return True
-    job = claim.job
+    db, job = database(), claim.job
+    was_connected = db.connection.connection is not None
     try:
-        status = jobs.claim_statuses(database(), [job.id]).get(job.id)
+        status = jobs.claim_statuses(db, [job.id]).get(job.id)
+        claim.start_by = time.monotonic() + MAX_CLAIM_AGE
+        if not was_connected:  # A connection that no handler needs could stop the pool's growth.
+            db.connection.close()
     except Error:
         return False
-    claim.start_by = time.monotonic() + MAX_CLAIM_AGE
     if status is None or status.token != job.token:
         return False
     running = status.workflow_status is WorkflowStatus.RUNNING and status.visit == job.visit

@@ -137,6 +137,17 @@ def test_only_four_handlers_at_a_time_use_sqlite(workers):
 
 
 @only_on("sqlite")
+def test_threads_are_added_after_a_slow_import_has_made_the_first_claims_old(workers, tmp_path):
+    source = "import queuety, time\nfrom {} import occupy\ntime.sleep(0.3)\n"
+    source += "@queuety.job\ndef wait(kind): occupy(kind)"
+    (tmp_path / "heavy.py").write_text(source.format(__name__))
+    occupy.dispatch_many([{"kind": "waiting"}] * 3 * MIN_THREADS)
+    Job.objects.update(handler="heavy.wait")
+    workers.start(env={"PYTHONPATH": str(tmp_path)})
+    wait_until(lambda: len(trail.read("in")) == 3 * MIN_THREADS)
+
+
+@only_on("sqlite")
 def test_a_process_with_no_connection_to_spare_leaves_jobs_to_other_workers(workers):
     occupy.dispatch_many([{"kind": "connected"}] * MIN_THREADS)
     workers.start(DEADLINE_CHECK_INTERVAL=0.1)
