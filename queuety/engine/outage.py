@@ -16,10 +16,19 @@ worker_logger = logging.getLogger("queuety.worker")
 
 
 class Outage:
-    """Logs once for each outage, and paces the attempts to reconnect."""
+    """Logs once for each outage, and paces the attempts to reconnect.
 
-    def __init__(self, db: Database, logger: logging.Logger = worker_logger) -> None:
+    Threads that pass the same set as `waiting` log an outage once between them.
+    """
+
+    def __init__(
+        self,
+        db: Database,
+        logger: logging.Logger = worker_logger,
+        waiting: set["Outage"] | None = None,
+    ) -> None:
         self._db = db
+        self._waiting = set() if waiting is None else waiting
         self._logger = logger
         self._since = 0.0
         self._failures = 0
@@ -37,8 +46,12 @@ class Outage:
         if not self._logged and (not routine or now - self._since > MAX_SILENT_CONTENTION):
             self._logged = True
             if self._db.is_transient(error):
-                cause = one_line(describe(error), 2000)
-                self._logger.warning("Waiting for the database: %s", cause)
+                is_news = routine or not self._waiting
+                if not routine:
+                    self._waiting.add(self)
+                if is_news:
+                    cause = one_line(describe(error), 2000)
+                    self._logger.warning("Waiting for the database: %s", cause)
             else:
                 self._logger.error(
                     "The worker cannot do its work, and keeps trying.", exc_info=error
@@ -47,6 +60,7 @@ class Outage:
         return min(0.01 * 2.0**doublings, MAX_WAIT) * random.uniform(0.5, 1)
 
     def end(self) -> None:
-        if self._logged:
+        self._waiting.discard(self)
+        if self._logged and not self._waiting:
             self._logger.info("The database is back after %.1f s.", time.monotonic() - self._since)
         self._failures, self._logged = 0, False
