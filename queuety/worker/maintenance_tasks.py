@@ -51,7 +51,7 @@ REST = 4
 logger = logging.getLogger("queuety.worker")
 
 _setting_the_clock = threading.Lock()
-_waiting_for_database: set[Outage] = set()
+_reported_outages: set[Outage] = set()
 
 #: Does a bounded piece of work, and returns the seconds until it is due again.
 MaintenanceTask = Callable[[Database], float]
@@ -92,7 +92,7 @@ class MaintenanceThread:
 
     def run(self) -> None:
         db = dedicated_database(urgent=self._urgent)
-        outage = Outage(db, waiting=_waiting_for_database)
+        outage = Outage(db, reported=_reported_outages)
         while not self._is_done:
             self._asked.clear()
             self.progress_count += 1
