@@ -19,7 +19,6 @@ from queuety.builders.workflows import WorkflowBuilder
 from queuety.durations import Seconds
 from queuety.exceptions import InvalidDefinition, InvalidValue, Mismatch
 from queuety.jobs import arguments, typed
-from queuety.jobs.arguments import signature_of
 from queuety.jobs.handlers import Handler
 from queuety.jobs.options import check_option_names
 from queuety.make_async import make_async
@@ -93,7 +92,7 @@ def _check_function(function: Any) -> None:
             f"{brief(name or function)} cannot be a durable function. Put @durable.workflow on a "
             "module-level async def, and give its options by keyword."
         )
-    for each in signature_of(function).parameters.values():
+    for each in arguments.parameters_of(function).values():
         if each.kind in (each.POSITIONAL_ONLY, each.VAR_POSITIONAL):
             raise InvalidDefinition(
                 f"{name} cannot take {each.name} by position only, because a run's state has its "

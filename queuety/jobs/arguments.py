@@ -14,7 +14,7 @@ from queuety.exceptions import InvalidDefinition, InvalidValue
 if sys.version_info >= (3, 14):
     from annotationlib import Format
 
-    # An annotation needs no quotes there, even if it names what only type checkers import.
+    # By default this raises NameError if an annotation names a class that is not imported.
     signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
 else:
     signature_of = inspect.signature

@@ -114,6 +114,7 @@ class Session:
             time.sleep(0.25)
 
     def _close_and_release(self, limit: ConnectionLimit) -> None:
+        """Close the connection, and let another thread connect while this handler still runs."""
         type(self.connection).close(self.connection)
         if self.connection.connection is None:
             limit.release(self.connection)

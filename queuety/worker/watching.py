@@ -26,7 +26,8 @@ def may_start(claim: Claim) -> bool:
     try:
         status = jobs.claim_statuses(db, [job.id]).get(job.id)
         claim.start_by = time.monotonic() + MAX_CLAIM_AGE
-        if not was_connected:  # A connection that no handler needs could stop the pool's growth.
+        # An open connection counts against the limit on threads, even if no handler uses it.
+        if not was_connected:
             db.connection.close()
     except Error:
         return False
