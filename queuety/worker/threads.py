@@ -15,6 +15,10 @@ from queuety.worker.forking import start_thread
 
 logger = logging.getLogger("queuety.worker")
 
+#: After the system refuses a thread, no other is asked for until this much later. The limit is
+#: shared with other processes, which may have ended by then.
+RETRY_SECONDS = 60.0
+
 
 class Threads:
     """Keeps as few threads awake as the waiting claims need, and at most `limit`.
@@ -27,7 +31,8 @@ class Threads:
         self.limit = limit
         #: This many idle threads stay, so that their thread-locals, such as HTTP sessions, last.
         self._kept = limit
-        self._most = sys.maxsize
+        #: How many threads were awake when the system refused another, and until when that counts.
+        self._most, self._most_until = sys.maxsize, 0.0
         self.awake = 0
         #: Whether a thread has been woken, and has not looked for a claim yet.
         self.is_waking = False
@@ -48,7 +53,9 @@ class Threads:
     def wake_one(self) -> None:
         """Wake or start a thread, unless there is nothing for it to do or the limit is reached."""
         with self._lock:
-            if self.is_waking or not self._waiting or self.awake >= min(self.limit, self._most):
+            if self.is_waking or not self._waiting or self.awake >= self.limit:
+                return
+            if self.awake >= self._most and time.monotonic() < self._most_until:
                 return
             self.is_waking = True
             self._count(+1)
@@ -63,7 +70,7 @@ class Threads:
                 self._count(-1)
                 if not self.awake:
                     raise
-                self._most = self.awake
+                self._most, self._most_until = self.awake, time.monotonic() + RETRY_SECONDS
             logger.warning("Process %s cannot have more than %s threads.", os.getpid(), self._most)
 
     def _start(self) -> None:

@@ -200,3 +200,19 @@ def test_a_system_that_refuses_another_thread_does_not_end_the_process(caplog):
     finally:
         threading.stack_size(usual)
     assert (threads.awake, caplog.text.count("cannot have more than 1 threads")) == (1, 1)
+
+
+@pytest.mark.any_database
+def test_threads_are_added_again_once_the_system_allows_them(monkeypatch):
+    monkeypatch.setattr("queuety.worker.threads.RETRY_SECONDS", 0)
+    threads = Threads(8, deque(["claim"]), lambda: None)
+    threads.wake_one()
+    wait_until(lambda: not threads.is_waking)
+    usual = threading.stack_size(2**60)
+    try:
+        threads.wake_one()
+    finally:
+        threading.stack_size(usual)
+    assert threads.awake == 1
+    threads.wake_one()
+    assert threads.awake == 2
