@@ -208,5 +208,6 @@ def test_a_long_suspect_does_not_hold_up_the_other_suspects(workers):
     quick = flow(count).dispatch()
     Job.objects.update(lane="alone", crashes=2)
     workers.start(WORKER_TIMEOUT=6)
-    wait_until(lambda: status(quick) == "completed")
+    # Their processes start at the same time, so the quick job may end before the other begins.
+    wait_until(lambda: status(quick) == "completed" and "gated" in trail.steps())
     assert len({entry.pid for entry in trail.read()}) == 2
