@@ -7,8 +7,11 @@ from collections import Counter
 from contextlib import suppress
 
 import psutil
+from django.db import transaction
 
+from queuety.models import Job
 from tests.chaos.workload import persist
+from tests.support import trail
 from tests.support.driving import in_thread
 from tests.support.servers import drop_other_connections
 
@@ -77,9 +80,26 @@ class Fleet:
     def freeze_past_the_timeout(self, member):
         self._freeze(member, WORKER_TIMEOUT + self._chance.uniform(0.4, 1))
 
-    def _freeze(self, member, seconds):
+    def freeze_until_replaced(self, member):
+        """Lets the worker go while another repeats one of its slow steps, if it had begun any."""
+        pids = {child.pid for child in member.children()}
+
+        def is_replaced():
+            slow = [run for run in trail.read("step") if run.step.startswith("slow")]
+            own = {run.job for run in slow if run.pid in pids}
+            return any(run.job in own and run.at > frozen_at for run in slow)
+
+        # If the worker froze with SQLite's write lock, no other could take its jobs.
+        with transaction.atomic():
+            Job.objects.filter(pk=0).update(priority=0)
+            frozen_at = time.time()
+            self._freeze(member, 3 * WORKER_TIMEOUT, is_replaced)
+
+    def _freeze(self, member, seconds, ends_early=lambda: False):
         def thaw():
-            time.sleep(seconds)
+            thaw_at = time.monotonic() + seconds
+            while (left := thaw_at - time.monotonic()) > 0 and not ends_early():
+                time.sleep(min(left, 0.1))
             self.thaws.append(time.time())
             member.signal_group(signal.SIGCONT)
 

@@ -105,7 +105,7 @@ def test_without_faults_no_innocent_job_loses_an_attempt_or_runs_twice(chaos, mo
 
 @pytest.mark.any_database
 def test_the_audit_fails_without_the_ownership_check(chaos):
-    faults = ["freeze_briefly"] * 2 + ["freeze_past_the_timeout", *["wait"] * 4] * 4
+    faults = ["freeze_briefly"] * 2 + ["freeze_until_replaced", *["wait"] * 4] * 4
     problems = chaos(faults=faults, env={"QUEUETY_TEST_NO_OWNERSHIP_CHECK": "1"})
     assert any("ran again after the run that was recorded" in problem for problem in problems)
 
