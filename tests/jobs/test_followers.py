@@ -26,6 +26,8 @@ from tests.support.jobs import echo
 pytestmark = pytest.mark.django_db
 
 ONE = Concurrency(1)
+#: On a busy machine no job is quick enough to get followers, so workers allow ten times as long.
+EAGER = {"QUEUETY_TEST_EAGER_FOLLOWERS": "1"}
 
 
 def admit_and_claim(followers=0, room=100, min_priority=-100, queues=None):
@@ -205,7 +207,7 @@ def keep_busy(job, condition):
 
 def test_one_job_runs_at_a_time_however_a_follower_ends(workers):
     for _ in range(2):
-        workers.start("--grace", 0)
+        workers.start("--grace", 0, env=EAGER)
     ways = {
         "cancel": lambda mark: queuety.cancel_job(mark.job),
         "deletion": lambda mark: Job.objects.filter(pk=mark.job).delete(),
@@ -234,7 +236,7 @@ def test_one_job_runs_at_a_time_however_a_follower_ends(workers):
 
 def test_followers_keep_to_a_wider_limit_on_threads_in_processes_and_on_the_loop(workers):
     for _ in range(2):
-        workers.start()
+        workers.start(env=EAGER)
 
     def some_have_followed():
         tokens = [mark.token for mark in trail.read("in")]

@@ -34,6 +34,11 @@ class SupportConfig(AppConfig):
                 signal.connect(partial(_write_down, path, event), weak=False)
         if os.environ.get("QUEUETY_TEST_NO_OWNERSHIP_CHECK"):
             Outcome.belongs_to = lambda outcome, job: True
+        if os.environ.get("QUEUETY_TEST_EAGER_FOLLOWERS"):
+            from queuety.worker import followers
+
+            for name in ("WORK_SECONDS", "QUICK_SECONDS", "SLOW_SECONDS"):
+                setattr(followers, name, 10 * getattr(followers, name))
 
 
 def _write_down(path, event, **kwargs):
