@@ -38,10 +38,7 @@ def examples(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.django_db
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name_of)
-@pytest.mark.any_database
-def test_the_examples_run(page, monkeypatch, request):
+def run_examples(page, monkeypatch, request):
     monkeypatch.setattr(registry, "_registered", {})
     if page.name == "django-tasks.md":
         pytest.importorskip("django.tasks")
@@ -55,6 +52,13 @@ def test_the_examples_run(page, monkeypatch, request):
         elif isinstance(test, type) and issubclass(test, TestCase) and test is not TestCase:
             for case in defaultTestLoader.loadTestsFromTestCase(test):
                 case.debug()
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name_of)
+@pytest.mark.any_database
+def test_the_examples_run(page, monkeypatch, request):
+    run_examples(page, monkeypatch, request)
 
 
 def commands(page):

@@ -12,6 +12,7 @@ from django.db import connection
 from tests.support import servers
 from tests.support.processes import ROOT, Workers, environment_for
 
+RELEASES = ["7c01217"]
 PROJECT = {"DJANGO_SETTINGS_MODULE": "tests.release.project.settings"}
 WRITE = """
 import django, os, queuety
@@ -22,9 +23,9 @@ write()
 """
 
 
-def unpack(commit, folder):
-    """Put the package as it was at that commit into the folder."""
-    archive = subprocess.run(["git", "archive", commit, "queuety"], cwd=ROOT, capture_output=True)
+def unpack(commit, folder, path="queuety"):
+    """Put the package, or another path, as it was at that commit into the folder."""
+    archive = subprocess.run(["git", "archive", commit, path], cwd=ROOT, capture_output=True)
     if archive.returncode:
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up(f"git cannot read commit {commit}: {archive.stderr.decode()}")

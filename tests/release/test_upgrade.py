@@ -13,13 +13,11 @@ from django.db.migrations.executor import MigrationExecutor
 
 import queuety
 from queuety.models import Job, Workflow
-from tests.release.installation import Installation, empty_database, unpack
+from tests.release.installation import RELEASES, Installation, empty_database, unpack
 from tests.release.project import handlers
 from tests.release.project.handlers import ITEMS, VALUES
 from tests.support.driving import error, job_state, state, status
 from tests.support.receiver import Receiver
-
-RELEASES = ["7c01217"]
 
 FINAL_STATES = {
     "steps": VALUES | {"n": 1, "revealed": "kept"},
