@@ -4,10 +4,11 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
-from django.db import connection
+from django.db import connection, connections
 
 import queuety
 from queuety.models import Job
@@ -17,13 +18,17 @@ from queuety.worker.running.prefetch import MAX_PREFETCHED, Pace
 from queuety.worker.running.thread_count import DEFAULT_THREADS, size_for, would_more_threads_help
 from queuety.worker.running.threads import Threads
 from tests.support import trail
-from tests.support.driving import all_jobs_finished, query, wait_until, with_row_locks
+from tests.support.driving import all_jobs_finished, only_on, query, wait_until, with_row_locks
 
 token_lock = threading.Lock()
+#: Each is taken for good by the first handler that starts.
+first_refresh, first_allocation = threading.Lock(), threading.Lock()
 service = threading.Semaphore(2)
 callers = set()
 #: The service's clients time out when more than this many are waiting for it.
 MAX_CALLERS = 8
+#: A pool that added threads while its handlers wait would have added many in this many seconds.
+TIME_TO_GROW = 1
 CONNECTIONS = {
     "postgresql": "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()",
     "mysql": "SELECT count(*) FROM information_schema.processlist WHERE db = DATABASE()",
@@ -37,10 +42,14 @@ def quick_network_call():
 
 @queuety.job(max_attempts=1)
 def refresh_token(n):
-    time.sleep(0.02)
-    if n % 4 == 0:
+    """The first keeps the lock until the others have had time to take every connection."""
+    if not (is_first := first_refresh.acquire(blocking=False)):
+        trail.wait_at_gate("locked")
         query("SELECT 1")
     with token_lock:
+        if is_first:
+            trail.open_gate("locked")
+            time.sleep(TIME_TO_GROW)
         query("SELECT 1")
 
 
@@ -59,8 +68,13 @@ def call_small_service(n):
 @queuety.job(max_attempts=1)
 def hold_memory(n):
     held = b"x" * 20 * 2**20
-    time.sleep(0.04)
-    if psutil.Process().memory_info().rss > 300 * 2**20:
+    if not first_allocation.acquire(blocking=False):
+        trail.wait_at_gate("measured")
+        return
+    time.sleep(TIME_TO_GROW)
+    used = psutil.Process().memory_info().rss
+    trail.open_gate("measured")
+    if used > 300 * 2**20:
         raise MemoryError(len(held))
 
 
@@ -77,9 +91,27 @@ def query_on_threads(n):
 
 
 @queuety.job
+def short_query():
+    time.sleep(0.02)
+    query("SELECT 1")
+
+
+@queuety.job
 def long_query():
     trail.leave("step", value=query("SELECT 1"))
     trail.wait_at_gate()
+
+
+@pytest.fixture
+def _half_full(transactional_db):
+    """Limit the connections to the test's database, and take half of them."""
+    limit = f"ALTER DATABASE {connection.settings_dict['NAME']} CONNECTION LIMIT"
+    connection.cursor().execute(f"{limit} 36")
+    with ExitStack() as others:
+        for _ in range(17):
+            others.enter_context(closing(connections.create_connection("default"))).connect()
+        yield
+    connection.cursor().execute(f"{limit} -1")
 
 
 def assert_each_survives_after_quick_jobs(workers, *jobs):
@@ -91,22 +123,29 @@ def assert_each_survives_after_quick_jobs(workers, *jobs):
 
 
 @pytest.mark.any_database
-@pytest.mark.parametrize("job", [refresh_token, call_small_service, hold_memory])
-def test_handlers_that_share_a_lock_a_service_or_the_memory_all_succeed(workers, job):
-    assert_each_survives_after_quick_jobs(workers, job)
+def test_handlers_that_share_a_service_or_the_memory_all_succeed(workers):
+    assert_each_survives_after_quick_jobs(workers, call_small_service, hold_memory)
+
+
+@only_on("postgresql")
+@pytest.mark.usefixtures("_half_full")
+def test_a_handler_that_holds_a_lock_never_waits_for_a_connection(workers):
+    assert_each_survives_after_quick_jobs(workers, refresh_token)
 
 
 @with_row_locks
 def test_handlers_that_query_on_threads_of_their_own_leave_the_server_room(workers):
-    assert_each_survives_after_quick_jobs(workers, query_on_threads, refresh_token)
+    assert_each_survives_after_quick_jobs(workers, query_on_threads)
 
 
-def test_a_process_whose_threads_are_taken_leaves_jobs_to_other_workers(workers):
+def test_a_process_whose_threads_are_taken_leaves_jobs_to_other_workers(workers, request):
+    if connection.vendor == "postgresql":
+        request.getfixturevalue("_half_full")
     quick_network_call.dispatch_many([{}] * 40)
     long_query.dispatch_many([{}] * DEFAULT_THREADS)
     busy = workers.start()
     wait_until(lambda: len(trail.steps()) == DEFAULT_THREADS)
-    ids = refresh_token.dispatch_many([{"n": 0}] * 20)
+    ids = short_query.dispatch_many([{}] * 20)
     workers.start()
     wait_until(lambda: not Job.objects.filter(pk__in=ids, finished_at=None).exists())
     assert busy.is_running
