@@ -92,7 +92,7 @@ from queuety.jobs.lifecycle import RetryLater
 from queuety.jobs.limits import Concurrency, Rate
 from queuety.jobs.middleware import Run
 from queuety.jobs.options import step
-from queuety.jobs.tenants import tenant
+from queuety.jobs.tenants import subject, tenant
 from queuety.reports.progress import Progress
 from queuety.reports.status import (
     JobSnapshot,
@@ -228,6 +228,7 @@ __all__ = [
     "signals",
     "step",
     "stream",
+    "subject",
     "submit_input",
     "tenant",
     "testing",

@@ -32,7 +32,7 @@ from queuety.jobs import lifecycle, limits, middleware
 from queuety.jobs.context import current
 from queuety.jobs.lifecycle import Ending, Outcome, RetryLater, decisive
 from queuety.jobs.options import AS_FUNCTION, read_options, valid_options, write_options
-from queuety.jobs.tenants import active_tenant
+from queuety.jobs.tenants import active_labels
 from queuety.statuses import Event, JobStatus
 from queuety.validation import as_id, valid_name
 from queuety.worker.running.timeouts import Interrupted
@@ -74,7 +74,7 @@ class QueuetyBackend(BaseTaskBackend):
             stored["path"] = path
         job.payload = codec.encode(stored)
         job.attempt_log, job.context = "", middleware.captured_context()
-        job.tenant = active_tenant()
+        active_labels().give_to(job)
         if task.run_after:
             lifecycle.set_due(job, valid_moment(_aware(task.run_after), "run_after"))
         if rules := limits.rules_in(self._job_options):

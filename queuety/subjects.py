@@ -1,9 +1,8 @@
-"""The model instance that a workflow is about, named without a foreign key."""
+"""The model instance that work is about, named without a foreign key."""
 
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import MAX_PREC, Context, Decimal
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from django.db.models import CompositePrimaryKey, DecimalField, Model
 
@@ -13,8 +12,7 @@ from queuety.text import brief
 SUBJECT_LENGTH = 255
 
 
-@dataclass(frozen=True, slots=True)
-class Subject:
+class Subject(NamedTuple):
     type: str
     id: str
 

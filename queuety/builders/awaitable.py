@@ -178,8 +178,8 @@ class Awaitable(ABC, Generic[T_co]):
         scope.exit_if_dropped()
         if tenants.is_in_block():
             scope.refuse(
-                "A durable function cannot await inside queuety.tenant(), because every step has "
-                "the tenant of its run. Dispatch for another tenant from a job."
+                "A durable function cannot await inside queuety.tenant() or queuety.subject(), "
+                "because every step has those of its run. Dispatch for another from a job."
             )
         scope.use(self)
         scope.note_await(sys._getframe(1))

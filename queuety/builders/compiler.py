@@ -67,7 +67,7 @@ def job_task(function: JobFunction[..., Any], call: str | None = None) -> JobSpe
 
 def awaited_task(function: JobFunction[..., Any]) -> JobSpec:
     """Return the spec for a job function that a durable function has called."""
-    refused = ["unique_key", "expires", "debounce"]
+    refused = ["unique_key", "expires", "debounce", "subject"]
     task = _job_task(function, refused, "a step of a durable function")
     delay, run_at = map(function.options.get, ("delay", "run_at"))
     seconds = delay.total_seconds() if delay else None

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, over
 from uuid import UUID
 
 from asgiref.sync import markcoroutinefunction, sync_to_async
+from django.db.models import Model
 
 from queuety import clock, codec, undocumented
 from queuety.builders.awaitable import Awaitable, T_co, running_scope
@@ -38,8 +39,9 @@ from queuety.jobs.options import (
     valid_options,
     write_options,
 )
-from queuety.jobs.tenants import active_tenant, key_digest
+from queuety.jobs.tenants import active_labels, key_digest
 from queuety.make_async import make_async
+from queuety.subjects import Subject
 from queuety.text import brief
 from queuety.validation import at_most
 
@@ -56,6 +58,7 @@ class JobOptions(StepOptions, total=False):
     delay: Seconds | None
     run_at: datetime | None
     expires: Seconds | datetime | None
+    subject: Model | None
 
 
 @overload
@@ -69,8 +72,8 @@ def job(function: Any = None, /, **options: Unpack[JobOptions]) -> Any:
     `concurrency`, `rate_limit`, `delay`, `expires`, `unique_key` and `debounce`.
     """
     declared = valid_options(options, DISPATCH_OPTIONS)
-    if "run_at" in declared:
-        raise InvalidDefinition("run_at belongs to one dispatch. Pass it to .using().")
+    for name in declared.keys() & {"run_at", "subject"}:
+        raise InvalidDefinition(f"{name} belongs to one dispatch. Pass it to .using().")
     if isinstance(declared.get("expires"), datetime):
         raise InvalidDefinition(
             "A moment for expires belongs to one dispatch. Pass it to .using()."
@@ -179,7 +182,7 @@ class JobFunction(Generic[P, R]):
             raise AttributeError(f"A job has no attribute {name!r}.{advice}", name=name, obj=self)
 
     def using(self, **options: Unpack[JobOptions]) -> "JobFunction[P, R]":
-        """Return the same job with other options. It takes those of `queuety.job`, and `run_at`."""
+        """Return the same job with other options: those of `queuety.job`, `run_at` or `subject`."""
         given = valid_options(options, DISPATCH_OPTIONS)
         if given.get("delay") is not None and given.get("run_at"):
             raise InvalidDefinition("Give delay or run_at, not both.")
@@ -258,7 +261,7 @@ class JobFunction(Generic[P, R]):
         arguments.check(self.function, args, kwargs)
         encoded = arguments.write(*typed.stored_arguments(self.function, args, kwargs), label)
         job = lifecycle.new_job(*self._columns, now, encoded)
-        job.tenant = active_tenant()
+        active_labels(self.options.get("subject")).give_to(job)
         if not self._is_plain:
             self._apply_options(job, lambda f: arguments.key_from(f, self.function, args, kwargs))
         return job
@@ -369,4 +372,5 @@ DISPATCH_OPTIONS: dict[str, Validator] = {
     "delay": _delay,
     "expires": _expires,
     "run_at": lambda moment: None if moment is None else valid_moment(moment, "run_at"),
+    "subject": lambda instance: None if instance is None else Subject.of(instance),
 }

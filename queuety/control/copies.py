@@ -14,6 +14,7 @@ from queuety.engine.launch import Launched, Origin
 from queuety.engine.unit_of_work import apply, start_runs
 from queuety.exceptions import InvalidTransition
 from queuety.jobs import artifacts
+from queuety.jobs.tenants import Labels
 from queuety.make_async import make_async
 from queuety.statuses import Event
 from queuety.workflows import commands, compensation, deadlines, start_times
@@ -70,11 +71,10 @@ def fork_workflow(
             index = workflows.visits(db, run.id)[-1].step_index  # A machine's final state.
         origin = Origin(
             run.context,
-            run.tenant,
+            Labels.of(run),
             _position(ctx, index, last_visit),
             _time_allowed(ctx),
             start_times.run_at_in(run.memo),
-            **db.rows("Workflow").values("subject_type", "subject_id").get(pk=run.id),
         )
         copy = (origin, codec.merge(copied, more))
         launched = start_runs(db, ctx.definition, [copy])

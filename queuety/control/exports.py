@@ -20,7 +20,7 @@ from queuety.durations import valid_moment
 from queuety.engine.definitions import family_of
 from queuety.engine.unit_of_work import UnitOfWork, apply, transact
 from queuety.exceptions import InvalidExport, InvalidState, Mismatch
-from queuety.jobs.tenants import active_tenant, valid_tenant
+from queuety.jobs.tenants import active_labels, valid_tenant
 from queuety.make_async import make_async
 from queuety.statuses import ENDED, Event, WorkflowStatus
 from queuety.text import brief
@@ -138,8 +138,8 @@ def replay_workflow(data: dict[str, Any] | str | bytes) -> int:
     document, db = _verified(data), database()
     try:
         definitions = {d.digest: d for d in map(Definition.read, document["definitions"])}
-        tenant = active_tenant() or valid_tenant(document.get("tenant"))
-        run = _read(WORKFLOWS, document["workflow"], state_size=0, tenant=tenant)
+        active_labels().give_to(run := _read(WORKFLOWS, document["workflow"], state_size=0))
+        run.tenant = run.tenant or valid_tenant(document.get("tenant"))
         parts = {
             table: [_read(table, row, workflow_id=0) for row in document[part]]
             for part, table in _PARTS.items()

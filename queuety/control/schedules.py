@@ -5,13 +5,14 @@ from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from queuety import clock
+from queuety.builders.jobs import JobCall
 from queuety.db import Database, database
 from queuety.db.schedules import key_of, named
 from queuety.durations import Seconds
 from queuety.engine import schedules as stored
 from queuety.exceptions import InvalidValue, Mismatch
 from queuety.jobs.middleware import captured_context
-from queuety.jobs.tenants import active_tenant
+from queuety.jobs.tenants import active_labels, active_tenant
 from queuety.make_async import make_async
 from queuety.schedules import declared, progress, runs, targets
 from queuety.schedules.declared import valid_schedule_name
@@ -40,7 +41,7 @@ def set_schedule(
     """Create or replace a schedule that is kept in the database. It takes what `schedule` takes.
 
     It commits with your transaction, and workers follow it within two seconds. It belongs to the
-    active tenant, and its runs get that tenant and the middleware's context of this call.
+    active tenant and subject, and its runs get those and the middleware's context of this call.
     Replacing a schedule loses no tick that is due, and does not resume a paused one.
 
     A bad expression or zone raises `InvalidValue`, with a message that is fit to show in a form.
@@ -54,9 +55,10 @@ def set_schedule(
     timetable = read_timetable(written := given.written())
     if timetable.problem:  # A zone of another library may have a name that zoneinfo lacks.
         raise InvalidValue(timetable.problem)
-    target, db, tenant = targets.with_payload(job_or_workflow, payload), database(), active_tenant()
-    columns = {
-        "tenant": tenant,
+    target, db = targets.with_payload(job_or_workflow, payload), database()
+    about = target.function.options.get("subject") if isinstance(target, JobCall) else None
+    labels = active_labels(about)
+    columns = labels._asdict() | {
         "timetable": written,
         "runs": targets.name_of(target),
         "target": targets.write(target),
@@ -79,7 +81,7 @@ def set_schedule(
         progress.look_at(row, progress.next_tick(timetable, row))
         return ticking
 
-    if ticking := stored.change(db, key_of(name, tenant), replace, create=True):
+    if ticking := stored.change(db, key_of(name, labels.tenant), replace, create=True):
         ticking.log()
 
 

@@ -24,7 +24,10 @@ def lock_waiting(db: Database, job_ids: Collection[int]) -> list[JobRecord]:
 
 
 def replace_calls(db: Database, jobs: Iterable[JobRecord]) -> None:
-    """Write the jobs' arguments and contexts, which saving a job leaves alone."""
-    unknown = object()
-    calls = [CallRecord(j.id, j.arguments, j.context, (j.id, unknown, unknown)) for j in jobs]
+    """Write the jobs' arguments, contexts and subjects, which saving a job leaves alone."""
+    unknown = [object()] * 4
+    calls = [
+        CallRecord(j.id, j.arguments, j.context, j.subject_type, j.subject_id, (j.id, *unknown))
+        for j in jobs
+    ]
     db.save(CALLS, calls)

@@ -22,8 +22,7 @@ class NewWorkflowRecord(WorkflowRecord):
 
     name: str = ""
     parent_id: int | None = None
-    subject_type: str | None = None
-    subject_id: str | None = None
+    is_step: bool | None = None
 
 
 NEW_WORKFLOWS = Table[WorkflowRecord]("Workflow", NewWorkflowRecord)

@@ -34,6 +34,8 @@ class WorkflowRecord:
     overdue_at: datetime | None = None
     context: str | None = None
     tenant: str = ""
+    subject_type: str | None = None
+    subject_id: str | None = None
     status: WorkflowStatus = WorkflowStatus.RUNNING
     step_index: int = 0
     visit: int = 0
@@ -82,6 +84,8 @@ class JobRecord:
     arguments: str | None = None
     context: str | None = None
     tenant: str = ""
+    subject_type: str | None = None
+    subject_id: str | None = None
     limits: str | None = None
     unique_digest: str | None = None
     attempt_log: str | None = None
@@ -151,6 +155,8 @@ class CallRecord:
     id: int
     arguments: str | None
     context: str | None
+    subject_type: str | None
+    subject_id: str | None
     stored: Row = ()
 
 

@@ -169,7 +169,7 @@ JOBS = Table(
     "Job",
     JobRecord,
     fixed="workflow_id visit step_name role handler created_at item arguments "
-    "context tenant unique_digest payload",
+    "context tenant subject_type subject_id unique_digest payload",
     derived="urgent_line",
     **{
         name: f"CASE WHEN LENGTH({name}) > {SMALL_STATE} THEN '' ELSE {name} END"

@@ -21,7 +21,7 @@ from queuety.exceptions import InvalidContext, InvalidState, InvalidValue
 from queuety.jobs import lifecycle
 from queuety.jobs.debounce import is_debounced
 from queuety.jobs.middleware import captured_context
-from queuety.jobs.tenants import active_tenant, key_digest
+from queuety.jobs.tenants import active_labels, key_digest
 from queuety.subjects import Subject
 from queuety.text import brief, printable
 from queuety.workflows.definition import Definition
@@ -41,10 +41,7 @@ def dispatch(
     subject: object,
     run_at: object,
 ) -> int:
-    about = None if subject is None else Subject.of(subject)
-    origin = _origin(deadline, run_at)
-    if about:
-        origin.subject_type, origin.subject_id = about.type, about.id
+    origin = _origin(deadline, run_at, None if subject is None else Subject.of(subject))
     run, db = (origin, encode_state(state, "the state")), database()
     if key is None:
         if new_id := start_in_one_statement(db, definitions, run):
@@ -85,7 +82,7 @@ def within_bulk_limit(items: Iterable[T], size_of: Callable[[T], int]) -> Iterat
         yield item
 
 
-def _origin(given_deadline: object, given_run_at: object) -> Origin:
+def _origin(given_deadline: object, given_run_at: object, about: Subject | None = None) -> Origin:
     deadline = _valid_override(given_deadline)
     run_at = None if given_run_at is None else valid_moment(given_run_at, "run_at")
     if run_at and isinstance(deadline, datetime) and deadline <= run_at:
@@ -93,7 +90,7 @@ def _origin(given_deadline: object, given_run_at: object) -> Origin:
             f"The deadline, {deadline}, must be later than run_at, {run_at}. A deadline that is a "
             "timedelta counts from run_at."
         )
-    return Origin(captured_context(), active_tenant(), deadline=deadline, run_at=run_at)
+    return Origin(captured_context(), active_labels(about), deadline=deadline, run_at=run_at)
 
 
 def ids_of(launched: Launched) -> list[int]:
@@ -103,7 +100,7 @@ def ids_of(launched: Launched) -> list[int]:
 
 
 def _dispatch_once(db: Database, definitions: Sequence[Definition], run: NewRun, key: str) -> int:
-    digest = key_digest(run[0].tenant, definitions[0].name, key)
+    digest = key_digest(run[0].labels.tenant, definitions[0].name, key)
     if db.in_transaction:
         db.reserve_writing()
     if first := catalogue.key_holder(db, digest):

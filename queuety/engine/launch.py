@@ -10,6 +10,7 @@ from queuety.db import workflows
 from queuety.db.new_workflows import NewWorkflowRecord
 from queuety.db.records import UNSAVED, JobRecord
 from queuety.engine.isolating import isolate_failures
+from queuety.jobs.tenants import Labels
 from queuety.statuses import ENDED, WorkflowStatus
 from queuety.workflows import start_times, transitions, workload
 from queuety.workflows.context import ChildRequest, Position, Started, WorkflowContext
@@ -29,12 +30,10 @@ class Origin:
     """What the runs of one dispatch, or the children of one step, have in common."""
 
     context: str | None
-    tenant: str
+    labels: Labels
     position: Position = _FIRST_STEP
     deadline: datetime | timedelta | None = None
     run_at: datetime | None = None
-    subject_type: str | None = None
-    subject_id: str | None = None
     parent_id: int | None = None
     is_awaited: bool = False
 
@@ -91,10 +90,10 @@ def start_in_memory(
         definition.even_while_waiting,
         _after(start, definition.soft_deadline),
         origin.context,
-        origin.tenant,
+        *origin.labels,
     )
     run.name, run.parent_id = definition.name, origin.parent_id
-    run.subject_type, run.subject_id = origin.subject_type, origin.subject_id
+    run.is_step = origin.is_awaited or None
     run.step_index, run.visit, run.memo, run.parents_deadline_at = origin.position
     if start > now:
         run.memo = start_times.with_run_at(run.memo, start)
@@ -170,8 +169,6 @@ def _fail(parent: Parent, refusal: Exception) -> tuple[()]:
 
 
 def runs_of(ctx: WorkflowContext, request: ChildRequest) -> Iterator[NewRun]:
-    run = ctx.run
-    origin = Origin(
-        run.context, run.tenant, request.position, parent_id=run.id, is_awaited=request.are_owned
-    )
+    origin = Origin(ctx.run.context, Labels.of(ctx.run), request.position)
+    origin.parent_id, origin.is_awaited = ctx.run.id, request.are_owned
     return ((origin, state) for state in request.states())

@@ -19,7 +19,7 @@ from queuety.db.tables import JOBS, WORKFLOWS
 from queuety.handlers import paths
 from queuety.jobs import endpoints, lifecycle
 from queuety.jobs.options import AS_FUNCTION, write_options
-from queuety.jobs.tenants import NO_TENANT, tenant
+from queuety.jobs.tenants import Labels, labelled
 from queuety.statuses import HOOK_QUEUE, Event, Lane
 from queuety.workflows.context import WorkflowContext
 
@@ -40,10 +40,7 @@ _SIGNAL_OPTIONS = write_options({"timeout": 600, "backoff": [0]} | AS_FUNCTION)
 class Notification(NamedTuple):
     event: str
     data: Mapping[str, Any]
-
-    @property
-    def tenant(self) -> str:
-        return self.data["tenant"] or NO_TENANT
+    labels: Labels
 
 
 def are_wanted() -> bool:
@@ -59,16 +56,17 @@ def collect(
     reported = {i: job for i, job in jobs.items() if not job.is_internal}
     for event in events:
         if event.event in _FAILED_ATTEMPTS and event.job_id in reported:
-            yield Notification("job.failed", _about(reported[event.job_id], event.message))
+            job = reported[event.job_id]
+            yield Notification("job.failed", _about(job, event.message), Labels.of(job))
     for job in reported.values():
         if job.finished_at and job.status is not JOBS.stored_value(job, "status"):
-            yield Notification(f"job.{job.status}", _about(job, job.error_message))
+            yield Notification(f"job.{job.status}", _about(job, job.error_message), Labels.of(job))
     for event in events:
         if event.workflow_id and (name := _OF_WORKFLOWS.get(event.event)):
             ctx = contexts[event.workflow_id]
             about = {"workflow_id": event.workflow_id, "name": ctx.definition.name}
             about |= {"error_message": ctx.run.error_message, "tenant": ctx.run.tenant or None}
-            yield Notification(name, about)
+            yield Notification(name, about, Labels.of(ctx.run))
 
 
 def _about(job: JobRecord, error: str | None) -> dict[str, Any]:
@@ -87,18 +85,20 @@ def with_receivers(notifications: Iterable[Notification]) -> list[Notification]:
 def signal_jobs(notifications: Sequence[Notification], now: datetime) -> Iterator[JobRecord]:
     """Yield the jobs that send signals. They run in the process for hooks, after every hook.
 
-    Each job has the signals of one tenant, so that middleware can set that tenant up for receivers.
+    Each job has the signals of one tenant and subject, so that middleware can set that tenant up
+    for receivers, and so that erasing a subject finds its own signals.
     """
-    by_tenant = defaultdict[str, list[tuple[str, dict[str, Any]]]](list)
+    by_labels = defaultdict[Labels, list[tuple[str, dict[str, Any]]]](list)
     for each in notifications:
-        by_tenant[each.tenant].append((each.event, dict(each.data)))
-    for name, listed in by_tenant.items():
+        by_labels[each.labels].append((each.event, dict(each.data)))
+    for labels, listed in by_labels.items():
         for start in range(0, len(listed), 100):
             arguments = codec.encode({"notices": listed[start : start + 100]}, limit=2**22)
             job = lifecycle.new_job(
                 paths.SEND_SIGNALS, _SIGNAL_OPTIONS, HOOK_QUEUE, -100, now, arguments
             )
-            job.lane, job.tenant = Lane.HOOKS, name
+            job.lane = Lane.HOOKS
+            labels.give_to(job)
             yield job
 
 
@@ -120,7 +120,8 @@ def webhook_jobs(
                 job = lifecycle.new_job(
                     endpoints.SENDER, each.options, each.queue, each.priority, now, arguments
                 )
-                job.limits, job.tenant = each.limits, notification.tenant
+                job.limits = each.limits
+                notification.labels.give_to(job)
                 lifecycle.enqueue(job, now)
                 yield job
 
@@ -134,9 +135,14 @@ def _state(notification: Notification, contexts: Mapping[int, WorkflowContext]) 
 def send_signals(notices: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
     """Send Django signals. Stored jobs pass the argument by its name, which must not change."""
     for event, data in notices:
-        sender = (JOBS if "job_id" in data else WORKFLOWS).model
-        with tenant(data.get("tenant")):  # The thread that has committed may have another.
-            _send(signals.OUTCOMES[event], sender, data)
+        _send(signals.OUTCOMES[event], (JOBS if "job_id" in data else WORKFLOWS).model, data)
+
+
+def send_here(notifications: Iterable[Notification]) -> None:
+    """Send Django signals from the thread that has committed, whose own labels may differ."""
+    for event, data, labels in notifications:
+        with labelled(**labels._asdict()):
+            send_signals([(event, data)])
 
 
 def send_job_started(job: JobRecord) -> None:

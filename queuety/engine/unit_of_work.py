@@ -231,7 +231,7 @@ class UnitOfWork(RelatedRows):
     def send_notifications(self) -> None:
         """Send the signals now if this has been committed, or else after the caller's commit."""
         if listed := self._notifications:
-            self.db.after_commit(lambda: notifications.send_signals(listed))
+            self.db.after_commit(lambda: notifications.send_here(listed))
 
 
 def _keeps_large_state(run: WorkflowRecord) -> bool:

@@ -119,6 +119,7 @@ def merge(job: JobRecord, later: JobRecord, now: datetime) -> None:
         and not blocking.is_blocked(job.gate)
     )
     job.arguments, job.context, job.options = later.arguments, later.context, later.options
+    job.subject_type, job.subject_id = later.subject_type, later.subject_id
     if not keeps_its_place:
         job.queue, job.priority, job.limits = later.queue, later.priority, later.limits
         job.error_message = None

@@ -10,6 +10,7 @@ from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils import timezone
 
+from queuety.subjects import SUBJECT_LENGTH
 from queuety.text import NAME_LENGTH
 
 if TYPE_CHECKING:
@@ -99,6 +100,11 @@ def tenant_field() -> NameField:
     It is never null. It allows null only so that SQLite can add it without copying the table.
     """
     return NameField(max_length=NAME_LENGTH, null=True, db_default="")
+
+
+def subject_field() -> NameField:
+    """Return the column for a subject's model or for its primary key."""
+    return NameField(max_length=SUBJECT_LENGTH, null=True)
 
 
 def choices(vocabulary: type[StrEnum]) -> list[tuple[str, str]]:

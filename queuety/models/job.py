@@ -10,6 +10,7 @@ from queuety.models.fields import (
     SparseIndex,
     actions,
     choices,
+    subject_field,
     tenant_field,
 )
 from queuety.models.workflow import Workflow
@@ -38,6 +39,8 @@ class Job(models.Model):
     lane = NameField(max_length=8, choices=choices(Lane))
     queue = NameField(max_length=NAME_LENGTH)
     tenant = tenant_field()
+    subject_type = subject_field()
+    subject_id = subject_field()
     priority = models.SmallIntegerField()
     status = NameField(max_length=16, choices=choices(JobStatus))
     attempts = models.BigIntegerField()
@@ -87,6 +90,7 @@ class Job(models.Model):
             SparseIndex(fields=("worker_id",), name="queuety_job_worker"),
             SparseIndex(fields=("expires_at",), name="queuety_job_expires"),
             SparseIndex(fields=("urgent_at",), name="queuety_job_urgent_at"),
+            SparseIndex(fields=("subject_id", "subject_type"), name="queuety_job_subject"),
         )
         default_permissions = ("view",)
         permissions = actions("job", "retry", "cancel", "dismiss")

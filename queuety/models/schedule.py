@@ -8,6 +8,7 @@ from queuety.models.fields import (
     NameField,
     SparseIndex,
     actions,
+    subject_field,
     tenant_field,
 )
 from queuety.text import NAME_LENGTH, TENANT_SEPARATOR
@@ -27,6 +28,8 @@ class Schedule(models.Model):
         help_text="Its name, followed by a tab and its tenant if it has one.",
     )
     tenant = tenant_field()
+    subject_type = subject_field()
+    subject_id = subject_field()
     paused = models.BooleanField()
     rules = models.TextField(help_text="When each of its recent timings was first seen.")
     done_until = InstantField(help_text="No tick up to this time is owed.")
@@ -46,6 +49,7 @@ class Schedule(models.Model):
         indexes = (
             SparseIndex(fields=("next_at",), name="queuety_schedule_next"),
             SparseIndex(fields=("buffered",), name="queuety_schedule_buffered"),
+            SparseIndex(fields=("subject_id", "subject_type"), name="queuety_schedule_subject"),
         )
         default_permissions = ("view",)
         permissions = actions("schedule", "run", "pause", "resume", "delete")

@@ -4,7 +4,7 @@ Foreign keys to a workflow have no database constraint: checking one would lock 
 every row written. Deleting through the ORM still cascades.
 """
 
-from typing import Self
+from typing import Any, Self
 
 from django.db import models
 
@@ -17,22 +17,29 @@ from queuety.models.fields import (
     SparseIndex,
     actions,
     choices,
+    subject_field,
     tenant_field,
 )
 from queuety.statuses import WARNED, Risk, WorkflowStatus
-from queuety.subjects import SUBJECT_LENGTH, Subject
+from queuety.subjects import Subject
 from queuety.text import NAME_LENGTH
 
 
 class WorkflowQuerySet(models.QuerySet["Workflow"]):
     def about(self, subject: models.Model) -> Self:
-        """Return the workflows that were dispatched with this `subject`."""
+        """Return the workflows that have this `subject`, including those that inherited it."""
         named = Subject.of(subject)
         return self.filter(subject_type=named.type, subject_id=named.id)
 
     def at_risk(self) -> Self:
         """Return the unfinished workflows that a check has found to be late, or likely to be."""
         return self.filter(risk__in=WARNED)
+
+
+def delete_if_step(collector: Any, field: Any, children: Any, using: str) -> None:
+    """Delete the children that a deleted workflow ran as steps. Its others are independent."""
+    models.CASCADE(collector, field, children.filter(is_step=True), using)
+    models.SET_NULL(collector, field, children.filter(is_step=None), using)
 
 
 class Workflow(models.Model):
@@ -52,11 +59,12 @@ class Workflow(models.Model):
     unread_signals = models.IntegerField()
     awaited = models.BooleanField(help_text="Whether another workflow waits for its end.")
     parent = models.ForeignKey(
-        "self", models.SET_NULL, "children", null=True, db_constraint=False, db_index=False
+        "self", delete_if_step, "children", null=True, db_constraint=False, db_index=False
     )
+    is_step = models.BooleanField(null=True, help_text="True if its parent ran it as a step.")
     tenant = tenant_field()
-    subject_type = NameField(max_length=SUBJECT_LENGTH, null=True)
-    subject_id = NameField(max_length=SUBJECT_LENGTH, null=True)
+    subject_type = subject_field()
+    subject_id = subject_field()
     created_at = InstantField()
     finished_at = InstantField(null=True)
     error_message = MessageField(null=True)

@@ -1,4 +1,4 @@
-"""Dispatching a schedule's runs, with its tenant, its context and the time of each tick."""
+"""Dispatching a schedule's runs, with its labels, its context and the time of each tick."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from queuety.engine import dispatch
 from queuety.exceptions import Mismatch
 from queuety.jobs import middleware
 from queuety.jobs.context import with_tick
-from queuety.jobs.tenants import tenant
+from queuety.jobs.tenants import Labels, labelled
 from queuety.schedules import targets
 from queuety.schedules.declared import schedules
 from queuety.schedules.targets import Target
@@ -88,7 +88,7 @@ class JobBatch:
 
 @contextmanager
 def _on_behalf_of(row: "Schedule", tick: datetime) -> Iterator[None]:
-    with tenant(row.tenant):
+    with labelled(**Labels.of(row)._asdict()):
         context = row.context if row.is_stored else middleware.captured_context()
         with middleware.carrying(with_tick(context, tick)):
             yield

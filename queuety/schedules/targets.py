@@ -131,6 +131,7 @@ def _write_job(path: str, options: Mapping[str, Any]) -> str:
     found = _job_in(paths.already_imported(path))
     usual = found.options if found else {}
     given = {name: value for name, value in options.items() if usual.get(name, _ABSENT) != value}
+    given.pop("subject", None)  # The schedule's own columns have it.
     for name, value in given.items():
         try:
             codec.encode(value)

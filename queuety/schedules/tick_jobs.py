@@ -20,6 +20,7 @@ from queuety.jobs import lifecycle, middleware
 from queuety.jobs.context import current, running_claim, with_tick
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.jobs.options import AS_FUNCTION, write_options
+from queuety.jobs.tenants import Labels
 from queuety.schedules import progress, runs
 from queuety.statuses import HOOK_QUEUE
 from queuety.workflows import hooks
@@ -38,7 +39,8 @@ _OPTIONS = write_options({"timeout": TIMEOUT, "retries_errors": True} | AS_FUNCT
 def queue(row: "Schedule", tick: datetime) -> None:
     given = arguments.write([row.key], {}, "the schedule's name")
     job = lifecycle.new_job(HANDLER, _OPTIONS, HOOK_QUEUE, PRIORITY, clock.now(), given)
-    job.tenant, job.context = row.tenant or "", with_tick(row.context, tick)
+    job.context = with_tick(row.context, tick)
+    Labels.of(row).give_to(job)
     hooks.put_in_lane(job)
     row.last_job_id, row.last_workflow_id = dispatch.dispatch_jobs([job])[0], None
 

@@ -249,6 +249,8 @@ class WorkflowContext:
             codec.pick(self.state, task.call) if task.call else arguments,
             run.context,
             run.tenant,
+            run.subject_type,
+            run.subject_id,
             task.limits,
         )
         if task.run_at:

@@ -23,8 +23,8 @@ _CHANGED = "queuety: a row changed while an atomic handler ran, so it will be re
 _FAILED_CAST = "22P02"
 _SAVEPOINT: Statement = ("SAVEPOINT handler", ())
 #: Some columns never change, and the state changes only together with `visit`.
-_UNCOMPARED = ("id", "created_at", "context", "tenant", "encoded_state", "state_changes")
-_COMPARED = [name for name in WORKFLOWS.columns if name not in _UNCOMPARED]
+_UNCOMPARED = "id created_at context tenant subject_type subject_id encoded_state state_changes"
+_COMPARED = [name for name in WORKFLOWS.columns if name not in _UNCOMPARED.split()]
 
 
 class Undone(Exception):

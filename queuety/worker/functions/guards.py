@@ -16,6 +16,7 @@ from queuety.exceptions import Fail, InvalidContext, Mismatch
 from queuety.jobs import middleware
 from queuety.jobs.context import Claim, running_claim
 from queuety.jobs.lifecycle import RetryLater, describe
+from queuety.jobs.tenants import Labels
 from queuety.worker.functions import stalls
 
 T = TypeVar("T")
@@ -87,7 +88,7 @@ class Surroundings(NamedTuple):
             raise
         except Exception as error:
             raise Mismatch(f"Middleware has raised {describe(error)}") from error
-        names = ("workflow_id", "tenant", "context", "role", "is_function")
+        names = ("workflow_id", "context", "role", "is_function", *Labels._fields)
         known = _Repeatable(**{name: getattr(job, name) for name in names})
         return cls(_Repeatable(job=known), found[0] if found else None)
 
