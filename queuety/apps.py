@@ -25,6 +25,7 @@ class QueuetyConfig(AppConfig):
         register(checks.check_database)
         register(checks.check_server, Tags.database)
         register(checks.check_schedules)
+        register(checks.check_retention, deploy=True)
         pre_migrate.connect(checks.check_server_before_migrating, self)
         post_delete.connect(artifacts.delete_file, self.get_model("Artifact"))
         # A test runner connects after it has imported the tests, and freezegun with them.

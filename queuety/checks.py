@@ -74,6 +74,14 @@ def check_schedules(**kwargs: Any) -> list[CheckMessage]:
     return [Error(problem, id="queuety.E003") for problem in declared.problems()]
 
 
+def check_retention(**kwargs: Any) -> list[CheckMessage]:
+    if any(conf.problems()) or conf.settings().retention:
+        return []
+    message = "QUEUETY['RETENTION'] is not set, so finished work and its data are kept for ever."
+    hint = "Give each status an age, or silence this check if you prune or keep them on purpose."
+    return [Warning(message, hint=hint, id="queuety.W003")]
+
+
 def check_database(**kwargs: Any) -> list[CheckMessage]:
     try:
         db = database()

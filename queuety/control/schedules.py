@@ -10,6 +10,7 @@ from queuety.db import Database, database
 from queuety.db.schedules import key_of, named
 from queuety.durations import Seconds
 from queuety.engine import schedules as stored
+from queuety.engine.erasure import unless_erased
 from queuety.exceptions import InvalidValue, Mismatch
 from queuety.jobs.middleware import captured_context
 from queuety.jobs.tenants import active_labels, active_tenant
@@ -81,8 +82,12 @@ def set_schedule(
         progress.look_at(row, progress.next_tick(timetable, row))
         return ticking
 
-    if ticking := stored.change(db, key_of(name, labels.tenant), replace, create=True):
-        ticking.log()
+    def write() -> list[str]:
+        if ticking := stored.change(db, key := key_of(name, labels.tenant), replace, create=True):
+            ticking.log()
+        return [key]
+
+    unless_erased("Schedule", labels, write)
 
 
 def delete_schedule(name: str) -> bool:

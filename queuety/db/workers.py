@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from queuety.conf import settings
 from queuety.db.backends.base import Database, Lock
-from queuety.db.jobs import CLAIMED
+from queuety.db.jobs import CLAIMED, existing
 from queuety.db.queues import Queues
 from queuety.db.tables import JOBS, read_instant, table_name
 
@@ -59,6 +59,16 @@ def save_progress(db: Database, worker_id: int, reports: Mapping[int, str]) -> N
     """
     sql = f"UPDATE {_table()} SET progress = %s WHERE id = %s"
     db.execute(sql, [json.dumps(reports), worker_id])
+
+
+def forget_progress(db: Database) -> None:
+    """Delete the progress that workers keep for jobs that no longer exist."""
+    for worker_id, text in db.fetch_by_id(
+        "progress", f"{_table()} WHERE progress <> '{{}}'"
+    ).items():
+        reports = {int(job_id): report for job_id, report in json.loads(text).items()}
+        if len(kept := {i: reports[i] for i in existing(db, reports)}) < len(reports):
+            save_progress(db, worker_id, kept)
 
 
 def silent(db: Database, lock: Lock = Lock.NONE) -> list[int]:

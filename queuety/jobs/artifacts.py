@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
-from django.apps import apps
 from django.conf import settings
 from django.core.files import File
 from django.core.files.base import ContentFile
@@ -20,6 +19,7 @@ from django.db.migrations.recorder import MigrationRecorder
 from django.db.models import QuerySet
 
 from queuety import clock, codec
+from queuety.batched import batched
 from queuety.db import Database, database, jobs
 from queuety.db.records import JobRecord
 from queuety.exceptions import ArtifactNotFound, InvalidContext
@@ -50,8 +50,7 @@ def storage() -> Storage:
 
 
 def of(workflow_id: object) -> QuerySet["Artifact"]:
-    model: type[Artifact] = apps.get_model("queuety", "Artifact")
-    return model.objects.using(database().alias).filter(workflow=as_id(workflow_id) or 0)
+    return database().rows("Artifact").filter(workflow=as_id(workflow_id) or 0)
 
 
 def put(job: JobRecord, key: str, content: Any) -> str | None:
@@ -69,6 +68,10 @@ def put(job: JobRecord, key: str, content: Any) -> str | None:
     else:
         encoded = codec.encode(content, "the artifact")
     size = storage().size(path) if path else len(encoded or "")
+
+    def take_back_if_erased() -> None:
+        if not jobs.existing(db, [job.id]):
+            of(workflow_id).delete()
 
     def write(is_repeat: bool) -> str | None:
         db.check_storable(encoded or "")
@@ -88,6 +91,8 @@ def put(job: JobRecord, key: str, content: Any) -> str | None:
             encoded_value=encoded,
         )
         same_key.filter(pk__lt=stored.pk).delete()
+        if (job.tenant or job.subject_id is not None) and not db.commits_by_hand:
+            db.after_commit(take_back_if_erased)
         return path
 
     return db.through_outages(write)
@@ -105,10 +110,10 @@ def discard(paths: Iterable[str | None]) -> None:
     """Delete files that no row has. One that is left behind does less harm than an error here."""
     for path in filter(None, paths):
         with suppress(Exception):
-            _delete(path)
+            delete(path)
 
 
-def _delete(path: str) -> None:
+def delete(path: str) -> None:
     storage().delete(path)
     _remove_if_empty(path.rpartition("/")[0])
 
@@ -153,22 +158,41 @@ def sweep(*, dry_run: bool = False) -> Iterator[int]:
     files = storage()
     if not (folders := [n for n in _listing(files, "")[0] if str(as_id(n)) == n]):
         return
-    ours = re.compile(_installation() + "[0-9a-f]{32}")
+    prefix = _installation()
     random.shuffle(folders)  # So that sweeps which are cut short reach every folder in the end.
-    for start in range(0, len(folders), FOLDERS_AT_ONCE):
-        some = folders[start : start + FOLDERS_AT_ONCE]
-        paths = {
-            f"{f}/{name}" for f in some for name in _listing(files, f)[1] if ours.fullmatch(name)
-        }
+    for some in batched(folders, FOLDERS_AT_ONCE):
+        paths = _files_in(files, some, prefix)
         orphans = _orphans(files, some, paths) if paths else []
         if not dry_run:
             for path in orphans:
-                _delete(path)
+                delete(path)
             # In a project's own storage, an empty folder may not be ours.
             if ALIAS not in settings.STORAGES:
                 for folder in some:
                     _remove_if_empty(folder)
         yield len(orphans)
+
+
+def paths_of(workflow_ids: list[int]) -> set[str]:
+    """Return the paths of workflows' files, including those whose rows were never written."""
+    rows = database().rows("Artifact").filter(workflow__in=workflow_ids).exclude(path=None)
+    own = set(rows.values_list("path", flat=True))
+    found = _files_in(storage(), map(str, workflow_ids), _installation(may_be_old=True))
+    return own.union(_unrecorded(found - own))
+
+
+def _files_in(files: Storage, folders: Iterable[str], prefix: str) -> set[str]:
+    ours = re.compile(prefix + "[0-9a-f]{32}")
+    return {
+        f"{f}/{name}" for f in folders for name in _listing(files, f)[1] if ours.fullmatch(name)
+    }
+
+
+def _unrecorded(paths: Iterable[str]) -> Iterator[str]:
+    """Yield the paths that no artifact has. A fork's files are in the folder of its original."""
+    for some in batched(paths, PATHS_AT_ONCE):
+        rows = database().rows("Artifact").filter(path__in=some)
+        yield from set(some).difference(rows.values_list("path", flat=True))
 
 
 def _listing(files: Storage, folder: str) -> tuple[list[str], list[str]]:
@@ -180,18 +204,13 @@ def _listing(files: Storage, folder: str) -> tuple[list[str], list[str]]:
 
 def _orphans(files: Storage, folders: list[str], paths: set[str]) -> list[str]:
     """Return the paths that no artifact has, and that nothing can still be writing."""
-    alias, ids = database().alias, list(map(int, folders))
-    rows = apps.get_model("queuety", "Artifact").objects.using(alias)
-    claimed = apps.get_model("queuety", "Job").objects.using(alias).exclude(worker_id=None)
+    db, ids = database(), list(map(int, folders))
+    rows, claimed = db.rows("Artifact"), db.rows("Job").exclude(worker_id=None)
     # Jobs are read before artifacts, because an atomic step commits both at once.
     busy = set(map(str, claimed.filter(workflow__in=ids).values_list("workflow", flat=True)))
     paths = paths - set(rows.filter(workflow__in=ids).values_list("path", flat=True))
     old = [path for path in paths if path.partition("/")[0] not in busy and _is_old(files, path)]
-    # A fork's files are in the folder of its original.
-    for start in range(0, len(old), PATHS_AT_ONCE):
-        some = old[start : start + PATHS_AT_ONCE]
-        paths -= set(rows.filter(path__in=some).values_list("path", flat=True))
-    return [path for path in old if path in paths]
+    return list(_unrecorded(old))
 
 
 def _is_old(files: Storage, path: str) -> bool:
@@ -256,7 +275,7 @@ def get_artifact(id: int, key: str) -> Any:
 
 def delete_file(instance: "Artifact", using: str, **kwargs: object) -> None:
     if path := instance.path:
-        transaction.on_commit(lambda: _delete(path), using, robust=True)
+        transaction.on_commit(lambda: delete(path), using, robust=True)
 
 
 aget_artifact = make_async(get_artifact)

@@ -33,6 +33,12 @@ class Labels(NamedTuple):
     def give_to(self, row: Any) -> None:
         row.tenant, row.subject_type, row.subject_id = self
 
+    def overlap(self, row: Any) -> bool:
+        """Return whether a row has the same tenant or the same subject, other than none."""
+        other = self.of(row)
+        same_subject = self.subject_id is not None and self[1:] == other[1:]
+        return same_subject or self.tenant == other.tenant != NO_TENANT
+
 
 NO_LABELS = Labels()
 

@@ -56,6 +56,9 @@ def refresh_claims(db: Database, claims: Collection[Claim]) -> None:
         status = statuses.get(job.id)
         if status is None or status.token != job.token:
             claim.unwanted = True
+            if claim.options.atomic and claim.saved_progress and not db.in_callers_transaction:
+                claim.saved_progress = ""  # It may have been saved just after an erasure.
+                workers.forget_progress(db)
         else:
             passed_by = status.workflow_status in ENDED or status.visit != job.visit
             claim.unwanted = passed_by and job.role is Role.STEP

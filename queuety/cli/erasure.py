@@ -1,0 +1,53 @@
+"""The verb that erases a subject's or a tenant's work."""
+
+import sys
+
+from django.apps import apps
+from django.core.exceptions import ValidationError
+from django.core.management import CommandError
+from django.db.models import Model
+
+from queuety.cli.terminal import Terminal
+from queuety.cli.verbs import argument, flag, verb
+from queuety.control.erasure import erasure_of
+
+
+@verb(
+    "erase",
+    argument("--subject", "Such as auth.user 7.", nargs=2, metavar=("MODEL", "KEY")),
+    argument("--tenant", "All of this tenant's work, or only its work on the subject."),
+    flag("--dry-run", "Count, and delete nothing."),
+    flag("--no-input", "Do not ask first."),
+)
+def erase(
+    terminal: Terminal, subject: list[str] | None, tenant: str | None, dry_run: bool, no_input: bool
+) -> None:
+    """Delete all the work of a subject or a tenant, and all that is stored about it."""
+    erasure = erasure_of(_instance(*subject) if subject else None, tenant)
+    counts = erasure.count()
+    if not dry_run:
+        if any(counts.values()) and not no_input:
+            terminal.warn(f"This deletes for good: {_spell(counts)}. Type yes to go on.")
+            if sys.stdin.readline().strip().lower() != "yes":
+                raise CommandError("Nothing was erased. To erase without asking, pass --no-input.")
+        with terminal.progress() as bars:
+            bar = bars.add_task("Erasing", total=sum(counts.values()))
+            counts = erasure.run(lambda total: bars.update(bar, completed=total))
+    sentence = f"{'Would erase' if dry_run else 'Erased'}: {_spell(counts)}."
+    terminal.done(sentence, {"dry_run": dry_run, "deleted": counts})
+
+
+def _instance(label: str, key: str) -> Model:
+    """Return an unsaved instance with this key, since the real row may have been deleted."""
+    try:
+        model = apps.get_model(label.strip())
+        instance: Model = model(pk=model._meta.pk.to_python(key.strip()))
+    except (LookupError, ValueError, ValidationError) as error:
+        raise CommandError(
+            f"--subject takes a model and a key, as in auth.user 7. {error}"
+        ) from None
+    return instance
+
+
+def _spell(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count) or "nothing"

@@ -1,0 +1,120 @@
+"""Deleting workflows and jobs with all that is stored about them, for retention and erasure.
+
+Rows are deleted by their primary keys, since on MariaDB any other column would lock gaps.
+"""
+
+from collections.abc import Collection
+from datetime import datetime
+from functools import cache
+from typing import Any
+
+from django.db.models import CASCADE, ForeignObjectRel
+
+from queuety.batched import batched
+from queuety.db import slots, workflows
+from queuety.db.backends.base import PRIMARY, Database, Lock, placeholders
+from queuety.db.jobs import OF_WORKFLOW
+from queuety.db.tables import EVENTS, JOBS, SLOTS, WAITS, WORKFLOWS, table_name
+from queuety.statuses import WorkflowStatus
+
+JOBS_AT_ONCE = 1000
+WORKFLOWS_AT_ONCE = 200
+ROWS_AT_ONCE = 3000
+
+
+def descendants(db: Database, ids: Collection[int], *, only_steps: bool) -> dict[int, int]:
+    """Return the parent of each workflow that descends from these."""
+    found: dict[int, int] = {}
+    source = f"{WORKFLOWS.name} {db.index_hint('queuety_workflow_parent')} WHERE "
+    source += "is_step = TRUE AND " * only_steps
+    while ids:
+        level: dict[int, int] = {}
+        for some in batched(ids, WORKFLOWS_AT_ONCE):
+            level |= db.fetch_by_id("parent_id", f"{source} parent_id {db.among(some)}")
+        ids = level.keys() - found.keys()
+        found |= level
+    return found
+
+
+def lock_workflows(db: Database, ids: Collection[int], lock: Lock) -> Collection[int]:
+    source = f"{WORKFLOWS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(ids)} ORDER BY id"
+    return db.fetch_by_id("id", f"{source} {db.locking(lock)}") if ids else ()
+
+
+def stop_workflows(db: Database, ids: Collection[int], memo: str | None, now: datetime) -> None:
+    """End workflows with this memo, running no hook or compensation, and delete their work."""
+    lock_workflows(db, ids, Lock.WAIT)
+    db.execute(
+        f"UPDATE {WORKFLOWS.name} {db.index_hint(PRIMARY)} SET memo = %s, status = CASE WHEN "
+        f"finished_at IS NULL THEN '{WorkflowStatus.CANCELLED}' ELSE status END, finished_at = "
+        "COALESCE(finished_at, %s), wake_at = NULL, overdue_at = NULL, risk = NULL "
+        f"WHERE id {db.among(ids)}",
+        [memo, db.instant(now)],
+    )
+    owned = f"WHERE workflow_id {db.among(ids)}"
+    db.delete_ids(WAITS.name, db.fetch_by_id("id", f"{WAITS.name} {owned}"))
+    source = f"{JOBS.name} {db.index_hint(OF_WORKFLOW)} {owned}"
+    unfinished = db.fetch_by_id(
+        "id", f"{source} AND (finished_at IS NULL OR worker_id IS NOT NULL)"
+    )
+    for some in batched(sorted(unfinished), JOBS_AT_ONCE):
+        delete_jobs(db, some, now)
+
+
+def delete_workflows(db: Database, ids: Collection[int]) -> bool:
+    """Delete locked workflows that have ended. Return False if only part of their history went."""
+    if not ids:
+        return True
+    for table, key, column in _tables_of_workflows():
+        sql = f"SELECT {key} FROM {table} WHERE {column} {db.among(ids)} LIMIT {ROWS_AT_ONCE}"
+        _delete_keys(db, table, key, keys := [found for (found,) in db.fetch(sql)])
+        if len(keys) == ROWS_AT_ONCE:
+            return False
+    db.rows("Artifact").filter(workflow__in=ids).delete()  # The ORM's signals delete the files.
+    workflows.tell_waiters(db, [*ids])
+    db.delete_ids(WORKFLOWS.name, ids)
+    return True
+
+
+@cache
+def _tables_of_workflows() -> list[tuple[str, str, str]]:
+    """Return the name, key and column of each of queuety's tables that Django would cascade to."""
+    return [
+        (meta.db_table, str(meta.pk.column), str(each.field.column))
+        for each in WORKFLOWS.model._meta.get_fields(include_hidden=True)
+        if isinstance(each, ForeignObjectRel) and each.on_delete is CASCADE
+        if (meta := each.field.model._meta).app_label == "queuety"
+        if meta.object_name != "Artifact"
+    ]
+
+
+def delete_jobs(db: Database, ids: Collection[int], now: datetime) -> int:
+    """Delete jobs and return how many went. A running handler keeps its slots until it returns."""
+    if not ids:
+        return 0
+    rows = db.fetch_many(
+        ["id", "unique_digest", "limits"],
+        f"{JOBS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(ids)} ORDER BY id "
+        + db.locking(Lock.WAIT),
+    )
+    if not (found := [job_id for job_id, _, _ in rows]):
+        return 0
+    if digests := [digest for _, digest, _ in rows if digest]:
+        keys = table_name("UniqueKey")  # A key that is locked is passing to another job.
+        where = f"digest IN {placeholders(digests)} AND job_id {db.among(found)}"
+        free = db.fetch(f"SELECT digest FROM {keys} WHERE {where} {db.locking(Lock.SKIP)}", digests)
+        _delete_keys(db, keys, "digest", [digest for (digest,) in free])
+    for slot in (held := slots.of_jobs(db, [job_id for job_id, _, limits in rows if limits])):
+        slot.free_at = slot.free_at if slot.worker_id else now
+    db.save(SLOTS, held)
+    source = f"{EVENTS.name} {db.index_hint('queuety_event_job')} WHERE job_id {db.among(found)}"
+    db.delete_ids(EVENTS.name, db.fetch_by_id("id", source))
+    db.delete_ids(JOBS.name, found)
+    return len(found)
+
+
+def _delete_keys(db: Database, table: str, column: str, keys: list[Any]) -> None:
+    if column == "id":
+        db.delete_ids(table, keys)
+    elif keys:
+        db.execute(f"DELETE FROM {table} WHERE {column} IN {placeholders(keys)}", keys)

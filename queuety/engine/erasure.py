@@ -1,0 +1,202 @@
+"""Erasing all the work that has some labels, in stages that retention shares.
+
+Work is first stopped, which deletes its unfinished jobs. Its files go next, and the rows by which
+it is found go last, so an erasure that is interrupted can be run again.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from django.apps import apps
+
+from queuety import clock
+from queuety.batched import batched
+from queuety.db import Database, catalogue, database, deleting, jobs, workers
+from queuety.db.backends.base import Lock
+from queuety.db.deleting import JOBS_AT_ONCE, WORKFLOWS_AT_ONCE
+from queuety.db.tables import WORKFLOWS
+from queuety.engine.definitions import family_of
+from queuety.exceptions import InvalidContext, InvalidTransition
+from queuety.jobs import artifacts
+from queuety.jobs.context import running_claim
+from queuety.jobs.tenants import Labels
+from queuety.workflows.engine_state import EngineState
+
+#: Work may start more work until it is stopped, so an erasure searches again, at most this often.
+MAX_SEARCHES = 50
+
+Key = TypeVar("Key", int, str)
+
+
+class Erasure:
+    """Deletes the rows that match `where`, a filter on labels.
+
+    `models` names the tables to search, which by default are all that have those columns.
+    """
+
+    def __init__(
+        self, db: Database, where: Mapping[str, object], models: Collection[str] = ()
+    ) -> None:
+        self._db, self._where = db, where
+        self._models = models or [
+            model.__name__
+            for model in apps.get_app_config("queuety").get_models()
+            if not model._meta.proxy and where.keys() <= {each.name for each in model._meta.fields}
+        ]
+        self._others = [name for name in self._models if name not in ("Workflow", "Job")]
+        self._deleted = Counter[str]()
+        self._stopped, self._digests = set[int](), set[str]()
+
+    def count(self) -> dict[str, int]:
+        """Return what `run` would delete."""
+        ids = self._workflow_ids()
+        files = sum(len(artifacts.paths_of(some)) for some in batched(ids, WORKFLOWS_AT_ONCE))
+        counts = {"workflows": len(ids), "jobs": len(self._job_ids()), "files": files}
+        return counts | {self._plural(name): len(self._find(name)) for name in self._others}
+
+    def run(self, on_progress: Callable[[int], object] = lambda total: None) -> dict[str, int]:
+        """Delete it all and return the counts. `on_progress` is told their total as it grows."""
+
+        def erase() -> None:
+            for _ in self._each_batch():
+                on_progress(self._deleted.total())
+
+        erase()
+        if self._db.in_callers_transaction and not self._db.commits_by_hand:
+            # Until the commit, running handlers still find their jobs, and go on writing.
+            self._db.after_commit(erase)
+        kinds = ["workflows", "jobs", "files", *map(self._plural, self._others)]
+        return {kind: self._deleted[kind] for kind in kinds}
+
+    def _each_batch(self) -> Iterator[object]:
+        db, earlier = self._db, self._stopped.copy()
+        for _ in range(MAX_SEARCHES):
+            for name in self._others:  # These go first, since a schedule makes work.
+                for keys in batched(self._find(name), JOBS_AT_ONCE):
+                    self._deleted[self._plural(name)] += len(keys)
+                    yield db.rows(name).filter(pk__in=keys).delete()
+            ids, job_ids = self._workflow_ids(), self._job_ids()
+            if not (ids or job_ids or earlier):
+                break
+            yield from self._stop(ids, job_ids)
+            for count in delete_stopped(db, {*ids, *earlier}, self._delete_files):
+                self._deleted["workflows"] += count
+                yield count
+            earlier = set()
+        else:
+            raise InvalidTransition(
+                "More work is being dispatched as fast as it is erased. Stop that, and erase again."
+            )
+        if not db.in_callers_transaction:  # Workers and dispatches would wait for these locks.
+            workers.forget_progress(db)
+            yield from self._delete_definitions()
+
+    def _find(self, name: str, **more: object) -> list[Any]:
+        rows = self._db.rows(name).filter(**self._where, **more)
+        return sorted(rows.values_list("pk", flat=True)) if name in self._models else []
+
+    def _job_ids(self) -> list[int]:
+        return self._find("Job", workflow=None)
+
+    def _workflow_ids(self) -> list[int]:
+        ids = self._find("Workflow")  # Children that 0.2.0 started have no subject of their own.
+        return sorted({*ids, *deleting.descendants(self._db, ids, only_steps=False)})
+
+    def _plural(self, name: str) -> str:
+        return str(self._db.rows(name).model._meta.verbose_name_plural)
+
+    def _stop(self, ids: list[int], job_ids: list[int]) -> Iterator[object]:
+        db = self._db
+        self._stopped.update(ids)
+        for some in batched(ids, WORKFLOWS_AT_ONCE):
+            runs = db.rows("Workflow").filter(pk__in=some)
+            self._digests.update(runs.values_list("definition_digest", flat=True))
+            yield db.transact(partial(stop_workflows, db, some))
+        for some in batched(job_ids, JOBS_AT_ONCE):
+            count = db.transact(partial(deleting.delete_jobs, db, some, clock.now()))
+            self._deleted["jobs"] += count
+            yield count
+        db.notify()  # Slots may have been freed.
+
+    def _delete_files(self, ids: list[int]) -> None:
+        paths = artifacts.paths_of(ids)
+        self._deleted["files"] += len(paths)
+        if not self._db.in_callers_transaction:  # A rollback would not bring them back.
+            for path in paths:
+                artifacts.delete(path)
+
+    def _delete_definitions(self) -> Iterator[bool]:
+        """Delete the definitions that only erased runs had, since a builder may hold values."""
+        db, runs, newest = self._db, self._db.rows("Workflow"), self._db.newest_id(WORKFLOWS)
+        names = {each.digest: each.name for d in self._digests for each in family_of(db, d)}
+        unused = {
+            digest
+            for digest, name in names.items()
+            if not runs.filter(name=name, definition_digest=digest).exists()
+        }
+        yield from delete_definitions(db, unused, catalogue.definition_ids(db), newest)
+
+
+def stop_workflows(db: Database, ids: Collection[int]) -> None:
+    """End workflows so that nothing can revive them. The caller is in a transaction."""
+    for some in batched(sorted(ids), WORKFLOWS_AT_ONCE):
+        deleting.stop_workflows(db, some, EngineState(is_half_pruned=True).written(), clock.now())
+
+
+def delete_stopped(
+    db: Database, ids: Collection[int], before: Callable[[list[int]], None] = lambda ids: None
+) -> Iterator[int]:
+    """Delete stopped workflows in small transactions, and yield how many went in each.
+
+    Children go first, since they are found through their parents.
+    """
+
+    def delete(some: list[int]) -> int | None:
+        locked = deleting.lock_workflows(db, some, Lock.WAIT)
+        return len(locked) if deleting.delete_workflows(db, some) else None
+
+    for some in batched(sorted(ids, reverse=True), WORKFLOWS_AT_ONCE):
+        before(some)
+        while (count := db.transact(partial(delete, some))) is None:
+            yield 0
+        yield count
+
+
+def delete_definitions(
+    db: Database, unused: set[str], stored: Mapping[int, str], newest: int
+) -> Iterator[bool]:
+    """Delete definitions that no run up to the id `newest` has, unless another may start them."""
+    # Deleting a parent frees its children for the next round.
+    while unused and (free := unused - catalogue.child_digests(db)):
+        unused = unused - free
+        ids = [row_id for row_id, digest in stored.items() if digest in free]
+        for some in batched(ids, catalogue.DEFINITIONS_AT_ONCE):
+            db.transact(partial(catalogue.delete_unused, db, some, newest))
+            yield True
+
+
+def unless_erased(model: str, labels: Labels, write: Callable[[], list[Key]]) -> list[Key]:
+    """Write rows and return their keys, unless they would inherit from a handler that is erased.
+
+    An erasure deletes the handler's job and then searches again, and this looks for the job again
+    after the commit. So one of the two finds the new rows, and no lock is needed.
+    """
+    claim = running_claim.get(None)
+    # An atomic handler's writes are rolled back if its job has gone.
+    if not (claim and labels.overlap(claim.job)) or claim.options.atomic:
+        return write()
+    db, job_ids = database(), [claim.job.id]
+    if not jobs.existing(db, job_ids):
+        raise InvalidContext("This handler's work has been erased, so it cannot start any more.")
+    keys = write()
+
+    def take_back() -> None:
+        if not jobs.existing(db, job_ids):
+            for some in batched(keys, JOBS_AT_ONCE):
+                Erasure(db, labels._asdict() | {"pk__in": some}, [model]).run()
+
+    if not db.commits_by_hand:
+        db.after_commit(take_back)
+    return keys
