@@ -5,16 +5,24 @@ from collections.abc import Iterator, Mapping
 Case = tuple[str, str, str]  # Workload, system, store.
 
 OURS = ("queuety", "queuety_tuned")
+FUNCTIONS = ("queuety_function", "queuety_function_tuned")
 ENGINES = ("absurd", "django_absurd", "dbos")
 REAL_PEERS = (*ENGINES, "celery")
 ON_DJANGOS_CONNECTION = ("django_absurd", "django_tasks_db")
 #: Its workloads, our systems and store, theirs and their store, and how many times better.
 #: Their store is None if each peer has its own.
 TARGETS = [
-    ("network", OURS, "postgres", REAL_PEERS, None, 2),
-    ("orm", OURS, "postgres", REAL_PEERS, None, 2.5),
-    ("orm", ["queuety_atomic"], "postgres", REAL_PEERS, None, 2),
-    ("input", OURS, "postgres", REAL_PEERS, None, 2),
+    *(
+        (workload, systems, "postgres", REAL_PEERS, None, wanted)
+        for workload, wanted in {
+            "typical": 2,
+            "network": 2,
+            "orm": 2.5,
+            "once": 2,
+            "input": 2,
+        }.items()
+        for systems in (OURS, FUNCTIONS)
+    ),
     ("workflows", OURS, "postgres", REAL_PEERS, None, 10),
     ("workflows", ["queuety"], "postgres", ENGINES, "postgres", 5),
     ("workflows", ["queuety"], "sqlite", ["dbos"], "sqlite", 25),
@@ -35,6 +43,7 @@ TARGETS = [
     ("latency", OURS, "postgres", ["pgqueuer"], "postgres", 1),
     ("latency", OURS, "sqlite", ["huey"], "sqlite", 2),
     ("lone", OURS, "postgres", ENGINES, "postgres", 1),
+    ("lone", FUNCTIONS, "postgres", ENGINES, "postgres", 1),
     ("lone", OURS, "sqlite", ENGINES, "sqlite", 2),
     ("expiry", ["queuety_expiring"], "postgres", ["queuety_one_step"], "postgres", 0.5),
     ("expiry", ["queuety_expiring"], "sqlite", ["queuety_one_step"], "sqlite", 0.5),

@@ -20,6 +20,7 @@ class Peer(Driver):
         "redis": {
             "jobs": TUNED | {"n": 4000},
             "workflows": TUNED | {"n": 600},
+            "typical": TUNED | {"n": 400, "pool": "threads", "concurrency": 20},
             "network": TUNED | {"n": 400, "processes": 2, "pool": "threads", "concurrency": 32},
             "orm": TUNED | {"n": 400},
             "input": TUNED | {"n": 100},

@@ -5,11 +5,11 @@ from datetime import timedelta
 import queuety
 from django.core.management import call_command
 
-from driver import STEPS, Driver, Kind, first_state, run_job, run_step
+from driver import STEPS, WORKLOAD, Driver, Kind, first_state, run_job, run_step
 
 flow = queuety.workflow("workflow")
 for _ in range(STEPS):
-    flow = flow.then(run_step)
+    flow = flow.then(run_step, atomic=WORKLOAD == "once")
 
 
 @queuety.job
@@ -18,7 +18,13 @@ def job(i: int) -> None:
 
 
 DRAINS = {"workflows": {"n": 10_000}, "jobs": {"n": 80_000}}
-REAL_WORK = {"network": {"n": 150}, "orm": {"n": 2500}, "input": {"n": 1500}}
+REAL_WORK = {
+    "typical": {"n": 150},
+    "network": {"n": 150},
+    "orm": {"n": 2500},
+    "once": {"n": 800},
+    "input": {"n": 1500},
+}
 DISPATCHES = {
     "enqueue": {"n": 5000},
     "enqueue-workflow": {"n": 2500},

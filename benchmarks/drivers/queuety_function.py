@@ -3,21 +3,20 @@
 import queuety
 from queuety import durable
 
-from driver import STEPS, Kind, State, run_step
+from driver import STEPS, WORKLOAD, Kind, State, first_state, run_step
 from drivers import queuety as builder
 
 
-@queuety.job
+@queuety.job(atomic=WORKLOAD == "once")
 def step(state: State) -> State:
     return run_step(state)
 
 
 @durable.workflow
-async def function(i: int) -> State:
-    state = {"id": i, "n": 0}
+async def function(state: State) -> int:
     for _ in range(STEPS):
-        state = await step.call(state)
-    return state
+        state = state | await step.call(state)
+    return state["n"]
 
 
 DRAIN = {"workflows": {"n": 6000}}
@@ -25,11 +24,11 @@ PLAN = DRAIN | {name: builder.DISPATCHES[name] for name in ("enqueue-workflow", 
 
 
 class Peer(builder.Peer):
-    plans = {"postgres": PLAN, "sqlite": PLAN, "mariadb": DRAIN}
+    plans = {"postgres": PLAN | builder.REAL_WORK, "sqlite": PLAN, "mariadb": DRAIN}
 
     def enqueue(self, kind: Kind, ids: range) -> None:
         for i in ids:
-            function.dispatch(i)
+            function.dispatch(first_state(i))
 
     def enqueue_bulk(self, kind: Kind, ids: range) -> None:
-        function.dispatch_many([{"i": i} for i in ids])
+        function.dispatch_many([{"state": first_state(i)} for i in ids])

@@ -1,9 +1,9 @@
-"""A durable function, with `--processes 2`."""
+"""A durable function, with more processes or threads."""
 
-from drivers import queuety_function
+from drivers import queuety_function, queuety_tuned
 
 TWO = {"workflows": queuety_function.DRAIN["workflows"] | {"children": 2}}
 
 
 class Peer(queuety_function.Peer):
-    plans = {"postgres": TWO, "sqlite": TWO, "mariadb": TWO}
+    plans = {"postgres": TWO | queuety_tuned.REAL_WORK, "sqlite": TWO, "mariadb": TWO}
