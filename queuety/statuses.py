@@ -121,6 +121,13 @@ class Lane(StrEnum):
     ALONE = auto()  # For a job that is suspected of killing its process.
 
 
+class KeyKind(StrEnum):
+    """What a run's key is for, unless it is the idempotency key of a dispatch."""
+
+    UNIQUE = auto()
+    SIGNAL = auto()
+
+
 class Event(StrEnum):
     WORKFLOW_STARTED = auto()
     WORKFLOW_COMPLETED = auto()
@@ -137,7 +144,9 @@ class Event(StrEnum):
     WORKFLOW_UPGRADED = auto()
     WORKFLOW_FORKED = auto()
     WORKFLOW_REPLAYED = auto()
+    WORKFLOW_CONTINUED = auto()
     SIGNAL_RECEIVED = auto()
+    SIGNALS_UNREAD = auto()
     EVENT_DROPPED = auto()
     ATTEMPT_FAILED = auto()
     ATTEMPT_INTERRUPTED = auto()

@@ -6,7 +6,7 @@ import sys
 import traceback
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -16,6 +16,7 @@ from random import Random
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
+from queuety import codec
 from queuety.exceptions import InvalidContext
 from queuety.jobs import tenants
 
@@ -67,8 +68,12 @@ class Compensation:
 class Scope:
     """The state of one durable function in memory, apart from its own variables."""
 
-    def __init__(self, now: datetime) -> None:
+    def __init__(self, now: datetime, call_anew: Callable[..., "Awaitable[Any]"]) -> None:
         self.now = now
+        #: The `call` of the run's own workflow, which checks the arguments of `continue_as_new`.
+        self.call_anew = call_anew
+        #: The encoded values that `set_state` has been given since the latest request.
+        self.state = codec.EMPTY
         #: Whether the history has a step after this point.
         self.is_replaying = False
         #: Whether `is_replaying()` stays true past the end of the history, as in a trial replay.

@@ -5,19 +5,21 @@ from collections.abc import Collection, Iterator
 from datetime import datetime, timedelta
 from typing import Any
 
+from queuety.batched import batched
 from queuety.db import dismissals
 from queuety.db.backends.base import PRIMARY, Database, Lock, placeholders
 from queuety.db.jobs import OF_WORKFLOW
-from queuety.db.tables import EVENTS, JOBS, WAITS, WORKFLOWS, Table, table_name
-from queuety.statuses import FINAL, JobStatus, Role, WorkflowStatus
+from queuety.db.tables import EVENTS, JOBS, STEPS, WAITS, WORKFLOWS, Table, table_name
+from queuety.statuses import FINAL, Event, JobStatus, Role, WorkflowStatus
 from queuety.text import number_for
 
 JOBS_AT_ONCE = 1000
 WORKFLOWS_AT_ONCE = 200
 ROWS_AT_ONCE = 3000
+ROUNDS_AT_ONCE = 20
 
 #: The models whose rows go with their workflow.
-_HISTORY = ("LogEvent", "Step", "Job", "Signal", "Wait", "Join", "ItemPage", "Chunk")
+_HISTORY = ("LogEvent", "Step", "Job", "Signal", "Wait", "EventWait", "Join", "ItemPage", "Chunk")
 #: The series of the tally that says when leftovers were last looked for.
 _SWEEPS = "sweeps"
 _UNFINISHED = str(tuple(map(str, sorted(frozenset(WorkflowStatus) - FINAL))))
@@ -98,7 +100,9 @@ def delete_workflows(db: Database, ids: list[int]) -> bool:
     # The ORM's signals delete the files.
     db.rows("Artifact").filter(workflow__in=ids).delete()
     keys = table_name("IdempotencyKey")
-    _delete_keys(db, keys, [key for (key,) in db.fetch(f"SELECT digest FROM {keys} {owned}")])
+    held = [key for (key,) in db.fetch(f"SELECT digest FROM {keys} {owned}")]
+    for some in batched(held, ROWS_AT_ONCE):  # A unique key may have passed to a new run by now.
+        db.execute(f"DELETE FROM {keys} {owned} AND digest IN {placeholders(some)}", some)
     # By their keys, since on MariaDB a delete by any other column would lock gaps.
     dismissed = db.rows("Dismissal").filter(workflow__in=ids).values_list("pk", flat=True)
     db.rows("Dismissal").filter(pk__in=list(dismissed)).delete()
@@ -149,3 +153,24 @@ def unfinished_with(db: Database, digests: Collection[str]) -> dict[str, dict[in
 def _delete_keys(db: Database, table: str, digests: list[str]) -> None:
     if digests:
         db.execute(f"DELETE FROM {table} WHERE digest IN {placeholders(digests)}", digests)
+
+
+def delete_early_history(db: Database, workflow_id: int, by: datetime) -> None:
+    """Delete the steps, jobs and log from before a time, of a locked run that is continuing as new.
+
+    Only the oldest rows are read, so the cost does not grow with the history that stays.
+    """
+    for table, at, order, only in (
+        (STEPS, "finished_at", "visit", "TRUE"),
+        (JOBS, "finished_at", "visit", f"role = '{Role.STEP}' AND worker_id IS NULL"),
+        (EVENTS, "created_at", "id", f"event <> '{Event.WORKFLOW_STARTED}'"),
+    ):
+        oldest = (
+            f"(SELECT id, {at} FROM {table.name} WHERE workflow_id = %s AND {only} "
+            f"ORDER BY {order} LIMIT {ROWS_AT_ONCE}) oldest WHERE {at} <= %s"
+        )
+        for _ in range(ROUNDS_AT_ONCE):
+            ids = db.fetch_by_id("id", oldest, [workflow_id, db.instant(by)])
+            db.delete_ids(table.name, ids)
+            if len(ids) < ROWS_AT_ONCE:
+                break

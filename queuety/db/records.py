@@ -244,6 +244,16 @@ class WaitRecord:
 
 
 @dataclass(slots=True)
+class EventWaitRecord:
+    id: int
+    workflow_id: int | None
+    digest: str
+    is_told: bool = False
+    due: bool | None = True
+    stored: Row = ()
+
+
+@dataclass(slots=True)
 class JoinRecord:
     id: int
     workflow_id: int

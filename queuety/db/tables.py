@@ -16,6 +16,7 @@ from queuety.db.records import (
     ChunkRecord,
     DeadlineResultRecord,
     EventRecord,
+    EventWaitRecord,
     JobRecord,
     JoinRecord,
     LimitRecord,
@@ -184,6 +185,7 @@ STEPS = Table("Step", StepRecord)
 EVENTS = Table("LogEvent", EventRecord)
 SIGNALS = Table("Signal", SignalRecord)
 WAITS = Table("Wait", WaitRecord)
+EVENT_WAITS = Table("EventWait", EventWaitRecord)
 JOINS = Table("Join", JoinRecord)
 PAGES = Table("ItemPage", PageRecord)
 CHUNKS = Table("Chunk", ChunkRecord)

@@ -22,6 +22,7 @@ from queuety.db.new_workflows import NEW_WORKFLOWS
 from queuety.db.records import EventRecord, JobRecord, WorkflowRecord
 from queuety.db.tables import (
     DEADLINE_RESULTS,
+    EVENT_WAITS,
     EVENTS,
     JOBS,
     JOINS,
@@ -57,6 +58,7 @@ _CHILD_TABLES: tuple[Table[Any], ...] = (
     EVENTS,
     SIGNALS,
     WAITS,
+    EVENT_WAITS,
     JOINS,
     PAGES,
     DEADLINE_RESULTS,
@@ -203,7 +205,8 @@ class UnitOfWork(RelatedRows):
         jobs = [*added[JobRecord], *self.jobs.values()]
         offered = limits.update_slots(db, jobs, self.now)
         offered = offered or any(job.ready or job.wake_at for job in jobs)
-        self.has_made_work |= bool(offered or timers or ended or revived or added[WAITS.record])
+        waits = added[WAITS.record] or added[EVENT_WAITS.record]
+        self.has_made_work |= bool(offered or timers or ended or revived or waits)
         if self.has_made_work:
             db.notify()
         self.is_written = True

@@ -8,7 +8,7 @@ from queuety.models.limits import Limit, Slot
 from queuety.models.output import Artifact, Chunk
 from queuety.models.schedule import Schedule
 from queuety.models.statistics import DeadlineResult, Forecast, Tally
-from queuety.models.waiting import Signal, Wait
+from queuety.models.waiting import EventWait, PublishedEvent, Signal, Wait
 from queuety.models.workflow import Deadlines, Definition, IdempotencyKey, Overview, Workflow
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Deadlines",
     "Definition",
     "Dismissal",
+    "EventWait",
     "Forecast",
     "IdempotencyKey",
     "ItemPage",
@@ -27,6 +28,7 @@ __all__ = [
     "Limit",
     "LogEvent",
     "Overview",
+    "PublishedEvent",
     "Queue",
     "Schedule",
     "Signal",

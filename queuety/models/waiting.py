@@ -4,7 +4,14 @@ from typing import Any
 
 from django.db import models
 
-from queuety.models.fields import InstantField, NameField, SparseIndex
+from queuety.models.fields import (
+    InstantField,
+    MessageField,
+    NameField,
+    SparseIndex,
+    subject_field,
+    tenant_field,
+)
 from queuety.models.workflow import Workflow
 from queuety.text import NAME_LENGTH
 
@@ -55,3 +62,47 @@ class Wait(models.Model):
 
     def __str__(self) -> str:
         return f"#{self.workflow_id} waits for #{self.target_id}"
+
+
+class PublishedEvent(models.Model):
+    """What `publish` has stored under a key. Workers never update it."""
+
+    digest = NameField(primary_key=True, max_length=64)
+    text = MessageField(help_text="The key.")
+    tenant = tenant_field()
+    subject_type = subject_field()
+    subject_id = subject_field()
+    published_at = InstantField()
+    encoded_data = models.TextField()
+
+    class Meta:
+        indexes = (
+            models.Index(fields=("published_at",), name="queuety_published_at"),
+            SparseIndex(fields=("subject_id", "subject_type"), name="queuety_published_subject"),
+        )
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.text)
+
+
+class EventWait(models.Model):
+    """`workflow` waits for the event with this digest. With no workflow, it announces the event."""
+
+    workflow = models.ForeignKey(
+        Workflow, models.CASCADE, "+", null=True, db_constraint=False, db_index=False
+    )
+    digest = NameField(max_length=64)
+    is_told = models.BooleanField(help_text="Whether a worker has passed the event on to it.")
+    due = models.BooleanField(null=True, help_text="Whether a worker has yet to look at it.")
+
+    class Meta:
+        indexes = (
+            models.Index(fields=("workflow",), name="queuety_eventwait_workflow"),
+            models.Index(fields=("digest", "is_told"), name="queuety_eventwait_digest"),
+            SparseIndex(fields=("due",), name="queuety_eventwait_due"),
+        )
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.digest)

@@ -164,6 +164,7 @@ class IdempotencyKey(models.Model):
     digest = NameField(primary_key=True, max_length=64)
     workflow = models.ForeignKey(Workflow, models.CASCADE, db_constraint=False, related_name="keys")
     text = MessageField()
+    kind = NameField(max_length=8, null=True, help_text="Null for a dispatch's idempotency key.")
 
     class Meta:
         default_permissions = ()

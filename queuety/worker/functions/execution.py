@@ -56,7 +56,7 @@ class Execution:
     def __init__(self, given: FunctionInput, state: str, surroundings: Surroundings) -> None:
         self._workflow = workflow = find(given.path)
         self._defaults = tuple(workflow._builder._defaults.items())
-        self.scope = Scope(datetime.fromisoformat(given.began_at))
+        self.scope = Scope(datetime.fromisoformat(given.began_at), workflow.call)
         self._guard = Guard(self.scope, surroundings)
         self._comparison = Comparison(given.accepts_before)
         self._coroutine = workflow.function(**workflow._arguments_in(_decoded(state)))
