@@ -126,11 +126,6 @@ class JobCall(Awaitable[T_co]):
     def _load(self, result: Any) -> Any:
         return typed.loaded_result(self.function.function, result)
 
-    def _prepare(self) -> Callable[[], int]:
-        """Run the project's code that a dispatch needs, and return a function that only writes."""
-        job = self._new_job()
-        return lambda: dispatch.dispatch_jobs([job])[0]
-
     def _new_job(self) -> JobRecord:
         job = self.function._job(self.args, self.kwargs, clock.now(), "the arguments")
         self.function._add_context([job])

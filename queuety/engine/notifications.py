@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from django.dispatch import Signal
 
 from queuety import codec, signals, undocumented
+from queuety.batched import batched
 from queuety.conf import settings
 from queuety.db.records import EventRecord, JobRecord
 from queuety.db.tables import JOBS, WORKFLOWS
@@ -92,8 +93,8 @@ def signal_jobs(notifications: Sequence[Notification], now: datetime) -> Iterato
     for each in notifications:
         by_labels[each.labels].append((each.event, dict(each.data)))
     for labels, listed in by_labels.items():
-        for start in range(0, len(listed), 100):
-            arguments = codec.encode({"notices": listed[start : start + 100]}, limit=2**22)
+        for some in batched(listed, 100):
+            arguments = codec.encode({"notices": some}, limit=2**22)
             job = lifecycle.new_job(
                 paths.SEND_SIGNALS, _SIGNAL_OPTIONS, HOOK_QUEUE, -100, now, arguments
             )

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Protocol
 
 from django.db import Error, connections
 
@@ -13,15 +12,9 @@ from queuety.exceptions import InvalidContext
 from queuety.jobs.context import running_claim
 from queuety.statuses import Role
 
-
-class Simulation(Protocol):
-    """Does the work that a caller waits for, since no worker will."""
-
-    def __call__(self, is_done: Callable[[], bool], timeout: timedelta) -> None: ...
-
-
-#: A simulator sets this while it is entered.
-simulate: Simulation | None = None
+#: A simulator sets this while it is entered. It does the work that a caller waits for, since no
+#: worker will, until a condition holds or a timeout has passed.
+simulate: Callable[[Callable[[], bool], timedelta], None] | None = None
 
 
 def has_transaction(db: Database) -> bool:

@@ -161,10 +161,9 @@ class _Reader:
         if not self._cursor.workflow_id:
             raise no_workflow(self._given_id)
         now = time.monotonic()
-        if not self.has_read:
-            return StreamWatch(cursor=self._cursor, poll_at=now, answer_at=now)
         poll_at = watcher.next_poll(StreamWatch.INTERVAL, now) if self.is_caught_up else now
-        return StreamWatch(cursor=self._cursor, poll_at=poll_at, answer_at=math.inf)
+        answer_at = math.inf if self.has_read else now
+        return StreamWatch(cursor=self._cursor, poll_at=poll_at, answer_at=answer_at)
 
     def go_on_without_watcher(self, db: Database) -> bool:
         """Return False if a reader that has caught up must wait for the watcher.

@@ -69,8 +69,7 @@ class Watcher:
         except BaseException as error:  # Nobody may be left waiting for a thread that has ended.
             with self._changed:
                 abandoned, self._watches, self._thread = self._watches, [], None
-            for watch in abandoned:
-                watch.fail(error)
+            _fail(abandoned, error)
 
     def _poll_until_idle(self) -> None:
         ordinary = database(self._alias)
@@ -125,7 +124,7 @@ def _poll(db: Database, due: list[Watch[Any]]) -> None:
             watch.poll_at = min(next_poll(watch.INTERVAL, rested_at), watch.answer_at)
 
 
-def _fail(failed: list[Watch[Any]], error: Exception) -> None:
+def _fail(failed: list[Watch[Any]], error: BaseException) -> None:
     for watch in failed:
         watch.fail(error)
 

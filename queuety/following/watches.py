@@ -87,18 +87,15 @@ def answer(db: Database, watches: Sequence[Watch[Any]]) -> list[Watch[Any]]:
 
 
 def _answer_ends(db: Database, watches: list[EndWatch[Any]]) -> list[Watch[Any]]:
-    now = time.monotonic()
-    ended, timed_out = list[EndWatch[Any]](), list[EndWatch[Any]]()
+    now, ended = time.monotonic(), list[EndWatch[Any]]()
     for kind, alike in _grouped(watches, lambda watch: watch.kind).items():
         going_on = activity.unfinished(db, kind.table, {watch.id for watch in alike})
-        for watch in alike:
-            if watch.id not in going_on:  # If it has been deleted, reading its snapshot says so.
-                ended.append(watch)
-            elif watch.answer_at <= now:
-                timed_out.append(watch)
+        # If a run has been deleted, reading its snapshot says so.
+        ended += [watch for watch in alike if watch.id not in going_on]
+    due = dict.fromkeys([*ended, *(watch for watch in watches if watch.answer_at <= now)])
     stop_at = time.monotonic() + SNAPSHOT_SECONDS
     postponed: list[Watch[Any]] = []
-    for alike in _grouped([*ended, *timed_out], lambda w: (w.kind, w.id, id(w.zone))).values():
+    for alike in _grouped(due, lambda w: (w.kind, w.id, id(w.zone))).values():
         if time.monotonic() > stop_at:
             postponed += alike
         else:

@@ -4,9 +4,8 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ContextDecorator
-from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from queuety import codec
 from queuety.exceptions import InvalidDefinition, InvalidValue
@@ -113,8 +112,7 @@ def key_from(
     )
 
 
-@dataclass(frozen=True, slots=True)
-class _NamedCall:
+class _NamedCall(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     #: The value of each parameter, of the function and of its decorator.

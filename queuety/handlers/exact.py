@@ -83,9 +83,7 @@ class ExactForm:
         if cls is dict and MARK not in value and all(type(key) is str for key in value):
             return {key: self.write(item) for key, item in value.items()}
         if cls not in SCALARS and isinstance(value, STORABLE) and not self._is_named(cls):
-            base: Any = next(
-                (each for each in (dict, list, tuple) if isinstance(value, each)), None
-            )
+            base: Any = next((c for c in (dict, list, tuple) if isinstance(value, c)), None)
             return self.write(base(value)) if base else value
         about: dict[str, Any] = {"class": self._name(cls)}
         if has_fields(cls):

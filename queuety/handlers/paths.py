@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from asgiref.sync import iscoroutinefunction
 
@@ -48,12 +48,8 @@ def declared_options(handler: object) -> dict[str, Any]:
 def path_of(handler: object, parameters: Sequence[str] | None) -> str:
     """Return a handler's path, or refuse it if a worker could not call it. Import nothing."""
     if isinstance(handler, str):
-        parts = handler.split(".")
-        if (
-            len(parts) < 2
-            or not all(map(str.isidentifier, parts))
-            or len(handler) > MAX_PATH_LENGTH
-        ):
+        is_dotted = "." in handler and all(map(str.isidentifier, handler.split(".")))
+        if not is_dotted or len(handler) > MAX_PATH_LENGTH:
             raise InvalidDefinition(
                 f"{brief(handler)} is not a dotted path. Write it as 'package.module.handler'."
             )
@@ -196,7 +192,7 @@ def find(path: str) -> Callable[..., Any]:
     """Import a handler. It is looked up afresh each time, so a test may patch it."""
     current = renamed(path) if settings().renamed else path
     module, _, name = current.rpartition(".")
-    handler = getattr(sys.modules.get(module), name, None)
+    handler: Any = getattr(sys.modules.get(module), name, None)
     if handler is None or undocumented.is_being_imported(module):
         if path == SEND_SIGNALS:
             current = "queuety.engine.notifications.send_signals"
@@ -207,8 +203,7 @@ def find(path: str) -> Callable[..., Any]:
                 f"Cannot import the handler {current} ({type(error).__name__}: {error}). "
                 "If it has moved, add it to QUEUETY['RENAMED']."
             ) from error
-    found: Callable[..., Any] = handler
-    return found
+    return cast(Callable[..., Any], handler)
 
 
 def renamed(path: str) -> str:

@@ -4,15 +4,13 @@ A blocked job is pending, and waits at a gate whose id is negative. Jobs that ar
 cause share a gate, so a worker needs to try only one of them to know that it can run them all.
 """
 
-import json
-
 from queuety.db.records import JobRecord
 from queuety.text import number_for
 
 #: How a blocked job's `error_message` begins.
 PREFIX = "Blocked: "
 #: Marks a `result` that is an outcome waiting to be recorded. No encoded value begins like this.
-_KEPT = "!"
+KEPT = "!"
 
 
 def is_blocked(gate: int | None) -> bool:
@@ -29,15 +27,5 @@ def gate_for(job: JobRecord, reason: str) -> int:
     return -2 * number - (1 if job.is_hook else 2)
 
 
-def keep_outcome(values: list[object]) -> str:
-    """Return the `result` that keeps an outcome on its job's row, so that it need not run again."""
-    return _KEPT + json.dumps(values)
-
-
 def has_kept_outcome(result: str | None) -> bool:
-    return result is not None and result.startswith(_KEPT)
-
-
-def kept_outcome(result: str) -> list[object]:
-    values: list[object] = json.loads(result.removeprefix(_KEPT))
-    return values
+    return result is not None and result.startswith(KEPT)

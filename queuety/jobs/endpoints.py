@@ -63,12 +63,9 @@ def _read(
         )
     if not isinstance(secret, str) or not secret:
         raise InvalidValue(f"The webhook for {urlsplit(url).hostname} needs a secret.")
-    events = (
-        [name for name in OUTCOMES if name.startswith("workflow")] if events is None else events
-    )
-    if not isinstance(events, list | tuple) or not all(
-        name in OUTCOMES for name in map(str, events)
-    ):
+    if events is None:
+        events = [name for name in OUTCOMES if name.startswith("workflow")]
+    if not isinstance(events, list | tuple) or set(map(str, events)) - OUTCOMES.keys():
         raise InvalidValue(f"events must list some of {', '.join(OUTCOMES)}, not {brief(events)}.")
     key, seconds = digest_of(url)[:16], positive(timeout, "timeout").total_seconds()
     usual = {

@@ -1,5 +1,6 @@
 """The life of a job: how it is created, claimed, finished, retried and cancelled. No I/O."""
 
+import json
 import traceback
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -148,13 +149,12 @@ class Outcome:
 
     def kept(self) -> str:
         """Return this outcome as the `result` of a blocked job, from which `of_kept` reads it."""
-        if self.ending in NEVER_CALLED:
-            return blocking.keep_outcome([Ending.UNSTARTED.name])
-        return blocking.keep_outcome([self.ending.name, self.error, self.traceback, self.output])
+        kept = [self.ending.name, self.error, self.traceback, self.output]
+        return blocking.KEPT + json.dumps(["UNSTARTED"] if self.ending in NEVER_CALLED else kept)
 
     @classmethod
     def of_kept(cls, job: JobRecord) -> Self:
-        ending, *texts = map(str, blocking.kept_outcome(job.result or ""))
+        ending, *texts = map(str, json.loads((job.result or "").removeprefix(blocking.KEPT)))
         outcome = cls(job, Ending[ending], is_kept=True)
         outcome.error, outcome.traceback, outcome.output = texts or ("", "", codec.EMPTY)
         return outcome
@@ -288,10 +288,8 @@ def set_due(job: JobRecord, run_at: datetime) -> None:
 
 def turns_urgent_at(run_at: datetime, deadline_at: datetime | None) -> datetime | None:
     """Return when a job that is not urgent when it falls due becomes so, if it is still waiting."""
-    if not deadline_at:
-        return None
-    at = deadline_at - timedelta(seconds=settings().urgency_window)
-    return at if at >= run_at else None
+    at = deadline_at and deadline_at - timedelta(seconds=settings().urgency_window)
+    return at if at and at >= run_at else None
 
 
 def rank(run_at: datetime, deadline_at: datetime | None) -> datetime:
@@ -348,23 +346,8 @@ def refresh_attempts(job: JobRecord, now: datetime) -> None:
 def new_job(
     handler: str, options: str, queue: str, priority: int, now: datetime, arguments: str
 ) -> JobRecord:
-    job = JobRecord(
-        UNSAVED,
-        None,
-        0,
-        "",
-        Role.JOB,
-        Lane.SHARED,
-        handler,
-        options,
-        queue,
-        priority,
-        now,
-        now,
-        now,
-    )
-    job.arguments = arguments
-    return job
+    place = (UNSAVED, None, 0, "", Role.JOB, Lane.SHARED)  # It is in no workflow, visit or step.
+    return JobRecord(*place, handler, options, queue, priority, now, now, now, arguments=arguments)
 
 
 def finish_job(job: JobRecord, outcome: Outcome, now: datetime) -> list[EventRecord]:

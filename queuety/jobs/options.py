@@ -67,13 +67,9 @@ def _backoff(value: Any) -> list[float]:
 
 
 def _limit(value: object, kind: type[Concurrency | Rate], option: str) -> Rule | None:
-    if isinstance(value, kind):
-        return value.as_rule()
-    if value is not None:
-        raise InvalidDefinition(
-            f"{option} must be a queuety.{kind.__name__}(...), not {brief(value)}."
-        )
-    return None
+    if value is None or isinstance(value, kind):
+        return value.as_rule() if value else None
+    raise InvalidDefinition(f"{option} must be a queuety.{kind.__name__}(...), not {brief(value)}.")
 
 
 def _timeout(value: Seconds | None) -> float | None:

@@ -1,7 +1,8 @@
 """Schedules as the code declares them."""
 
-import inspect
 import logging
+import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import tzinfo
@@ -97,7 +98,8 @@ def _refuse_at_run_time(name: object) -> None:
     in_handler = running_claim.get(None) is not None
     if not (in_handler or get_urlconf()):  # Django sets the URLconf for each request.
         return
-    callers = set(_calling_modules())
+    here = sys._getframe()
+    callers = {str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(here)}
     if any(map(undocumented.is_being_imported, callers)):
         if in_handler:
             logger.warning(
@@ -110,12 +112,6 @@ def _refuse_at_run_time(name: object) -> None:
             f"queuety.schedule() has no effect in a {'handler' if in_handler else 'request'}, "
             "because it only declares a schedule to its own process. Use queuety.set_schedule()."
         )
-
-
-def _calling_modules() -> Iterator[str]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield str(frame.f_globals.get("__name__"))
 
 
 def problems() -> Iterator[str]:

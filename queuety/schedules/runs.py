@@ -41,25 +41,25 @@ def target_of(row: "Schedule") -> Target:
 
 
 def engine_target_of(row: "Schedule") -> Target | None:
-    """Return what a schedule dispatches, or None if a job must dispatch it.
-
-    That is so if the dispatch needs the project's code, or may wait for the project's transactions,
-    as one that locks a debounce key does.
-    """
+    """Return what a schedule dispatches, or None if a job has to dispatch it."""
     if row.is_stored:
         if not targets.loads_without_project_code(row.target or ""):
             return None
     elif conf.settings().middleware:  # A stored schedule has the middleware's context already.
         return None
     target = target_of(row)
-    return None if targets.needs_project_code(target) or targets.is_debounced(target) else target
+    return None if targets.needs_project_code(target) else target
 
 
 def prepare(row: "Schedule", target: Target, tick: datetime) -> Write:
     """Run the project's code that a dispatch needs, and return a function that only writes."""
     with _on_behalf_of(row, tick):
-        write = targets.prepare(target)
-    return lambda locked: _note_run(locked, write(), is_job=isinstance(target, JobCall))
+        if isinstance(target, JobCall):
+            job = target._new_job()
+            return lambda locked: _note_run(locked, dispatch.dispatch_jobs([job])[0], is_job=True)
+        builder = target.builder
+        write = dispatch.prepare(builder._definitions, builder._as_stored(dict(target.state)))
+    return lambda locked: _note_run(locked, write(), is_job=False)
 
 
 class JobBatch:

@@ -1,7 +1,7 @@
 """What a schedule dispatches, and how a row names it so that a worker finds the deployed code."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -13,7 +13,6 @@ from queuety.builders.compiler import check_whole
 from queuety.builders.functions import DurableWorkflow, FunctionBuilder
 from queuety.builders.jobs import JobCall, JobFunction
 from queuety.builders.workflows import WorkflowBuilder
-from queuety.engine import dispatch
 from queuety.exceptions import InvalidDefinition, InvalidState, InvalidValue, Mismatch, QueuetyError
 from queuety.handlers import arguments, paths, typed
 from queuety.jobs import limits
@@ -75,25 +74,16 @@ def tasks_of(target: Target) -> Sequence[JobSpec]:
 
 
 def needs_project_code(target: Target) -> bool:
-    """Return whether preparing a dispatch would call a key function or import a handler."""
+    """Return whether a dispatch would run the project's code, or wait for its transactions.
+
+    Key functions and imports are such code, and a debounce locks a key that the project may hold.
+    """
     if isinstance(target, JobGroup):
         is_compiled = isinstance(target.builder, StoredBuilder)
         return not (is_compiled or all(paths.already_imported(t.handler) for t in tasks_of(target)))
     options = target.function.options
     keys = [rule["key"] for rule in limits.rules_in(options).values()]
-    return any(map(callable, [*keys, options.get("unique_key")]))
-
-
-def is_debounced(target: Target) -> bool:
-    return isinstance(target, JobCall) and bool(target.function.options.get("debounce"))
-
-
-def prepare(target: Target) -> Callable[[], int]:
-    """Run the project's code that a dispatch needs, and return a function that only writes."""
-    if isinstance(target, JobCall):
-        return target._prepare()
-    builder = target.builder
-    return dispatch.prepare(builder._definitions, builder._as_stored(dict(target.state)))
+    return bool(options.get("debounce")) or any(map(callable, [*keys, options.get("unique_key")]))
 
 
 # Writing

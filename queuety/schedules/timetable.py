@@ -21,7 +21,7 @@ from queuety.validation import valid_flag
 Overlap = Literal["allow", "skip", "buffer"]
 
 MAX_TEXT_LENGTH = 2000
-MIN_INTERVAL = 0.01
+MIN_INTERVAL = timedelta(seconds=0.01)
 
 # `ZoneInfo` itself keeps only eight zones, and reads a file for each of the others.
 _zone_named = lru_cache(maxsize=1024)(ZoneInfo)
@@ -97,9 +97,11 @@ def valid_timetable(
         raise InvalidDefinition("cron must be a string, and timezone a zone or its name.")
     if any(isinstance(each, str) and len(each) > MAX_TEXT_LENGTH for each in (cron, timezone)):
         raise InvalidValue(f"cron and timezone must have at most {MAX_TEXT_LENGTH:,} characters.")
+    if (length := None if every is None else positive(every, "every")) and length < MIN_INTERVAL:
+        raise InvalidDefinition(f"every must be at least {MIN_INTERVAL.total_seconds()} s.")
     return Timetable(
         cron and NICKNAMES.get(cron.strip().lower(), " ".join(cron.split())),
-        None if every is None else _interval(every),
+        Interval(length) if length else None,
         timezone,
         overlap,
         valid_flag(catch_up, "catch_up"),
@@ -113,12 +115,6 @@ def read_timetable(text: str) -> Timetable:
     if isinstance(offset := stored["timezone"], float):
         stored["timezone"] = fixed_zone(timedelta(seconds=offset))
     return valid_timetable(**stored)
-
-
-def _interval(every: Seconds) -> Interval:
-    if (length := positive(every, "every")).total_seconds() < MIN_INTERVAL:
-        raise InvalidDefinition(f"every must be at least {MIN_INTERVAL} s.")
-    return Interval(length)
 
 
 def _written_zone(zone: tzinfo) -> str | float:
