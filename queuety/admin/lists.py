@@ -18,9 +18,9 @@ from queuety import undocumented
 from queuety.admin.operating import OperatorAdmin
 from queuety.admin.operations import Operation
 from queuety.admin.selection import MAX_ROWS, Selection
+from queuety.masking import masked
 from queuety.reports.counting import Count
 from queuety.reports.failures import LATEST, Cause
-from queuety.reports.masking import masked
 from queuety.text import printable
 from queuety.validation import as_id
 

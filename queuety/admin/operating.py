@@ -26,8 +26,8 @@ from queuety.admin.selection import Fact, Selection
 from queuety.db import database
 from queuety.engine import actions
 from queuety.exceptions import InvalidTransition, QueuetyError
+from queuety.masking import masked
 from queuety.reports.counting import Excerpt, rows
-from queuety.reports.masking import masked
 from queuety.templatetags.queuety_admin import link_html
 from queuety.text import digest_of, one_line
 

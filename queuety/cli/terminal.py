@@ -14,8 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from queuety import codec
+from queuety.masking import masked
 from queuety.reports import moments
-from queuety.reports.masking import masked
 from queuety.text import one_line, printable, spell_span
 
 MAX_TEXT_LENGTH = 100_000

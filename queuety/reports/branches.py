@@ -10,10 +10,10 @@ from django.db.models.functions import Left
 
 from queuety import codec
 from queuety.jobs.options import read_options
+from queuety.masking import MASK, is_secret, masked
 from queuety.models import Job, Join, LogEvent, Workflow
 from queuety.reports import listing, values
 from queuety.reports.counting import Count, Excerpt, rows
-from queuety.reports.masking import MASK, is_secret, masked
 from queuety.statuses import ENDED, Event, JobStatus, Role, WorkflowStatus
 from queuety.workflows.definition import Definition
 from queuety.workflows.workload import MAX_CHILDREN

@@ -12,7 +12,7 @@ from queuety import codec
 from queuety.control.history import checkpoint_after
 from queuety.db import database, workflows
 from queuety.exceptions import InvalidValue
-from queuety.reports.masking import MASK
+from queuety.masking import MASK
 from queuety.reports.values import visible
 from queuety.text import brief
 

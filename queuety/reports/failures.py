@@ -10,10 +10,10 @@ from django.db.models import QuerySet
 from django.db.models.functions import Left
 
 from queuety.db import database, jobs
+from queuety.masking import masked
 from queuety.models import Job, Workflow
 from queuety.reports import listing
 from queuety.reports.counting import Count, rows
-from queuety.reports.masking import masked
 from queuety.statuses import HOOKS, Role, WorkflowStatus
 from queuety.text import digest_of
 

@@ -7,10 +7,10 @@ from typing import Self
 
 from django.db.models import QuerySet
 
+from queuety.masking import masked
 from queuety.models import LogEvent
 from queuety.reports import moments
 from queuety.reports.counting import Excerpt
-from queuety.reports.masking import masked
 from queuety.statuses import Event
 
 MAX_EVENTS = 100

@@ -11,9 +11,9 @@ from queuety.db.records import JobRecord
 from queuety.jobs import blocking, limits
 from queuety.jobs.debounce import is_debounced
 from queuety.jobs.options import read_options
+from queuety.masking import MASK, masked
 from queuety.reports import moments, values
 from queuety.reports.counting import Excerpt
-from queuety.reports.masking import MASK, masked
 from queuety.reports.worker_lines import worker_lines
 from queuety.statuses import HOOK_QUEUE, JobStatus
 from queuety.text import spell_span

@@ -10,11 +10,11 @@ from django.db.models import Q, QuerySet
 from queuety.db import database
 from queuety.db.tables import WORKFLOWS
 from queuety.jobs.tenants import NO_TENANT, key_digest
+from queuety.masking import masked
 from queuety.models import Definition, IdempotencyKey, Workflow
 from queuety.reports import listing
 from queuety.reports.counting import rows
 from queuety.reports.listing import Jobs, Workflows
-from queuety.reports.masking import masked
 from queuety.statuses import WorkflowStatus
 from queuety.text import printable
 from queuety.validation import as_id

@@ -5,7 +5,7 @@ from itertools import islice
 
 from queuety import codec
 from queuety.handlers import arguments
-from queuety.reports.masking import MASK, is_secret, masked
+from queuety.masking import MASK, is_secret, masked
 from queuety.reports.signatures import positional_names
 from queuety.text import printable
 

@@ -12,6 +12,7 @@ from django.db.models.functions import Left
 from queuety import clock, codec
 from queuety.db import database
 from queuety.db.tables import WORKFLOWS
+from queuety.masking import masked
 from queuety.models import Artifact, Chunk, IdempotencyKey, Job, LogEvent, Step, Wait, Workflow
 from queuety.reports import listing, log, timeline
 from queuety.reports.branches import MAX_VALUE_BYTES, TOO_LARGE, BranchReport
@@ -21,7 +22,6 @@ from queuety.reports.deadlines import forecasts
 from queuety.reports.endings import EndingReport, is_being_undone, memo_of, was_compensated
 from queuety.reports.jumps import jumps_taken
 from queuety.reports.log import LogLine
-from queuety.reports.masking import masked
 from queuety.reports.progress import Progress
 from queuety.reports.reasons import Limit, limit_holding
 from queuety.reports.timeline import TimelineEntry

@@ -10,7 +10,8 @@ from django.urls import reverse
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
-from queuety.reports import masking, moments
+from queuety import masking
+from queuety.reports import moments
 from queuety.reports.counting import Count
 from queuety.text import spell_span
 

@@ -9,9 +9,9 @@ from datetime import timedelta
 import pytest
 
 import queuety
+from queuety.masking import MASK, masked
 from queuety.models import Job
 from queuety.reports import failures, overview, search, values
-from queuety.reports.masking import MASK, masked
 from tests.admin.pages import (
     JOBS,
     ROOT,

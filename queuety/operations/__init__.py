@@ -1,0 +1,1 @@
+"""What an operator can do. The admin and the command line both call these operations."""
