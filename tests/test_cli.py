@@ -52,13 +52,16 @@ def ids(sim, tmp_path):
     machine, streamed = ticket.dispatch(), flow(handlers.count_out).dispatch()
     queuety.schedule("nightly", jobs.echo, cron="0 2 * * *")
     queuety.set_schedule("weekly", jobs.echo, cron="@weekly", payload={"value": "hidden"})
-    failed, waiting, paused = built.dispatch_many([{"_hidden": "hidden", "price": Decimal(1)}] * 3)
+    failed, waiting, paused = built.dispatch_many(
+        [{"_hidden": "hidden", "price": Decimal(1)}] * 3, deadline=timedelta(days=9)
+    )
     completed, buried = flow(handlers.nothing).dispatch(), jobs.explode.dispatch()
     queuety.approve(failed)
     sim.drain()
     queuety.pause_workflow(paused)
     pending = jobs.echo.using(delay=5).dispatch()
     run("workflow", "export", completed, "--output", export := tmp_path / "export.json")
+    pages.register_worker()
     return locals()
 
 
@@ -67,6 +70,7 @@ EXAMPLES = {
     "metrics": ("--since 1h", "handlers.explode"),
     "log": ("--workflow {failed} --event attempt_failed --since 1h", "ValueError: boom"),
     "prune": ("--completed 1d --dry-run", "Would delete: nothing"),
+    "erase": ("--tenant acme --dry-run", "nothing"),
     "deploy check": ("", "All unfinished work can go on"),
     "workflow upgrade": ("{waiting}", "is waiting_for_signal"),
     "workflow list": ("--status failed --name cli", "explode"),
@@ -80,7 +84,7 @@ EXAMPLES = {
     "workflow pause": ("{waiting}", "is paused"),
     "workflow resume": ("{paused}", "is waiting_for_signal"),
     "workflow cancel": ("{waiting}", "is cancelled"),
-    "workflow extend": ("{waiting} 1h30m", "2030-01-01 01:30:00"),
+    "workflow extend": ("{waiting} 1h30m", "2030-01-10 01:30:00"),
     "workflow signal": ("{waiting} approval 5", "is running"),
     "workflow approve": ("{waiting}", "is running"),
     "workflow reject": ("{waiting}", "is failed"),
@@ -95,16 +99,18 @@ EXAMPLES = {
     "job list": ("--status buried --queue default", "jobs.explode"),
     "job status": ("{buried}", "ValueError: boom"),
     "job retry": ("{buried}", "Retried"),
-    "job dismiss": ("--all", "Dismissed 0 failures."),
-    "job cancel": ("{pending}", "is cancelled"),
+    "job dismiss": ("--all", "Dismissed 0 jobs."),
+    "job cancel": ("{pending}", "was cancelled"),
     "queue list": ("", "default"),
-    "queue pause": ("mail", "is paused. No job is ready on it"),
-    "queue resume": ("mail", "is running"),
+    "queue pause": ("mail", "was paused"),
+    "queue resume": ("mail", "it is not paused"),
+    "worker list": ("", "1234"),
+    "worker restart": ("7", "with the same code"),
     "schedule list": ("", "2030-01-01 02:00:00"),
     "schedule run": ("nightly", ""),
-    "schedule delete": ("weekly", "is deleted"),
-    "schedule pause": ("nightly", "is paused"),
-    "schedule resume": ("nightly", "is running"),
+    "schedule delete": ("weekly", "was deleted"),
+    "schedule pause": ("nightly", "was paused"),
+    "schedule resume": ("nightly", "it is not paused"),
     "deadlines check": ("", "0 workflows expired"),
     "deadlines report": ("--over day", "No deadline has been met or missed."),
     "deadlines list": ("--within 1d", "None"),
@@ -252,7 +258,7 @@ def test_metrics_give_the_count_error_rate_mean_and_p95(sim):
 
 def test_a_signal_that_is_only_kept_is_said_to_be(ids, capsys):
     run("workflow", "signal", ids["waiting"], "aproval")
-    assert "so the signal is kept. It is waiting for 'approval'." in capsys.readouterr().err
+    assert "is kept for later. It has been waiting for signal 'approval'" in capsys.readouterr().err
     run("workflow", "signal", ids["waiting"], "approval")
     assert capsys.readouterr().err == ""
 

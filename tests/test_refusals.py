@@ -28,7 +28,11 @@ asking = flow(handlers.count).wait_for_approval().then(handlers.count, "last")
 REFUSED_COMMANDS = {
     "workflow resume": ["{failed} --extend 2d", "{paused} --extend 0s", "{paused} --extend="],
     "workflow retry": ["{waiting} --extend 2d", "{undone} --extend 2d", "{failed} --extend x"],
-    "workflow rewind": ["{waiting} last --extend 2d", "{undone} count --extend 2d"],
+    "workflow rewind": [
+        "{waiting} last --extend 2d",
+        "{undone} count --extend 2d",
+        "{completed} count",
+    ],
     "workflow pause": ["{failed}", "999999"],
     "workflow cancel": ["{completed}"],
     "workflow extend": ["{completed} 1h", "{waiting} 0s"],
@@ -53,6 +57,8 @@ REFUSED_COMMANDS = {
     "schedule pause": ["nobody", "weekly --tenant other"],
     "schedule resume": ["nobody"],
     "schedule delete": ["nightly", "weekly", "weekly --tenant other"],
+    "worker restart": ["8", "x"],
+    "erase": [""],
     "prune": ["--completed 1s --failed x"],
 }
 #: The verbs that only read, or that take no argument to refuse.
@@ -141,7 +147,7 @@ def test_every_refused_form_leaves_all_rows_as_they_were(ids, admin_client):
         f"{model._meta.model_name} {operation.name}"
         for model, each in admin.site._registry.items()
         if isinstance(each, OperatorAdmin)
-        for operation in each.operations
+        for operation in each.buttons
     }
     pages.do(admin_client, "worker", "restart", ids["worker"])
     before = every_row()
@@ -159,7 +165,7 @@ def test_a_command_commits_with_its_record_or_not_at_all(ids, monkeypatch):
         "workflow retry {failed} --extend 1h": "Retried",
         "workflow extend {waiting} 1h": "Given more time",
         "workflow approve {waiting}": "Approved",
-        "workflow rewind {completed} count": "Rewound",
+        "workflow rewind {waiting} count": "Rewound",
         "workflow event {machine} drop": "Sent the event",
         "workflow cancel {answered}": "Cancelled",
         "job retry {buried}": "Retried",
@@ -187,7 +193,11 @@ def test_a_form_commits_with_its_record_or_not_at_all(ids, admin_client, monkeyp
 
 @pytest.mark.parametrize(
     ("operation", "row", "fields"),
-    [("approve", "waiting", {}), ("resume", "answered", {}), ("rewind", "done", {"step": "last"})],
+    [
+        ("approve", "waiting", {}),
+        ("resume", "answered", {}),
+        ("rewind", "done", {"step": "wait_for_approval"}),
+    ],
 )
 def test_more_time_is_added_before_a_late_run_moves(ids, admin_client, operation, row, fields):
     if row == "done":
@@ -201,8 +211,10 @@ def test_more_time_is_added_before_a_late_run_moves(ids, admin_client, operation
 
 
 def test_a_command_that_lets_a_late_run_move_says_how_to_give_it_time(ids):
-    call_command("queuety", "workflow", "approve", ids["waiting"], stdout=(out := StringIO()))
-    assert "Its deadline has passed" in out.getvalue()
+    call_command(
+        "queuety", "workflow", "approve", ids["waiting"], stdout=(out := StringIO()), stderr=out
+    )
+    assert "But its deadline has passed" in out.getvalue()
     command(out.getvalue().rpartition("manage.py queuety ")[2], ids)
     ids["sim"].drain()
     assert status(ids["waiting"]) == "completed"

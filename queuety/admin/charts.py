@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import starmap
 
 from django.utils import timezone
 
@@ -30,6 +31,7 @@ LEGEND = {
     "failed": "Failed attempt",
     "delay": "Delay",
     "wait": "Waiting",
+    "stopped": "Stopped",
     "forecast": "Forecast",
 }
 
@@ -114,6 +116,7 @@ class Row:
     bars: list[Bar]
     output: str
     is_longest: bool
+    is_discarded: bool = False
 
 
 class TimeChart:
@@ -121,6 +124,7 @@ class TimeChart:
 
     def __init__(self, report: WorkflowReport) -> None:
         workflow, self._now = report.workflow, clock.now()
+        self._stops = [(start, end or self._now) for start, end in report.stops]
         self._steps = {s.name: s for s in report.definition.steps} if report.definition else {}
         visits = sorted(
             (entry for entry in report.timeline if entry.kind in ("step", "wait")),
@@ -143,14 +147,15 @@ class TimeChart:
         self.deadline = _percent((deadline_at - self.start) / self._span) if is_near else None
         #: Whether the deadline is so far left that its label must go on the right of its line.
         self.is_deadline_early = is_near and deadline_at - self.start < self._span / 3
-        longest = max(visits, key=lambda visit: self._end(visit) - visit.started_at, default=None)
+        longest = max(visits, key=self._took, default=None)
         self.rows = [
             Row(
                 visit.name,
-                spell_span(self._end(visit) - visit.started_at),
+                spell_span(self._took(visit)),
                 list(self._bars(visit, attempts[visit.visit])),
                 report.outputs.get(visit.visit, ""),
                 visit is longest and len(visits) > 1 and bool(so_far),
+                report.is_discarded(visit.visit),
             )
             for visit in visits
         ]
@@ -158,6 +163,7 @@ class TimeChart:
         if end > done_at:
             bars = [self._bar("forecast", done_at, end)]
             self.rows.append(Row("the rest", spell_span(end - done_at), bars, "", False))
+        self.has_discarded = any(row.is_discarded for row in self.rows)
         self.with_output = [row for row in self.rows if row.output]
         used = {bar.kind for row in self.rows for bar in row.bars}
         self.legend = {kind: label for kind, label in LEGEND.items() if kind in used}
@@ -165,15 +171,33 @@ class TimeChart:
     def _end(self, entry: TimelineEntry) -> datetime:
         return entry.finished_at or self._now
 
+    def _took(self, visit: TimelineEntry) -> timedelta:
+        pieces = self._pieces("", visit.started_at, self._end(visit))
+        return sum((end - start for kind, start, end in pieces if not kind), timedelta(0))
+
+    def _pieces(
+        self, kind: str, start: datetime, end: datetime
+    ) -> Iterator[tuple[str, datetime, datetime]]:
+        """Split a period wherever the workflow lay failed or paused."""
+        began = start
+        for stop, restart in self._stops:
+            if (stop := max(stop, start)) < (restart := min(restart, end)):
+                yield from [(kind, start, stop)] if start < stop else []
+                yield "stopped", stop, (start := restart)
+        if start < end or start == began:
+            yield kind, start, end
+
     def _bars(self, visit: TimelineEntry, attempts: list[TimelineEntry]) -> Iterator[Bar]:
         step, start, end = self._steps.get(visit.name), visit.started_at, self._end(visit)
         if visit.kind == "wait" or (step and step.starts_workflows):
-            yield self._bar(step.activity if step else "wait", start, end)
+            yield from starmap(
+                self._bar, self._pieces(step.activity if step else "wait", start, end)
+            )
             return
-        first = min((attempt.started_at for attempt in attempts), default=end)
-        yield self._bar("queued", start, end)
+        yield from starmap(self._bar, self._pieces("queued", start, end))
         if step and step.fans_out and any(not attempt.error for attempt in attempts):
-            yield self._bar("running", first, end)
+            pieces = self._pieces("running", min(each.started_at for each in attempts), end)
+            yield from (self._bar(*piece) for piece in pieces if piece[0] == "running")
         for attempt in attempts:
             kind = "failed" if attempt.error else "running"
             yield self._bar(kind, attempt.started_at, min(self._end(attempt), self.end))

@@ -7,12 +7,14 @@ from django import forms
 from django.template.defaultfilters import pluralize
 
 from queuety import codec, durations
-from queuety.exceptions import InvalidValue, QueuetyError
+from queuety.control.edits import Change
+from queuety.exceptions import QueuetyError
 from queuety.models import Workflow
+from queuety.operations.workflows import approve
 from queuety.reports import listing, moments
 from queuety.reports.workflow import WorkflowReport, is_past_deadline
 from queuety.statuses import WAITING
-from queuety.workflows.steps.waits import APPROVAL, REJECTION
+from queuety.workflows.steps.waits import APPROVAL, QUESTIONS, REJECTION, waits_for
 
 MAX_REASON = 1000
 
@@ -34,25 +36,11 @@ def _more_time(*, required: bool) -> Parsed:
     return Parsed(durations.parse, "30m, 2h or 1d", label="More time", required=required)
 
 
-def _as_json(text: str) -> object:
-    return codec.parse(text, "It")
-
-
-def _as_public_state(text: str) -> object:
-    if not isinstance(state := _as_json(text), dict):
-        raise InvalidValue('It must be an object, such as {"key": "value"}.')
-    unread: list[object] = [state]
-    while unread:
-        if isinstance(value := unread.pop(), dict) and any(key[:1] == "_" for key in value):
-            raise InvalidValue("Keys that start with _ are private, and cannot be set here.")
-        unread += (
-            value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        )
-    return state
-
-
 def _data() -> Parsed:
-    return Parsed(_as_json, '{"note": "ok"}', label="Data, as JSON", required=False)
+    def parse(text: str) -> object:
+        return codec.parse(text, "It")
+
+    return Parsed(parse, '{"note": "ok"}', label="Data, as JSON", required=False)
 
 
 class OperationForm(forms.Form):
@@ -62,7 +50,7 @@ class OperationForm(forms.Form):
     is_possible = True
 
     def adapt(self, rows: Sequence[Any], report: Any) -> None:
-        """Fit the form to the chosen rows. There is a report only on the page of one row."""
+        """Fit the form to the chosen rows. There is a report only if there is one row."""
 
     def keep_permitted(self, may: Callable[[str], bool]) -> None:
         """Remove the fields that need a permission which the operator lacks."""
@@ -74,6 +62,10 @@ class OperationForm(forms.Form):
     def permissions(self) -> list[str]:
         """Return the verbs of the permissions that the submitted values need."""
         return []
+
+    def arguments(self, row: Any) -> dict[str, Any]:
+        """Return what to give the operation for one of the chosen rows."""
+        return dict(self.cleaned_data)
 
     def _choose(self, name: str, values: Sequence[str]) -> None:
         self.fields[name].widget = forms.Select(choices=[(v, v or "Where it is") for v in values])
@@ -103,14 +95,42 @@ class ResumingForm(OperationForm):
     def permissions(self) -> list[str]:
         return ["extend"] if self.cleaned_data.get("more") else []
 
+    def arguments(self, row: Workflow) -> dict[str, Any]:
+        """Of several workflows that were chosen, only the late ones get more time."""
+        return super().arguments(row) | ({} if is_past_deadline(row) else {"more": None})
+
 
 class ExtendForm(OperationForm):
     more = _more_time(required=True)
 
 
-class RejectForm(ResumingForm):
+class SendingForm(ResumingForm):
+    """For an operation that sends a signal. An answer is for the question that the page showed."""
+
+    def signal_name(self) -> str:
+        return str(self.cleaned_data.get("name") or self.cleaned_data.get("event") or APPROVAL)
+
+    def arguments(self, row: Workflow) -> dict[str, Any]:
+        names = QUESTIONS.get(self.signal_name(), ())
+        is_answer = row.step_started_at and waits_for(listing.current_step(row), names)
+        arguments = super().arguments(row)
+        data = arguments.pop("given", None)
+        return arguments | {"data": data, "visit": row.visit if is_answer else None}
+
+
+class AnswerForm(SendingForm):
     reason = forms.CharField(required=False, max_length=MAX_REASON)
 
+    def adapt(self, rows: Sequence[Workflow], report: WorkflowReport | None) -> None:
+        super().adapt(rows, report)
+        self.is_possible = not report or not approve.refusal(report.workflow, in_bulk=True)
+
+
+class ApproveForm(AnswerForm):
+    given = _data()
+
+
+class RejectForm(AnswerForm):
     def adapt(self, rows: Sequence[Workflow], report: WorkflowReport | None) -> None:
         # Only a workflow that goes on after a rejection can need more time.
         steps = ((row, listing.current_step(row)) for row in rows)
@@ -119,12 +139,7 @@ class RejectForm(ResumingForm):
         )
 
 
-class ApproveForm(ResumingForm):
-    reason = forms.CharField(required=False, max_length=MAX_REASON)
-    given = _data()
-
-
-class SignalForm(ResumingForm):
+class SignalForm(SendingForm):
     name = forms.CharField(label="Signal")
     given = _data()
 
@@ -133,19 +148,15 @@ class SignalForm(ResumingForm):
         return super().permissions() + answers.get(self.cleaned_data.get("name", ""), [])
 
 
-class EventForm(ResumingForm):
+class EventForm(SendingForm):
     event = forms.CharField()
     given = _data()
 
     def adapt(self, rows: Sequence[Workflow], report: WorkflowReport | None) -> None:
         super().adapt(rows, report)
         if report:
-            self._choose("event", events_of(report.workflow))
-
-
-def events_of(workflow: Workflow) -> list[str]:
-    step = listing.current_step(workflow) if workflow.status in WAITING else None
-    return step.events if step else []
+            is_waiting = report.workflow.status in WAITING
+            self._choose("event", report.step.events if report.step and is_waiting else [])
 
 
 class RewindForm(ResumingForm):
@@ -160,13 +171,37 @@ class RewindForm(ResumingForm):
 
 class ForkForm(OperationForm):
     step = forms.CharField(label="From just after", required=False, empty_value=None)
-    given = Parsed(
-        _as_public_state, '{"key": "value"}', label="State to merge, as JSON", required=False
-    )
+    place = Parsed(str, "payees[0].name", label="A value to change", required=False)
+    value = forms.CharField(label="Its new value", required=False)
+    remove = forms.BooleanField(label="Remove it instead", required=False)
 
     def adapt(self, rows: Sequence[Workflow], report: WorkflowReport | None) -> None:
+        definitions = list(filter(None, map(listing.definition, rows)))
+        cautions = []
+        if any(each.function for each in definitions):
+            cautions.append(
+                "A durable function keeps the results of the steps before that point. A change has "
+                "no effect on those steps, since they do not run again."
+            )
+        if any(each.has_compensations for each in definitions):
+            cautions.append(
+                "A fork keeps no compensations. If it fails or is cancelled, the steps before that "
+                "point are not undone."
+            )
+        self.cautions = cautions
         if report:
             self._choose("step", report.fork_points)
+
+    def clean(self) -> None:
+        place, value, remove = map(self.cleaned_data.get, ("place", "value", "remove"))
+        if (value or remove) and not place:
+            self.add_error("place", "Say which value to change.")
+        elif place and bool(value) == remove:
+            self.add_error("value", "Either give its new value, or choose to remove it.")
+
+    def arguments(self, row: Workflow) -> dict[str, Any]:
+        step, place, value = map(self.cleaned_data.get, ("step", "place", "value"))
+        return {"step": step, "changes": [Change(place, value or None)] if place else []}
 
 
 class UpgradeForm(OperationForm):
@@ -179,3 +214,14 @@ class UpgradeForm(OperationForm):
 
 class CancelForm(OperationForm):
     cautions = ("A cancelled workflow cannot be retried, and its compensations run.",)
+
+
+class DeleteForm(OperationForm):
+    cautions = ("The schedule is gone for good, unless your code sets it again.",)
+
+
+class RestartForm(OperationForm):
+    cautions = (
+        "The new process has the same code as this one. To load deployed code, restart "
+        "manage.py queuety_work itself. This process exits once its running jobs have finished.",
+    )

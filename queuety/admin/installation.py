@@ -7,12 +7,12 @@ from typing import Any, cast
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse
 
-from queuety.admin import charts, operations
+from queuety.admin import buttons, charts
 from queuety.admin.base import ReadOnlyAdmin
 from queuety.admin.operating import OperatorAdmin
 from queuety.models import Queue, Worker, Workflow
 from queuety.reports import failures, health, listing, queues
-from queuety.reports.counting import Count, Excerpt
+from queuety.reports.counting import Count, Excerpt, rows
 from queuety.reports.deadlines import HOW_RUNS_COUNT, RANGES, DeadlineReport
 from queuety.reports.overview import LINES, MAX_WAIT, Overview
 
@@ -135,11 +135,7 @@ class OverviewAdmin(ReportAdmin):
 
 
 class QueueAdmin(OperatorAdmin):
-    operations = operations.FOR_QUEUES
-
-    def find(self, key: str, *, lock: bool) -> Any:
-        """A queue has no row until it is first paused."""
-        return super().find(key, lock=lock) or Queue(name=key, paused=False)
+    buttons = buttons.FOR_QUEUES
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         self.require_view(request)
@@ -152,18 +148,17 @@ class QueueAdmin(OperatorAdmin):
 
 
 class WorkerAdmin(OperatorAdmin):
-    operations = operations.FOR_WORKERS
+    buttons = buttons.FOR_WORKERS
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         self.require_view(request)
+        known = rows(Worker).in_bulk()
         held = health.jobs_by_worker() if request.user.has_perm("queuety.view_job") else {}
         lines = [
             (
                 line,
                 Excerpt.of(held.get(line.id, []), None, Count(line.jobs)) if held else (),
-                self.offers(request, Worker(pk=line.id))
-                if line.is_alive and line.can_restart
-                else (),
+                self.offers(request, known[line.id]) if line.is_alive and line.id in known else (),
             )
             for line in health.workers()
         ]

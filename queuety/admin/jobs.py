@@ -3,21 +3,27 @@
 from typing import Any
 
 from django.contrib import admin
+from django.db.models import Q
 from django.http import HttpRequest
 from django.utils.html import format_html
 
-from queuety.admin import operations
+from queuety.admin import buttons
 from queuety.admin.lists import CauseFilter, Filter, IdFilter, ListAdmin, error_line, notes_for
 from queuety.admin.tenants import TenantFilter, with_tenant
-from queuety.control.audit import note_action
 from queuety.models import Job
 from queuety.reports import failures, listing, queues, search
 from queuety.reports.job import JobReport
 from queuety.reports.listing import Jobs
+from queuety.statuses import Role
 from queuety.templatetags.queuety_admin import ago, badge, link_html
 from queuety.validation import as_id
+from queuety.workflows.steps.gather import CHILD_HANDLER
 
 _INDEXED_PLACES = listing.JOB_PLACES.keys() - {"ready", "scheduled", "limited", "completed"}
+_KINDS = {
+    "job": ("Not part of a workflow", Q(role=Role.JOB)),
+    "item": ("Items and branches", Q(role=Role.STEP, item__gte=0) & ~Q(handler=CHILD_HANDLER)),
+}
 
 
 class PlaceFilter(Filter):
@@ -59,6 +65,18 @@ class WorkerFilter(IdFilter):
         return queryset.filter(worker_id=as_id(self.value()) or 0)
 
 
+class KindFilter(Filter):
+    """A filter that other pages link to, so that a count opens exactly its rows."""
+
+    title = parameter_name = "kind"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(kind, _KINDS[kind][0]) for kind in [self.value()] if kind in _KINDS]
+
+    def queryset(self, request: HttpRequest, queryset: Jobs) -> Jobs:
+        return queryset.filter(_KINDS[self.value() or ""][1])
+
+
 class JobCauseFilter(CauseFilter):
     causes = staticmethod(
         lambda: [
@@ -71,20 +89,21 @@ class JobCauseFilter(CauseFilter):
 
 
 class JobAdmin(ListAdmin):
-    facts = operations.JOB_FACTS
-    operations = operations.FOR_JOBS
+    facts = buttons.JOB_FACTS
+    buttons = buttons.FOR_JOBS
     columns = ("job", "state", "queue", "attempts", "part_of", "due")
     list_filter = (
         JobCauseFilter,
         WorkflowFilter,
         WorkerFilter,
+        KindFilter,
         TenantFilter,
         PlaceFilter,
         QueueFilter,
     )
     search_help_text = "A handler, an id, a queue, an error, or workflow 7."
 
-    def rows(self) -> Jobs:
+    def get_queryset(self, request: HttpRequest) -> Jobs:
         return listing.jobs()
 
     def summary(self, row: Job) -> str:
@@ -123,11 +142,11 @@ class JobAdmin(ListAdmin):
     def due(self, job: Job) -> str:
         return ago(job.run_at)
 
-    def details(self, request: HttpRequest, row: Job) -> dict[str, Any]:
-        return {"job": row, "place": listing.place_of(row), "report": JobReport(row)}
+    def report_on(self, row: Job) -> JobReport:
+        return JobReport(row)
 
-    def note(self, row: Job, what: str) -> None:
-        note_action(what, [(row.workflow_id, row.pk)])
+    def details(self, request: HttpRequest, row: Job, report: JobReport) -> dict[str, Any]:
+        return {"job": row, "place": listing.place_of(row)}
 
 
 def _needs_a_scan(request: HttpRequest) -> bool:

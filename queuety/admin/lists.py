@@ -15,9 +15,9 @@ from django.urls import URLPattern, path
 from django.utils.html import format_html
 
 from queuety import undocumented
+from queuety.admin.buttons import Button
 from queuety.admin.operating import OperatorAdmin
-from queuety.admin.operations import Operation
-from queuety.admin.selection import MAX_ROWS, Selection
+from queuety.admin.selection import MAX_ROWS, Selection, remark
 from queuety.masking import masked
 from queuety.reports.counting import Count
 from queuety.reports.failures import LATEST, Cause
@@ -115,7 +115,7 @@ class ListAdmin(OperatorAdmin):
 
     def __init__(self, model: type[Model], admin_site: admin.AdminSite) -> None:
         super().__init__(model, admin_site)
-        self.actions = [self._as_action(operation) for operation in self.operations]
+        self.actions = [self._as_action(button) for button in self.buttons]
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return IndexedChangeList
@@ -131,7 +131,7 @@ class ListAdmin(OperatorAdmin):
             if request.method == "POST" and not self.admin_site.has_permission(request):
                 # After the login, an operation's own address says that nothing was done.
                 name = request.POST.get("action")
-                chosen = next((op for op in self.operations if op.name == name), self.operations[0])
+                chosen = next((op for op in self.buttons if op.name == name), self.buttons[0])
                 return HttpResponseRedirect(self.operation_url(chosen, request.get_full_path()))
             response: HttpResponse = the_list.callback(request)
             return response
@@ -150,32 +150,31 @@ class ListAdmin(OperatorAdmin):
 
     def detail_view(self, request: HttpRequest, id: str) -> HttpResponse:
         self.require_view(request)
-        whole = self.rows().defer(None)  # A deferred field would be read from a replica.
+        whole = self.get_queryset(request).defer(
+            None
+        )  # A deferred field would be read from a replica.
         if not (row := whole.filter(pk=as_id(id) or 0).first()):
             raise Http404(f"There is no such {self.opts.verbose_name}.")
-        context = self.details(request, row)
-        context["offers"] = self.offers(request, row, context["report"])
+        context = {"report": (report := self.report_on(row)), **self.details(request, row, report)}
+        context["offers"] = self.offers(request, row, report)
         return self.page(request, str(self.opts.model_name), str(row), is_detail=True, **context)
 
-    def details(self, request: HttpRequest, row: Any) -> dict[str, Any]:
+    def details(self, request: HttpRequest, row: Any, report: Any) -> dict[str, Any]:
         raise NotImplementedError
 
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        return self.rows()
-
-    def _as_action(self, operation: Operation) -> Callable[..., HttpResponse]:
+    def _as_action(self, button: Button) -> Callable[..., HttpResponse]:
         def act(_: Any, request: HttpRequest, selected: QuerySet[Any]) -> HttpResponse:
-            return self._ask_about(request, operation, selected)
+            return self._ask_about(request, button, selected)
 
         def is_permitted(request: HttpRequest) -> bool:
-            return self.may(request, operation.permission)
+            return self.may(request, button.permission)
 
-        act.__name__ = operation.name
-        setattr(self, f"has_{operation.name}_permission", is_permitted)
-        return admin.action(act, description=operation.label, permissions=[operation.name])
+        act.__name__ = button.name
+        setattr(self, f"has_{button.name}_permission", is_permitted)
+        return admin.action(act, description=button.label, permissions=[button.name])
 
     def _ask_about(
-        self, request: HttpRequest, operation: Operation, selected: QuerySet[Any]
+        self, request: HttpRequest, button: Button, selected: QuerySet[Any]
     ) -> HttpResponse:
         """Ask before a bulk action. Its form then names each row, so that a repeat is harmless."""
         back, found = request.get_full_path(), list(selected[: MAX_ROWS + 1])
@@ -187,12 +186,13 @@ class ListAdmin(OperatorAdmin):
         selection, chosen = Selection({}, is_bulk=True), []
         for row in found:
             seen = listed.seen.get(str(row.pk), ())
-            if obstacle := self.obstacle(operation, row, seen, in_bulk=True):
-                selection.skip(str(row), obstacle)
+            change = self.change_since(seen, row, button)
+            if refusal := change or button.operation.refusal(row, in_bulk=True):
+                remark(selection.skipped, str(row), refusal)
             else:
                 chosen.append(row)
         if request.POST.get("select_across") != "1":
             for key in set(request.POST.getlist(ACTION_CHECKBOX_NAME)) - {str(r.pk) for r in found}:
-                selection.skip(f"#{printable(key, 100)}", "it is no longer in this list")
+                remark(selection.skipped, f"#{printable(key, 100)}", "it is no longer in this list")
         selection.seen = self.selection_of(chosen).seen
-        return self.ask(request, operation, selection, chosen, back)
+        return self.ask(request, button, selection, chosen, back)

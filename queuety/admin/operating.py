@@ -1,6 +1,5 @@
 """Offering operations and performing them. Each happens once, and only on what the operator saw."""
 
-import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from django.contrib import messages
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.core.exceptions import PermissionDenied
 from django.db import router, transaction
-from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path, reverse
 from django.utils.html import format_html
@@ -20,16 +18,16 @@ from django.utils.http import url_has_allowed_host_and_scheme
 from django.utils.text import slugify
 
 from queuety.admin.base import ReadOnlyAdmin
+from queuety.admin.buttons import Button
 from queuety.admin.forms import OperationForm
-from queuety.admin.operations import Operation
-from queuety.admin.selection import Fact, Selection
+from queuety.admin.selection import Fact, Remarks, Selection, remark
 from queuety.db import database
 from queuety.engine import actions
-from queuety.exceptions import InvalidTransition, QueuetyError
-from queuety.masking import masked
+from queuety.exceptions import QueuetyError
+from queuety.operations.base import Operation, Refused, Result, as_clause
 from queuety.reports.counting import Excerpt, rows
 from queuety.templatetags.queuety_admin import link_html
-from queuety.text import digest_of, one_line
+from queuety.text import digest_of, printable
 
 #: A request works on a selection for this many seconds. The browser then asks for the rest.
 SECONDS_AT_ONCE = 5.0
@@ -40,14 +38,14 @@ ROWS_SHOWN = 20
 class Offer:
     """An operation that this user may perform on these rows."""
 
-    operation: Operation
+    button: Button
     url: str
     selection: str
     form: OperationForm
 
 
 class OperatorAdmin(ReadOnlyAdmin):
-    operations: ClassVar[Sequence[Operation]] = ()
+    buttons: ClassVar[Sequence[Button]] = ()
     facts: ClassVar[Sequence[Fact]] = ()
 
     def get_urls(self) -> list[URLPattern]:
@@ -57,28 +55,21 @@ class OperatorAdmin(ReadOnlyAdmin):
             path(
                 f"do/{each.name}/",
                 own_transactions(
-                    self.admin_site.admin_view(partial(self.operation_view, operation=each))
+                    self.admin_site.admin_view(partial(self.operation_view, button=each))
                 ),
                 name=f"queuety_{self.opts.model_name}_{each.name}",
             )
-            for each in self.operations
+            for each in self.buttons
         ]
 
     # For each model to fill in
 
-    def rows(self) -> QuerySet[Any]:
-        return rows(self.model)
-
-    def find(self, key: str, *, lock: bool) -> Any:
-        """Return the row as it is now, or None. `lock` asks that it stays so until the commit."""
-        return self.rows().filter(pk=key).first()
+    def report_on(self, row: Any) -> Any:
+        """Return the report from which a form for one row takes its choices."""
 
     def summary(self, row: Any) -> str:
         """Return a few words on how a row stands, for the page that asks before an operation."""
         return ""
-
-    def note(self, row: Any, what: str) -> None:
-        """Record an operator's action in the row's log, if the row has one."""
 
     def changes_in(self, row: Any, change: str) -> str:
         """Return a clause on why a row is not as the operator saw it."""
@@ -92,7 +83,7 @@ class OperatorAdmin(ReadOnlyAdmin):
     def offers(
         self, request: HttpRequest, row: Any, report: object = None, *, only: str | None = None
     ) -> list[Offer]:
-        wanted = [each for each in self.operations if only in (None, each.name)]
+        wanted = [each for each in self.buttons if only in (None, each.name)]
         allowed = [each for each in wanted if self.may(request, each.permission)]
         signed, back = self.selection_of([row]).signed(), request.get_full_path()
         row_id = slugify(row.pk)  # A page may have the same form for several rows.
@@ -104,23 +95,23 @@ class OperatorAdmin(ReadOnlyAdmin):
                 self._form(request, each, [row], report, auto_id=f"{each.name}_{row_id}_%s"),
             )
             for each in allowed
-            if not each.refusal(row)
+            if not each.operation.refusal(row)
         )
         return [offer for offer in offers if offer.form.is_possible]
 
-    def operation_url(self, operation: Operation, back: str) -> str:
+    def operation_url(self, button: Button, back: str) -> str:
         """The way back is in the address, so that it survives a detour to the login page."""
-        return f"{self.url(operation.name)}?{urlencode({'back': back})}"
+        return f"{self.url(button.name)}?{urlencode({'back': back})}"
 
     def _form(
         self,
         request: HttpRequest,
-        operation: Operation,
+        button: Button,
         chosen: Sequence[Any],
         report: object = None,
         **options: Any,
     ) -> OperationForm:
-        form = operation.form(**options)
+        form = button.form(**options)
         form.adapt(chosen, report)
         form.keep_permitted(lambda verb: self.may(request, verb))
         return form
@@ -128,47 +119,48 @@ class OperatorAdmin(ReadOnlyAdmin):
     def ask(
         self,
         request: HttpRequest,
-        operation: Operation,
+        button: Button,
         selection: Selection,
         chosen: Sequence[Any],
         back: str,
         data: Any = None,
     ) -> HttpResponse:
-        form = self._form(request, operation, chosen, data=data)
+        report = self.report_on(chosen[0]) if len(chosen) == 1 else None
+        form = self._form(request, button, chosen, report, data=data)
         first = Excerpt.of(chosen, ROWS_SHOWN)
         return self.page(
             request,
             "ask",
-            operation.label,
-            offer=Offer(operation, self.operation_url(operation, back), selection.signed(), form),
+            button.label,
+            offer=Offer(button, self.operation_url(button, back), selection.signed(), form),
             chosen=Excerpt([(row, self.summary(row)) for row in first], first.more),
-            skipped=list(self._skips(selection, "Skips")),
+            skipped=[f"Skips {which}, because {why}." for which, why in _spelt(selection.skipped)],
             back=back,
         )
 
     # Performing
 
-    def operation_view(self, request: HttpRequest, operation: Operation) -> HttpResponse:
-        form, back = operation.form(request.POST), self._way_back(request)
+    def operation_view(self, request: HttpRequest, button: Button) -> HttpResponse:
+        form, back = button.form(request.POST), self._way_back(request)
         is_valid = form.is_valid()
-        if not self.may(request, operation.permission, *form.permissions()):
+        if not self.may(request, button.permission, *form.permissions()):
             raise PermissionDenied
         if request.method != "POST":  # The login page has sent the browser here, without the form.
             return self.decline(request, back, "you had to sign in first. Please try again")
         if not (selection := Selection.read(request.POST.get("selection", ""))):
             return self.decline(request, back, "that page is out of date. Please try again")
         if not is_valid:
-            chosen = list(self.rows().in_bulk(list(selection.seen)).values())
-            return self.ask(request, operation, selection, chosen, back, request.POST)
-        made = self._work_through(request, operation, selection, form)
+            chosen = list(rows(self.model).in_bulk(list(selection.seen)).values())
+            return self.ask(request, button, selection, chosen, back, request.POST)
+        last = self._work_through(request, button, selection, form)
         if selection.seen:
             fields = {name: request.POST.get(name, "") for name in form.fields}
             fields["selection"] = selection.signed()
             context = {"url": request.get_full_path(), "fields": fields, "selection": selection}
             return self.page(
-                request, "continue", operation.label, operation=operation, back=back, **context
+                request, "continue", button.label, operation=button.operation, back=back, **context
             )
-        self._report(request, operation, selection, made)
+        self._report(request, button.operation, selection, last)
         return HttpResponseRedirect(back)
 
     def _way_back(self, request: HttpRequest) -> str:
@@ -184,24 +176,26 @@ class OperatorAdmin(ReadOnlyAdmin):
         return HttpResponseRedirect(back)
 
     def _work_through(
-        self, request: HttpRequest, operation: Operation, selection: Selection, form: OperationForm
-    ) -> tuple[Any, int | None] | None:
-        """Take rows out of the selection and act on them. Return the last one, with any new id."""
+        self, request: HttpRequest, button: Button, selection: Selection, form: OperationForm
+    ) -> Result | None:
+        """Take rows out of the selection and act on them. Return the last result."""
         db, stop_at, last = database(), time.monotonic() + SECONDS_AT_ONCE, None
         actions.forget_old(db)
         # Other values make another request, as when the operator goes back and edits the form.
         typed = [request.POST.get(name, "") for name in form.fields]
         for key in list(selection.seen):
-            act = partial(self._act, request, operation, selection, key, form.cleaned_data)
-            name = str(row) if (row := self.find(key, lock=False)) else f"#{key}"
+            act = partial(self._act, request, button, selection, key, form)
+            digest = digest_of(selection.nonce, button.name, key, typed)
             try:
-                made = actions.do_once(
-                    db, digest_of(selection.nonce, operation.name, key, typed), act
-                )[0]
-            except QueuetyError as refusal:
-                selection.skip(name, _as_clause(refusal))
+                last = Result(**actions.do_once(db, digest, act))
+            except Refused as refusal:
+                remark(selection.skipped, refusal.name, refusal.reason)
+            except QueuetyError as missing:
+                remark(selection.skipped, f"#{printable(key, 200)}", as_clause(missing))
             else:
-                selection.done, last = selection.done + 1, (row or name, made)
+                selection.done += 1
+                if last.caveat:
+                    remark(selection.caveats, last.name, last.caveat)
             del selection.seen[key]
             if time.monotonic() >= stop_at:
                 break
@@ -210,80 +204,64 @@ class OperatorAdmin(ReadOnlyAdmin):
     def _act(
         self,
         request: HttpRequest,
-        operation: Operation,
+        button: Button,
         selection: Selection,
         key: str,
-        given: dict[str, Any],
-    ) -> int | None:
-        """Check, perform and log an operation on one row, in the caller's transaction."""
-        row = self.find(key, lock=operation.locks_first)
-        if reason := self.obstacle(operation, row, selection.seen[key], in_bulk=selection.is_bulk):
-            raise InvalidTransition(reason)
-        made = operation.perform(row, **given)
-        done = operation.done.capitalize()
-        note = f"{done} by {request.user.get_username()}"
-        self.note(row, f"{note}: {reason}" if (reason := given.get("reason")) else note)
-        LogEntry.objects.log_actions(request.user.pk or 0, [row], CHANGE, f"{done}.")
-        return made
+        form: OperationForm,
+    ) -> dict[str, Any]:
+        """Perform an operation on one row, if that is as the operator saw it."""
+        user, operation = request.user, button.operation
 
-    def obstacle(
-        self, operation: Operation, row: Any, seen: Collection[object], *, in_bulk: bool
-    ) -> str | None:
-        """Return why an operation must not be performed on a row, or None."""
-        if row is None:
-            return "it no longer exists"
+        def given(row: Any) -> dict[str, Any]:
+            if change := self.change_since(selection.seen[key], row, button):
+                raise Refused(change)
+            # A refusal rolls this entry back.
+            LogEntry.objects.log_actions(
+                user.pk or 0, [row], CHANGE, f"{operation.done.capitalize()}."
+            )
+            return form.arguments(row)
+
+        by = f"by {user.get_username()}"
+        return vars(operation.perform(key, by, given, in_bulk=selection.is_bulk))
+
+    def change_since(self, seen: Collection[object], row: Any, button: Button) -> str | None:
+        """Return a clause on how a row has changed, if that matters to an operation."""
         for fact, old in zip(self.facts, seen, strict=False):
-            if fact not in operation.ignores and fact.read(row) != old:
+            if fact not in button.ignores and fact.read(row) != old:
                 return self.changes_in(row, fact.explain(row, old))
-        return operation.refusal(row) or (operation.refusal_in_bulk(row) if in_bulk else None)
+        return None
 
     # Saying what happened
 
     def _report(
-        self,
-        request: HttpRequest,
-        operation: Operation,
-        selection: Selection,
-        last: tuple[Any, int | None] | None,
+        self, request: HttpRequest, operation: Operation, selection: Selection, last: Result | None
     ) -> None:
         # The admin capitalises a message, so none begins with a name.
-        noun = str(self.opts.verbose_name)
+        noun, done = str(self.opts.verbose_name), operation.done
         if selection.done == 1 and last:
-            row, made = last
-            new = ""
-            if made and operation.makes:
-                anchor = link_html(
-                    request, self.admin_site.name, f"#{made}", operation.makes(row), id=made
-                )
-                new = format_html(" as {}", anchor)
-            messages.success(
-                request, format_html("{} {} was {}{}.", noun.capitalize(), row, operation.done, new)
-            )
+            text = format_html("{} was {}", operation.subject(last.name), done)
+            if last.made:
+                model, pk = last.made
+                anchor = link_html(request, self.admin_site.name, f"#{pk}", model, id=pk)
+                text = format_html("{} as {}", text, anchor)
+            if last.caveat:
+                messages.warning(request, format_html("{}, but {}.", text, last.caveat))
+            else:
+                messages.success(request, format_html("{}.", text))
         elif selection.done:
             were = f"{noun} was" if selection.done == 1 else f"{noun}s were"
-            messages.success(request, f"{selection.done:,} {were} {operation.done}.")
-        if selection.is_bulk:
-            for text in self._skips(selection, "Skipped"):
-                messages.warning(request, text)
-        else:
-            for _, name, reason in selection.skipped.values():
-                messages.error(
-                    request,
-                    f"{noun.capitalize()} {name} was not {operation.done}, because {reason}.",
-                )
-
-    def _skips(self, selection: Selection, verb: str) -> Iterator[str]:
-        for count, name, reason in selection.skipped.values():
-            others = f" and {count - 1:,} more like it" if count > 1 else ""
-            yield f"{verb} {name}{others}, because {reason}."
+            level = messages.WARNING if selection.caveats else messages.SUCCESS
+            self.message_user(request, f"{selection.done:,} {were} {done}.", level)
+            for which, caveat in _spelt(selection.caveats):
+                messages.warning(request, f"But for {which}, {caveat}.")
+        for which, reason in _spelt(selection.skipped):
+            if selection.is_bulk:
+                messages.warning(request, f"Skipped {which}, because {reason}.")
+            else:
+                subject = operation.subject(which)
+                messages.error(request, f"{subject} was not {done}, because {reason}.")
 
 
-def _as_clause(refusal: QueuetyError) -> str:
-    """Turn an error into words that can follow "because"."""
-    text = masked(one_line(refusal, 2000))
-    text = re.sub(r"^Cannot [^:]{1,80}: ", "", text).removesuffix(".")
-    return (
-        text[0].lower() + text[1:]
-        if re.match(r"(The|There|Workflow|Machine|No|An?) ", text)
-        else text
-    )
+def _spelt(remarks: Remarks) -> Iterator[tuple[str, str]]:
+    for count, name, reason in remarks.values():
+        yield name + (f" and {count - 1:,} more like it" if count > 1 else ""), reason

@@ -14,7 +14,9 @@ from queuety.engine.actions import REPEATABLE_FOR
 MAX_ROWS = 50_000
 MAX_REASONS = 50
 
-_SALT = "queuety.admin.selection"
+Remarks = dict[str, tuple[int, str, str]]
+
+_SALT = "queuety.admin.selection.2"
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,9 @@ class Selection:
     is_bulk: bool = False
     done: int = 0
     #: For each kind of reason: how many rows were skipped, the first one's name, and its reason.
-    skipped: dict[str, tuple[int, str, str]] = field(default_factory=dict)
+    skipped: Remarks = field(default_factory=dict)
+    #: The same for the rows whose results had a caveat.
+    caveats: Remarks = field(default_factory=dict)
 
     def signed(self) -> str:
         return signing.dumps(vars(self), salt=_SALT, compress=True)
@@ -49,10 +53,10 @@ class Selection:
         except signing.BadSignature:
             return None
 
-    def skip(self, name: str, reason: str) -> None:
-        if (kind := re.sub(r"\d+", "", reason)) not in self.skipped and len(
-            self.skipped
-        ) >= MAX_REASONS:
-            kind = reason = "there are more reasons than can be listed. Try such a row alone"
-        count, name, reason = self.skipped.get(kind, (0, name, reason))
-        self.skipped[kind] = count + 1, name, reason
+
+def remark(remarks: Remarks, name: str, reason: str) -> None:
+    """Count a row under its reason. Reasons that differ only in their numbers count as one."""
+    if (kind := re.sub(r"\d+", "", reason)) not in remarks and len(remarks) >= MAX_REASONS:
+        kind = reason = "there are more reasons than can be listed. Try such a row alone"
+    count, name, reason = remarks.get(kind, (0, name, reason))
+    remarks[kind] = count + 1, name, reason

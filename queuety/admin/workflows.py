@@ -14,16 +14,15 @@ from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils.html import format_html
 
 from queuety import clock
-from queuety.admin import charts, workflow_operations
+from queuety.admin import buttons, charts
 from queuety.admin.lists import CauseFilter, Filter, IdFilter, ListAdmin, error_line, notes_for
 from queuety.admin.tenants import TenantFilter, with_tenant
-from queuety.control.audit import note_action
 from queuety.exceptions import QueuetyError
 from queuety.jobs import artifacts
 from queuety.models import Job, Workflow
 from queuety.reports import deadlines, failures, health, listing, search
 from queuety.reports.listing import Workflows
-from queuety.reports.workflow import WorkflowReport, latest_action
+from queuety.reports.workflow import WorkflowReport
 from queuety.statuses import ENDED, WorkflowStatus
 from queuety.templatetags.queuety_admin import ago, badge, whole_words
 from queuety.text import spell_span
@@ -83,8 +82,8 @@ class WorkflowCauseFilter(CauseFilter):
 
 
 class WorkflowAdmin(ListAdmin):
-    operations = workflow_operations.FOR_WORKFLOWS
-    facts = workflow_operations.FACTS
+    facts = buttons.WORKFLOW_FACTS
+    buttons = buttons.FOR_WORKFLOWS
     list_display = ("workflow", "state", "subject", "step", "time_left", "dispatched")
     list_filter = (
         WorkflowCauseFilter,
@@ -98,21 +97,21 @@ class WorkflowAdmin(ListAdmin):
         "A name, an id, a subject such as order 7, an idempotency key, a step or an error."
     )
 
-    def rows(self) -> Workflows:
+    def get_queryset(self, request: HttpRequest) -> Workflows:
         return listing.workflows()
 
     def get_list_display(self, request: HttpRequest) -> list[Any]:
         return with_tenant(request, Workflow, self.list_display)
 
-    def find(self, key: str, *, lock: bool) -> Workflow | None:
-        return (self.rows().select_for_update() if lock else self.rows()).filter(pk=key).first()
+    def report_on(self, row: Workflow) -> WorkflowReport:
+        return WorkflowReport(row)
 
     def summary(self, row: Workflow) -> str:
         step = listing.step_name(row)
         return format_html("{}{}", badge(row.status), f" at {step}" if step else "")
 
     def changes_in(self, row: Workflow, change: str) -> str:
-        action = latest_action(row)
+        action = WorkflowReport(row).latest_action
         return super().changes_in(
             row, f"{change}. Its latest action: {action}" if action else change
         )
@@ -171,13 +170,14 @@ class WorkflowAdmin(ListAdmin):
     def dispatched(self, workflow: Workflow) -> str:
         return ago(workflow.created_at)
 
-    def details(self, request: HttpRequest, row: Workflow) -> dict[str, Any]:
-        report, jobs = WorkflowReport(row), self.admin_site.get_model_admin(Job)
+    def details(
+        self, request: HttpRequest, row: Workflow, report: WorkflowReport
+    ) -> dict[str, Any]:
+        jobs = self.admin_site.get_model_admin(Job)
         assert isinstance(jobs, ListAdmin)
         return {
             "workflow": row,
             "is_late": listing.is_late(row),
-            "report": report,
             "chart": charts.TimeChart(report),
             "subject_url": self._subject_url(request, row),
             "failed_jobs": [
@@ -211,6 +211,3 @@ class WorkflowAdmin(ListAdmin):
                 key = quote(workflow.subject_id)
                 return reverse(name, args=[key], current_app=self.admin_site.name)
         return None
-
-    def note(self, row: Workflow, what: str) -> None:
-        note_action(what, [(row.pk, None)])

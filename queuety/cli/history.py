@@ -1,50 +1,54 @@
-"""The verbs of `queuety workflow` that go back, copy, or read what steps have produced."""
+"""The verbs of `queuety workflow` that copy a run, or read what steps have produced."""
 
 import json
 import os
 import shutil
 import warnings
-from functools import partial
 from typing import Any, BinaryIO
 
 import queuety
+from queuety.cli.operating import perform
 from queuety.cli.terminal import Terminal
 from queuety.cli.verbs import (
-    BY_COMMAND,
     FOR_TENANT,
     argument,
     flag,
-    read_duration,
     read_file,
     read_json,
     verb,
 )
-from queuety.cli.workflows import DATA, ID, MORE_TIME, VISIT, act
-from queuety.control.audit import act_on_workflow
+from queuety.cli.workflows import ID
+from queuety.control.edits import Change
 from queuety.control.exports import MAX_EXPORT_BYTES
 from queuety.exceptions import InvalidValue
 from queuety.jobs import artifacts
-from queuety.reports import edits, values
+from queuety.operations import workflows
+from queuety.reports import values
+from queuety.text import brief
 
 OUTPUT = argument("--output", "A new file to write, instead of standard output.", metavar="FILE")
-
-
-@verb("workflow rewind", ID, argument("step", "The last step to keep."), MORE_TIME)
-def rewind(terminal: Terminal, id: Any, step: str, extend: str) -> None:
-    """Restore the state after a step, and run on from the next."""
-    act(terminal, "Rewound", queuety.rewind_workflow, id, step, read_duration(extend))
 
 
 @verb(
     "workflow fork",
     ID,
     argument("--from-step", "The last step to keep.", metavar="STEP"),
-    argument("--state", "A JSON object to merge, @file, or - for standard input."),
+    argument("--set", "Such as payees[0].name=Ann.", action="append", metavar="PLACE=VALUE"),
+    argument("--remove", "Such as payees[0].", action="append", metavar="PLACE"),
+    argument("--state", "Like --set, for each key of a JSON object, @file, or - for input."),
+    does=workflows.fork,
 )
-def fork(terminal: Terminal, id: Any, from_step: str, state: str) -> None:
-    """Start an independent copy, and print its id."""
-    edited = edits.for_fork(id, from_step, read_json(state, "The state"))
-    terminal.made(queuety.fork_workflow(id, from_step, edited))
+def fork(terminal: Terminal, id: Any, from_step: str, state: str, **given: list[str]) -> None:
+    typed = read_json(state or "{}", "The state")
+    if not isinstance(typed, dict) or any(isinstance(v, dict | list) for v in typed.values()):
+        raise InvalidValue("--state takes an object of single values. For others, use --set.")
+    changes = [Change(k, v if isinstance(v, str) else json.dumps(v)) for k, v in typed.items()]
+    changes += [Change(place, None) for place in given["remove"] or ()]
+    for each in given["set"] or ():
+        if "=" not in each:
+            raise InvalidValue(f"--set takes PLACE=VALUE, not {brief(each)}.")
+        changes.append(Change(*map(str.strip, each.split("=", 1))))
+    perform(terminal, workflows.fork, id, dict, step=from_step, changes=changes)
 
 
 @verb("workflow export", ID, flag("--include-private", "Keep secrets and private keys."), OUTPUT)
@@ -71,15 +75,6 @@ def replay(terminal: Terminal, file: str, tenant: str) -> None:
         terminal.made(queuety.replay_workflow(read_file(file, MAX_EXPORT_BYTES)))
     for caution in cautions:
         terminal.warn(caution.message)
-
-
-@verb("workflow event", ID, argument("event", "The event's name."), DATA, VISIT)
-def send_event(terminal: Terminal, id: Any, event: str, data: str, visit: Any) -> None:
-    """Send an event to a state machine."""
-    send = partial(queuety.machine_event, id, event, read_json(data, "The data"), visit=visit)
-    act_on_workflow(id, f"Sent the event {BY_COMMAND}", send)
-    machine = queuety.machine_status(id)
-    terminal.done(f"Machine {machine.id} is in state {machine.state!r}.", machine)
 
 
 @verb(

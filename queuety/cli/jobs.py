@@ -1,22 +1,19 @@
-"""`queuety job` and `queuety queue`."""
+"""`queuety job`, `queuety queue` and `queuety worker`."""
 
-from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from django.core.management import CommandError
-from django.template.defaultfilters import pluralize
 
-import queuety
+from queuety.cli.operating import BY_COMMAND, perform, perform_each, say_how_many
 from queuety.cli.terminal import Terminal
-from queuety.cli.verbs import BY_COMMAND, LIMIT, TENANT, argument, flag, valid_limit, verb
-from queuety.control.audit import act_on_job
-from queuety.control.jobs import dismiss_failure, dismiss_failures, retry_failed_job
+from queuety.cli.verbs import LIMIT, TENANT, argument, flag, valid_limit, verb
+from queuety.control.jobs import dismiss_failures
 from queuety.db import database
 from queuety.db.workflows import BATCH_ROWS
 from queuety.jobs.tenants import valid_tenant
 from queuety.models import Job
+from queuety.operations import installation, jobs
 from queuety.reports import health, listing, queues
 from queuety.reports import search as searching
 from queuety.reports.counting import rows
@@ -27,7 +24,6 @@ from queuety.text import one_line
 
 ID = argument("id", "The job's id.")
 QUEUE = argument("name", "The queue's name.")
-DISMISSED = f"Dismissed {BY_COMMAND}"
 
 
 def _line(job: Job) -> dict[str, object]:
@@ -87,60 +83,37 @@ def status(terminal: Terminal, id: Any) -> None:
             terminal.say(text)
 
 
-@verb("job retry", argument("ids", "The ids of buried jobs.", nargs="+", metavar="id"))
+@verb(
+    "job retry",
+    argument("ids", "The ids of buried jobs.", nargs="+", metavar="id"),
+    does=jobs.retry,
+)
 def retry(terminal: Terminal, ids: list[Any]) -> None:
-    """Queue buried jobs again. If a job cannot be retried, the others still are."""
-    # Only a job that is named alone is retried if it was cancelled.
-    action = queuety.retry_job if len(ids) == 1 else retry_failed_job
-    retried, refusals = _act_on_each(terminal, ids, "Retrying", "Retried", action)
-    if retried:
-        terminal.done(f"Retried: {', '.join(map(str, retried))}.", {"retried": retried})
-    if refusals:
-        raise CommandError(refusals)
-
-
-def _act_on_each(
-    terminal: Terminal, ids: list[Any], doing: str, done: str, action: Callable[[Any], None]
-) -> tuple[list[int], str]:
-    """Give each job a transaction of its own. Return the ids that were done, and the refusals."""
-    succeeded, refusals = [], []
-    with terminal.progress() as bars:
-        for each in bars.track(list(dict.fromkeys(ids)), description=doing):
-            try:
-                act_on_job(each, f"{done} {BY_COMMAND}", partial(action, each))
-                succeeded.append(int(each))
-            except queuety.QueuetyError as refusal:
-                refusals.append(str(refusal))
-    return sorted(succeeded), " ".join(refusals)
+    perform_each(terminal, jobs.retry, ids, "Retrying")
 
 
 @verb(
     "job dismiss",
     argument("ids", "The job ids of failed hooks or compensations.", nargs="*", metavar="id"),
     flag("--all", "Dismiss all of them."),
+    does=jobs.dismiss,
 )
 def dismiss(terminal: Terminal, ids: list[Any], all: bool) -> None:
-    """Stop reporting failed hooks and compensations. A refusal does not stop the others."""
     if bool(ids) == all:
         raise CommandError("Give the job ids to dismiss, or --all, but not both.")
-    dismissed, refusals = _act_on_each(terminal, ids, "Dismissing", "Dismissed", dismiss_failure)
-    if all:
-        failed = list(listing.reported(rows(Job), DISMISSIBLE).values_list("pk", flat=True))
-        with terminal.progress() as bars:
-            for start in bars.track(range(0, len(failed), BATCH_ROWS), description="Dismissing"):
-                dismissed += dismiss_failures(failed[start : start + BATCH_ROWS], DISMISSED)
-    if dismissed or not refusals:
-        sentence = f"Dismissed {len(dismissed):,} failure{pluralize(len(dismissed))}."
-        terminal.done(sentence, {"dismissed": sorted(dismissed)})
-    if refusals:
-        raise CommandError(refusals)
+    if ids:
+        return perform_each(terminal, jobs.dismiss, ids, "Dismissing")
+    failed = list(listing.reported(rows(Job), DISMISSIBLE).values_list("pk", flat=True))
+    dismissed, note = [], f"Dismissed {BY_COMMAND}"
+    with terminal.progress() as bars:
+        for start in bars.track(range(0, len(failed), BATCH_ROWS), description="Dismissing"):
+            dismissed += dismiss_failures(failed[start : start + BATCH_ROWS], note)
+    return say_how_many(terminal, jobs.dismiss, dismissed)
 
 
-@verb("job cancel", ID)
+@verb("job cancel", ID, does=jobs.cancel)
 def cancel(terminal: Terminal, id: Any) -> None:
-    """Bury a job that has not finished."""
-    act_on_job(id, f"Cancelled {BY_COMMAND}", lambda: queuety.cancel_job(id))
-    terminal.done(f"Job {int(id)} is cancelled.", _line(listing.jobs().get(pk=int(id))))
+    perform(terminal, jobs.cancel, id, lambda: _line(listing.find_job(id)))
 
 
 @verb("queue list")
@@ -149,17 +122,22 @@ def list_queues(terminal: Terminal) -> None:
     terminal.listing(queues.queues(health.workers(), exact=True))
 
 
-@verb("queue pause", QUEUE)
+@verb("queue pause", QUEUE, does=installation.pause_queue)
 def pause_queue(terminal: Terminal, name: str) -> None:
-    """Start no more of a queue's jobs."""
-    is_known = any(q.name == name for q in queues.queues(health.workers(), exact=False))
-    queuety.pause_queue(name)
-    doubt = "" if is_known else " No job is ready on it, so check its spelling."
-    terminal.done(f"Queue {name!r} is paused.{doubt}", {"name": name, "is_paused": True})
+    perform(terminal, installation.pause_queue, name, lambda: {"name": name, "is_paused": True})
 
 
-@verb("queue resume", QUEUE)
+@verb("queue resume", QUEUE, does=installation.resume_queue)
 def resume_queue(terminal: Terminal, name: str) -> None:
-    """Start a queue's jobs again."""
-    queuety.resume_queue(name)
-    terminal.done(f"Queue {name!r} is running.", {"name": name, "is_paused": False})
+    perform(terminal, installation.resume_queue, name, lambda: {"name": name, "is_paused": False})
+
+
+@verb("worker list")
+def list_workers(terminal: Terminal) -> None:
+    """List the processes that claim jobs."""
+    terminal.listing(health.workers())
+
+
+@verb("worker restart", argument("id", "The id in worker list."), does=installation.restart_worker)
+def restart_worker(terminal: Terminal, id: str) -> None:
+    perform(terminal, installation.restart_worker, id, lambda: {"id": int(id)})

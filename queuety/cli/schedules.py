@@ -1,11 +1,16 @@
 """`queuety schedule`."""
 
-from django.core.management import CommandError
-
-import queuety
+from queuety.cli.operating import perform
 from queuety.cli.terminal import Terminal
 from queuety.cli.verbs import LIMIT, TENANT, argument, flag, valid_limit, verb
+from queuety.db.schedules import key_of
+from queuety.jobs.tenants import valid_tenant
+from queuety.models import Schedule
+from queuety.operations import installation
+from queuety.operations.base import Operation
 from queuety.reports import schedules
+from queuety.reports.counting import rows
+from queuety.schedules import declared
 
 NAME = argument("name", "The schedule's name.")
 OF_TENANT = argument("--tenant", "The tenant that it was set for.")
@@ -39,34 +44,17 @@ def list_schedules(terminal: Terminal, search: str, tenant: str, stopped: bool, 
         terminal.warn("There are more. See --limit and --search.")
 
 
-@verb("schedule run", NAME, OF_TENANT)
-def run_schedule(terminal: Terminal, name: str, tenant: str | None) -> None:
-    """Dispatch a schedule now, and print the id of its job or workflow."""
-    with queuety.tenant(tenant):
-        terminal.made(queuety.run_schedule(name))
+def _declare(operation: Operation, **outcome: bool) -> None:
+    @verb(f"schedule {operation.name}", NAME, OF_TENANT, does=operation)
+    def act(terminal: Terminal, name: str, tenant: str | None) -> None:
+        name = declared.valid_schedule_name(name)
+        key = key_of(name, valid_tenant(tenant))
+        if name in declared.schedules and not rows(Schedule).filter(pk=key).exists():
+            key = name
+        perform(terminal, operation, key, lambda: {"name": name, **outcome})
 
 
-@verb("schedule pause", NAME, OF_TENANT)
-def pause_schedule(terminal: Terminal, name: str, tenant: str | None) -> None:
-    """Stop a schedule's ticks, across deploys."""
-    with queuety.tenant(tenant):
-        queuety.pause_schedule(name)
-    terminal.done(f"Schedule {name!r} is paused.", {"name": name, "is_paused": True})
-
-
-@verb("schedule resume", NAME, OF_TENANT)
-def resume_schedule(terminal: Terminal, name: str, tenant: str | None) -> None:
-    """Let a schedule run again, from its next tick."""
-    with queuety.tenant(tenant):
-        queuety.resume_schedule(name)
-    terminal.done(f"Schedule {name!r} is running.", {"name": name, "is_paused": False})
-
-
-@verb("schedule delete", NAME, OF_TENANT)
-def delete_schedule(terminal: Terminal, name: str, tenant: str | None) -> None:
-    """Delete a schedule that was set at run time."""
-    with queuety.tenant(tenant):
-        if not queuety.delete_schedule(name):
-            whose = f" for the tenant {tenant!r}" if tenant else ""
-            raise CommandError(f"No schedule is set as {name!r}{whose}.")
-    terminal.done(f"Schedule {name!r} is deleted.", {"name": name, "deleted": True})
+_declare(installation.run_schedule)
+_declare(installation.pause_schedule, is_paused=True)
+_declare(installation.resume_schedule, is_paused=False)
+_declare(installation.delete_schedule, deleted=True)

@@ -11,18 +11,18 @@ from typing import Any, TypeVar
 from queuety import codec, durations
 from queuety.conf import settings
 from queuety.exceptions import InvalidValue
+from queuety.operations.base import Operation
 
 F = TypeVar("F", bound=Callable[..., object])
 Argument = tuple[str, dict[str, Any]]
 
 MAX_LINES = 100_000
-#: Ends the log's note of an action, where the admin's note has the name of the user.
-BY_COMMAND = "from the command line"
 NOUNS = {
     "workflow": "Inspect and control workflows.",
     "job": "Inspect and control jobs.",
     "queue": "Inspect, pause and resume queues.",
     "schedule": "Inspect and control schedules.",
+    "worker": "List and restart the processes of workers.",
     "deadlines": "Check and list deadlines.",
     "deploy": "Check this code against the work that is stored.",
 }
@@ -35,6 +35,7 @@ class Verb:
     words: list[str]
     function: Callable[..., object]
     arguments: tuple[Argument, ...]
+    help: str | None
 
     @property
     def parameters(self) -> list[str]:
@@ -44,9 +45,12 @@ class Verb:
 VERBS: list[Verb] = []
 
 
-def verb(words: str, *arguments: Argument) -> Callable[[F], F]:
+def verb(words: str, *arguments: Argument, does: Operation | None = None) -> Callable[[F], F]:
+    """Declare a verb. Its help is the docstring of its function, or of the operation it does."""
+
     def declare(function: F) -> F:
-        VERBS.append(Verb(words.split(), function, arguments))
+        text = (does.function if does else function).__doc__
+        VERBS.append(Verb(words.split(), function, arguments, text))
         return function
 
     return declare
@@ -81,7 +85,7 @@ def add_verbs(parser: ArgumentParser) -> None:
         for noun, text in NOUNS.items()
     }
     for each in VERBS:
-        group, text = groups.get(each.words[0], nouns), each.function.__doc__
+        group, text = groups.get(each.words[0], nouns), each.help
         leaf = group.add_parser(each.words[-1], parents=[common], help=text, description=text)
         leaf.set_defaults(verb=each)
         for name, options in each.arguments:

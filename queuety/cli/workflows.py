@@ -1,27 +1,25 @@
-"""`queuety workflow` and `queuety deadlines`."""
+"""The verbs of `queuety workflow` that start, show and change a run."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 from django.core.management import CommandError
-from django.template.defaultfilters import pluralize
 from django.utils.timezone import get_current_timezone
 
 import queuety
 from queuety import clock, durations
 from queuety.builders import registry
+from queuety.cli.operating import perform, perform_each
 from queuety.cli.terminal import Terminal
 from queuety.cli.verbs import (
-    BY_COMMAND,
     DURATION,
     FOR_TENANT,
     LIMIT,
     TENANT,
+    Argument,
     argument,
     flag,
     read_duration,
@@ -29,17 +27,18 @@ from queuety.cli.verbs import (
     valid_limit,
     verb,
 )
-from queuety.control.audit import act_on_workflow
 from queuety.db import database
-from queuety.exceptions import InvalidValue, QueuetyError
+from queuety.exceptions import InvalidValue
 from queuety.jobs.tenants import valid_tenant
-from queuety.models import Signal, Workflow
+from queuety.models import Workflow
+from queuety.operations import workflows
+from queuety.operations.base import Operation
 from queuety.reports import graph, listing, moments, values
 from queuety.reports import search as searching
 from queuety.reports.counting import rows
 from queuety.reports.endings import was_compensated
 from queuety.reports.status import read_workflow
-from queuety.reports.workflow import Node, WorkflowReport, is_past_deadline
+from queuety.reports.workflow import Node, WorkflowReport
 from queuety.statuses import ENDED, FINAL, WorkflowStatus
 from queuety.text import brief, one_line
 from queuety.validation import as_id
@@ -70,20 +69,27 @@ def _report(id: str) -> WorkflowReport:
     return WorkflowReport(listing.find_workflow(id))
 
 
-def act(
-    terminal: Terminal, done: str, action: Callable[..., None], id: str, *args: Any, **kwargs: Any
-) -> None:
-    """Perform an action, log it as `done`, and say how the workflow then stands."""
-    act_on_workflow(id, f"{done} {BY_COMMAND}", lambda: action(id, *args, **kwargs))
-    workflow = listing.find_workflow(id)
-    terminal.done(f"Workflow {workflow.pk} is {workflow.status}.", line_of(workflow))
-    command = "manage.py queuety workflow"
-    if workflow.deadline_exceeded and workflow.status == WorkflowStatus.FAILED:
-        advice = f"To give it more time, run {command} retry {workflow.pk} --extend 1h"
-        terminal.say(f"Its deadline has passed. {advice}")
-    elif workflow.status == WorkflowStatus.RUNNING and is_past_deadline(workflow):
-        advice = f"To give it more time, run {command} extend {workflow.pk} 1h"
-        terminal.say(f"Its deadline has passed, so it is about to fail. {advice}")
+def act(terminal: Terminal, operation: Operation, id: Any, /, **given: Any) -> None:
+    """Perform an operation, and say how the workflow then stands."""
+    perform(terminal, operation, id, lambda: line_of(listing.find_workflow(id)), **given)
+    run = listing.find_workflow(id)
+    due = f", and its deadline is {moments.local(run.deadline_at)}" if run.deadline_at else ""
+    if terminal.verbosity:
+        terminal.say(f"It is {run.status}{due}.")
+    if listing.is_late(run):
+        terminal.say(f"To give it more time, run manage.py queuety workflow extend {run.pk} 1h")
+
+
+def declare(operation: Operation, *arguments: Argument) -> None:
+    """Declare the verb of an operation whose parameters have the names of these arguments."""
+
+    @verb(f"workflow {operation.name}", ID, *arguments, does=operation)
+    def read_and_act(terminal: Terminal, id: Any, **given: Any) -> None:
+        if "data" in given:
+            given["data"] = read_json(given["data"], "The data")
+        for name in given.keys() & {"extend", "duration"}:
+            given["more"] = read_duration(given.pop(name))
+        act(terminal, operation, id, **given)
 
 
 @verb(
@@ -259,82 +265,34 @@ def draw(terminal: Terminal, workflow: str) -> None:
     terminal.say(graph.mermaid(nodes))
 
 
-@verb("workflow retry", ID, MORE_TIME)
-def retry(terminal: Terminal, id: Any, extend: str) -> None:
-    """Run a failed workflow on from its failed step."""
-    act(terminal, "Retried", queuety.retry_workflow, id, read_duration(extend))
+declare(workflows.retry, MORE_TIME)
+declare(workflows.resume, MORE_TIME)
+declare(workflows.pause)
+declare(workflows.cancel)
+declare(workflows.extend, argument("duration", DURATION))
+declare(workflows.rewind, argument("step", "The last step to keep."), MORE_TIME)
+declare(workflows.signal, argument("name", "The signal's name."), DATA, STEP, VISIT, MORE_TIME)
+declare(workflows.approve, DATA, STEP, VISIT, MORE_TIME)
+declare(workflows.reject, DATA, STEP, VISIT, MORE_TIME)
 
 
-@verb("workflow resume", ID, MORE_TIME)
-def resume(terminal: Terminal, id: str, extend: str) -> None:
-    """Go on from a pause. A wait or delay continues where it was."""
-    act(terminal, "Resumed", queuety.resume_workflow, id, read_duration(extend))
-
-
-@verb("workflow pause", ID)
-def pause(terminal: Terminal, id: str) -> None:
-    """Let a running step finish, and start no other step until the resume."""
-    act(terminal, "Paused", queuety.pause_workflow, id)
-
-
-@verb("workflow cancel", ID)
-def cancel(terminal: Terminal, id: str) -> None:
-    """Cancel a workflow for good, and run its compensations and its on_cancel hook."""
-    act(terminal, "Cancelled", queuety.cancel_workflow, id)
+@verb("workflow event", ID, argument("event", "Its name."), DATA, VISIT, does=workflows.event)
+def send_event(terminal: Terminal, id: Any, data: str, **given: Any) -> None:
+    given["data"] = read_json(data, "The data")
+    perform(terminal, workflows.event, id, lambda: queuety.machine_status(id), **given)
+    if terminal.verbosity:
+        terminal.say(f"It is in state {queuety.machine_status(id).state!r}.")
 
 
 @verb(
     "workflow upgrade",
     argument("id", "The workflow's id, or with --all its name."),
     flag("--all", "Upgrade every run of that name that can still go on."),
+    does=workflows.upgrade,
 )
 def upgrade(terminal: Terminal, id: Any, all: bool) -> None:
-    """Move a run to the version that this code registers, and accept a function's new arguments."""
     if not all:
-        act(terminal, "Upgraded", registry.find(listing.find_workflow(id).name).upgrade, id)
-        return
-    flow, upgraded, refusals = registry.find(id), [], []
-    runs = rows(Workflow).filter(name=id).exclude(status__in=FINAL).order_by("pk")
-    with terminal.progress() as bars:
-        for run in bars.track(list(runs.only("status", "memo")), description="Upgrading"):
-            try:
-                if not was_compensated(run):
-                    act_on_workflow(run.pk, f"Upgraded {BY_COMMAND}", partial(flow.upgrade, run.pk))
-                    upgraded.append(run.pk)
-            except QueuetyError as refusal:
-                refusals.append(str(refusal))
-    count = len(upgraded)
-    terminal.done(f"Upgraded {count:,} run{pluralize(count)} of {id}.", {"upgraded": upgraded})
-    if refusals:
-        raise CommandError("\n".join(refusals))
-
-
-@verb("workflow extend", ID, argument("duration", DURATION))
-def extend(terminal: Terminal, id: Any, duration: str) -> None:
-    """Move a workflow's deadline."""
-    more = durations.parse(duration)
-    act_on_workflow(id, f"Given more time {BY_COMMAND}", lambda: queuety.extend_deadline(id, more))
-    workflow = listing.find_workflow(id)
-    terminal.done(f"Its deadline is {moments.local(workflow.deadline_at)}.", line_of(workflow))
-
-
-@verb("workflow signal", ID, argument("name", "The signal's name."), DATA, STEP, VISIT)
-def signal(terminal: Terminal, id: Any, name: str, data: str, **where: str) -> None:
-    """Send a signal to a workflow. The signal `input` answers a wait_for_input."""
-    act(terminal, "Signalled", queuety.signal, id, name, read_json(data, "The data"), **where)
-    if rows(Signal).filter(workflow=as_id(id), name=name).exists():
-        awaited = " or ".join(map(repr, queuety.workflow_status(id).waiting_for))
-        now = f" It is waiting for {awaited}." if awaited else ""
-        terminal.warn(f"No step has consumed {name!r} yet, so the signal is kept.{now}")
-
-
-@verb("workflow approve", ID, DATA, STEP, VISIT)
-def approve(terminal: Terminal, id: str, data: str, **where: str) -> None:
-    """Approve a workflow. Any answer after its first needs --visit or --step."""
-    act(terminal, "Approved", queuety.approve, id, read_json(data, "The data"), **where)
-
-
-@verb("workflow reject", ID, DATA, STEP, VISIT)
-def reject(terminal: Terminal, id: str, data: str, **where: str) -> None:
-    """Reject a workflow. Any answer after its first needs --visit or --step."""
-    act(terminal, "Rejected", queuety.reject, id, read_json(data, "The data"), **where)
+        return act(terminal, workflows.upgrade, id)
+    runs = rows(Workflow).filter(name=registry.find(id).name).exclude(status__in=FINAL)
+    ids = [run.pk for run in runs.only("memo").order_by("pk") if not was_compensated(run)]
+    return perform_each(terminal, workflows.upgrade, ids, "Upgrading")

@@ -13,7 +13,7 @@ from queuety.exceptions import InvalidTransition, QueuetyError
 from queuety.jobs import lifecycle
 from queuety.jobs.debounce import is_debounced
 from queuety.make_async import make_async
-from queuety.statuses import DISMISSIBLE, JobStatus, Role
+from queuety.statuses import Role
 from queuety.validation import at_most, no_job, valid_name
 from queuety.workflows import compensation
 from queuety.workflows.context import WorkflowContext
@@ -60,30 +60,12 @@ def retry_jobs(ids: Iterable[int]) -> dict[int, QueuetyError]:
     refusals: dict[int, QueuetyError] = {}
     for job_id in list(at_most(ids, "retry_jobs")):
         try:
-            retry_failed_job(job_id)
+            if lifecycle.is_cancelled(job := _find(database(), job_id)) and not job.workflow_id:
+                raise InvalidTransition(f"Job {job.id} was cancelled. To run it, retry it alone.")
+            retry_job(job_id)
         except QueuetyError as refusal:
             refusals[job_id] = refusal
     return refusals
-
-
-def retry_failed_job(id: int) -> None:
-    """Retry a job that was chosen among others, unless it was cancelled."""
-    if lifecycle.is_cancelled(job := _find(database(), id)) and not job.workflow_id:
-        raise InvalidTransition(f"Job {job.id} was cancelled. To run it, retry it alone.")
-    retry_job(id)
-
-
-def dismiss_failure(id: object) -> None:
-    """Stop reporting a failed hook or compensation. It stays buried, and can still be retried."""
-    db = database()
-    if not dismiss_failures([(job := _find(db, id)).id]):
-        if job.role not in DISMISSIBLE:
-            reason = "it is not a hook or a compensation"
-        elif job.status is not JobStatus.BURIED:
-            reason = f"its status is {job.status}"
-        else:
-            reason = "it has been dismissed or retried already"
-        raise InvalidTransition(f"Cannot dismiss job {job.id}: {reason}.")
 
 
 def dismiss_failures(ids: Collection[int], note: str = "") -> list[int]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 from queuety import clock
 from queuety.db import Database
@@ -12,20 +13,20 @@ from queuety.db.tables import table_name
 REPEATABLE_FOR = timedelta(days=7)
 
 
-def do_once(db: Database, digest: str, work: Callable[[], int | None]) -> tuple[int | None, bool]:
-    """Run `work` unless it has run under this digest. Return its result, and whether it ran now.
+def do_once(db: Database, digest: str, work: Callable[[], Any]) -> Any:
+    """Run `work` unless it has run under this digest, and return its result, in JSON's types.
 
     A second caller waits for the first one's transaction. If `work` raises, nothing is recorded.
     """
 
-    def attempt() -> tuple[int | None, bool]:
+    def attempt() -> Any:
         new = (digest, db.instant(clock.now()))
         db.upsert(table_name("Action"), ["digest", "created_at"], [new])
         action = db.rows("Action").filter(pk=digest)
         if earlier := action.select_for_update().get().result:
-            return json.loads(earlier), False
+            return json.loads(earlier)
         action.update(result=json.dumps(result := work()))
-        return result, True
+        return result
 
     return db.transact(attempt)
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +12,13 @@ from django.db.models.functions import Left
 from queuety import codec
 from queuety.jobs.options import read_options
 from queuety.masking import MASK, is_secret, masked
-from queuety.models import Job, Join, LogEvent, Workflow
+from queuety.models import Job, Join, LogEvent, Step, Workflow
 from queuety.reports import listing, values
 from queuety.reports.counting import Count, Excerpt, rows
+from queuety.reports.endings import memo_of
 from queuety.statuses import ENDED, Event, JobStatus, Role, WorkflowStatus
 from queuety.workflows.definition import Definition
+from queuety.workflows.steps.gather import CHILD_HANDLER
 from queuety.workflows.workload import MAX_CHILDREN
 
 MAX_LISTED = 20
@@ -35,11 +38,15 @@ class FailedBranch:
     index: int
     value: str
     error: str
+    #: Whether a rewind has gone back to before it.
+    is_discarded: bool = False
 
 
 class BranchReport:
-    def __init__(self, workflow: Workflow, definition: Definition | None) -> None:
-        self._workflow = workflow
+    def __init__(
+        self, workflow: Workflow, definition: Definition | None, is_discarded: Callable[[int], bool]
+    ) -> None:
+        self._workflow, self._is_discarded = workflow, is_discarded
         self._steps = {step.name: step for step in definition.steps} if definition else {}
         self._fans_out = bool(definition and definition.may_fan_out)
         self._children = listing.workflows().filter(parent=workflow)
@@ -80,7 +87,12 @@ class BranchReport:
         first = first.annotate(given=Left("arguments", MAX_VALUE_BYTES)).order_by("-visit", "item")
         listed = [
             FailedBranch(
-                job.pk, job.step_name, job.item or 0, self._item(job), masked(job.error_message)
+                job.pk,
+                job.step_name,
+                job.item or 0,
+                self._item(job),
+                masked(job.error_message),
+                self._is_discarded(job.visit),
             )
             for job in first
         ]
@@ -115,7 +127,14 @@ class BranchReport:
         if not (self._workflow.status in ENDED and (join := self.join)):
             return 0
         jobs = rows(Job).filter(workflow=self._workflow, visit=self._workflow.visit, item__gte=0)
-        return int(join.total - join.queued + jobs.filter(attempts=0).count())
+        unstarted = jobs.filter(attempts=0).exclude(handler=CHILD_HANDLER)
+        return int(join.total - join.queued + unstarted.count())
+
+    @cached_property
+    def children_that_failed_the_step(self) -> int:
+        """A gather's counts leave these out, so that a retry can run them again."""
+        memo = memo_of(self._workflow)
+        return len(memo.notes.get("failed", ())) if memo and self.join else 0
 
     # Children
 
@@ -150,10 +169,16 @@ class BranchReport:
                 bisect_left(self._child_statuses, (child.pk,)),
                 self._own_state(states.get(child.pk) or codec.EMPTY),
                 masked(child.error_message or ""),
+                self._was_started_by_a_discarded_visit(child),
             )
             for child in listing.workflows().filter(pk__in=failed[:MAX_LISTED]).order_by("pk")
         ]
         return Excerpt.of(listed, MAX_LISTED, self.child_counts.get(WorkflowStatus.FAILED))
+
+    def _was_started_by_a_discarded_visit(self, child: Workflow) -> bool:
+        visits = rows(Step).filter(workflow=self._workflow, started_at__lte=child.created_at)
+        ended_later = visits.filter(finished_at__gte=child.created_at).order_by("visit")
+        return any(map(self._is_discarded, ended_later.values_list("visit", flat=True)[:1]))
 
     def _own_state(self, first_state: str) -> str:
         """Format what a child started with, leaving out what it shares with its parent."""

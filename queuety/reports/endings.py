@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 
 from django.db.models import Count as CountRows
@@ -128,17 +129,21 @@ class EndingReport:
         if not (workflow.deadline_exceeded and workflow.deadline_at):
             return None
         events = rows(LogEvent).filter(workflow=workflow, event=Event.WORKFLOW_DEADLINE_EXCEEDED)
-        expired_at = events.order_by("-id").values_list("created_at", flat=True).first()
-        if not expired_at or expired_at < (due := workflow.deadline_at):
-            return (
-                f"It has been given more time since, until {moments.local(workflow.deadline_at)}."
-            )
+        times, due, since = events.values_list("created_at", flat=True), workflow.deadline_at, ""
+        if (expired_at := times.last()) and expired_at < due:
+            since = f" It has been given more time since, until {moments.local(due)}."
+            if not ((memo := memo_of(workflow)) and memo.missed):
+                return since.lstrip()
+            due = datetime.fromisoformat(memo.missed)
+            expired_at = times.filter(created_at__gte=due).first()
+        if not expired_at:
+            return since.lstrip() or None
         delay = expired_at - due
         when = f"{spell_span(delay)} later" if delay.total_seconds() >= 1 else "within a second"
         text = f"It was due at {moments.local(due)}, and was failed {when}."
         if late := self._visits.filter(visit=workflow.visit, status=StepStatus.LATE).first():
             text += f" Its step finished {spell_span(late.finished_at - due)} after the deadline."
-        return text
+        return text + since
 
     @cached_property
     def deadline_handler(self) -> str | None:

@@ -27,7 +27,7 @@ from queuety.statuses import (
     Role,
     WorkflowStatus,
 )
-from queuety.validation import as_id, no_workflow
+from queuety.validation import as_id, no_job, no_workflow
 from queuety.workflows.definition import Definition
 from queuety.workflows.steps.base import Step
 
@@ -46,8 +46,9 @@ def workflows() -> Workflows:
     return rows(Workflow).defer("encoded_state", "state_changes", "context")
 
 
-def find_workflow(given_id: object) -> Workflow:
-    if workflow := workflows().filter(pk=as_id(given_id) or 0).first():
+def find_workflow(given_id: object, lock: bool = False) -> Workflow:
+    found = workflows().filter(pk=as_id(given_id) or 0)
+    if workflow := (found.select_for_update() if lock else found).first():
         return workflow
     raise no_workflow(given_id)
 
@@ -130,6 +131,12 @@ def count_due(found: Workflows, most: int | None) -> Count:
 
 def jobs() -> Jobs:
     return rows(Job).defer("payload", "arguments", "result", "context", "attempt_log")
+
+
+def find_job(given_id: object) -> Job:
+    if job := jobs().filter(pk=as_id(given_id) or 0).first():
+        return job
+    raise no_job(given_id)
 
 
 def reported(found: Jobs, roles: Collection[Role]) -> Jobs:

@@ -31,13 +31,14 @@ class LogLine:
     traceback: str = ""
     #: The other workflow of a fork.
     workflow_id: int | None = None
+    is_discarded: bool = False
 
     @classmethod
-    def of(cls, event: LogEvent) -> Self:
+    def of(cls, event: LogEvent, is_discarded: bool = False) -> Self:
         text = moments.localized(event.message) if event.event in _WITH_TIMES else event.message
         other = event.event == Event.WORKFLOW_FORKED and re.search(r"#(\d+)", text)
         said = (masked(text), masked(event.traceback), int(other[1]) if other else None)
-        return cls(event.created_at, event.event, event.step_name, *said)
+        return cls(event.created_at, event.event, event.step_name, *said, is_discarded)
 
 
 def latest(events: QuerySet[LogEvent]) -> Excerpt[LogEvent]:

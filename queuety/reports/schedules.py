@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from django.db.models import Q, QuerySet
 
 from queuety import clock
 from queuety.builders.jobs import JobCall
 from queuety.handlers import arguments
-from queuety.models import Schedule
+from queuety.masking import masked
+from queuety.models import Job, Schedule
 from queuety.reports import listing
 from queuety.reports.counting import MAX_COUNTED, Count, rows
 from queuety.schedules import declared, progress, targets
@@ -72,12 +74,15 @@ class Search:
         ]
         known = rows(Schedule).in_bulk(names)
         found = (known.get(name) or new_row(name) for name in names)
-        return [
-            row for row in found if not row.is_stored and (not self.only_stopped or problem_of(row))
-        ]
+        own = [row for row in found if not row.is_stored]
+        if not self.only_stopped:
+            return own
+        return [row for row, line in zip(own, lines(own), strict=True) if line.problem]
 
     def _stored(self) -> QuerySet[Schedule]:
-        found = _stopped_rows() if self.only_stopped else _stored_rows()
+        found = _stored_rows()
+        if self.only_stopped:
+            found = _stopped_rows() | found.filter(last_job_id__in=_blocked_jobs())
         if text := one_line(self.text, 1000):
             found = found.filter(Q(key__icontains=text) | Q(runs__icontains=text))
         return found.filter(tenant=one_line(self.tenant, 1000)) if self.tenant else found
@@ -103,7 +108,7 @@ def lines(found: list[Schedule]) -> list[ScheduleLine]:
             not row.is_stored,
             row.runs or "" if row.is_stored else declared.schedules[row.key].runs,
             sound.timing.describe() if sound else "",
-            problem,
+            problem or (masked(job.error_message) if job and status == "blocked" else None),
             row.paused,
             progress.next_tick(sound, row) if sound and not problem else None,
             row.last_run_at,
@@ -118,6 +123,11 @@ def lines(found: list[Schedule]) -> list[ScheduleLine]:
 def problem_of(row: Schedule) -> str | None:
     own = None if row.is_stored else declared.schedules[row.key].problem
     return own or progress.damage(row) or row.problem
+
+
+def needs_a_restart(row: Schedule) -> bool:
+    """Return whether resuming it would do something, although it may not be paused."""
+    return bool(row.problem or progress.damaged_progress(row))
 
 
 def stopped() -> dict[str, str]:
@@ -171,6 +181,11 @@ def kind_of_run(row: Schedule) -> str:
 
 def _stored_rows() -> QuerySet[Schedule]:
     return rows(Schedule).exclude(target=None).order_by("key")
+
+
+def _blocked_jobs() -> QuerySet[Any]:
+    """If a schedule's code is missing, its row is sound and the job of its tick is blocked."""
+    return rows(Job).filter(gate__lt=0).values("pk")
 
 
 def _stopped_rows() -> QuerySet[Schedule]:

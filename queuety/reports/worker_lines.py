@@ -30,10 +30,6 @@ class WorkerLine:
     is_alive: bool
     is_restarting: bool
 
-    @property
-    def can_restart(self) -> bool:
-        return not self.is_restarting and self.runs != _DUTIES[None]
-
     def serves(self, queue: str) -> bool:
         takes_jobs = self.runs in (_DUTIES[Lane.SHARED], _DUTIES[None])
         return self.is_alive and takes_jobs and (self.queues is None or queue in self.queues)

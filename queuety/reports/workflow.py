@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
-from django.db.models import Max, Q
+from django.db.models import Max, Q, QuerySet
 from django.db.models.functions import Left
 
 from queuety import clock, codec
 from queuety.db import database
-from queuety.db.tables import WORKFLOWS
+from queuety.db.tables import STEPS, WORKFLOWS
 from queuety.masking import masked
 from queuety.models import Artifact, Chunk, IdempotencyKey, Job, LogEvent, Step, Wait, Workflow
 from queuety.reports import listing, log, timeline
@@ -19,7 +19,7 @@ from queuety.reports.branches import MAX_VALUE_BYTES, TOO_LARGE, BranchReport
 from queuety.reports.counting import Count, Excerpt, rows
 from queuety.reports.current_step import CurrentStep
 from queuety.reports.deadlines import forecasts
-from queuety.reports.endings import EndingReport, is_being_undone, memo_of, was_compensated
+from queuety.reports.endings import EndingReport, is_being_undone, memo_of
 from queuety.reports.jumps import jumps_taken
 from queuety.reports.log import LogLine
 from queuety.reports.progress import Progress
@@ -29,16 +29,22 @@ from queuety.reports.values import show_encoded
 from queuety.statuses import ENDED, Event, StepStatus, WorkflowStatus
 from queuety.workflows import start_times
 from queuety.workflows.definition import Definition
-from queuety.workflows.history import PASSED, is_awaited_wait
+from queuety.workflows.history import PASSED, is_awaited_wait, signature_in, spans_to
 from queuety.workflows.steps import base
+from queuety.workflows.steps.awaited import RESULT
 from queuety.workflows.steps.function import RunsFunction
 from queuety.workflows.steps.machine import states_of
-from queuety.workflows.steps.waits import Delay
+from queuety.workflows.steps.waits import Delay, WaitForDecision
 
 MAX_VISITS = 60
 MAX_LINKS = 20
 MAX_ARTIFACTS = 100
 MAX_CHUNKS = 10
+
+#: The events whose effect a rewind undoes.
+_OF_A_VISIT = (Event.ATTEMPT_FAILED, Event.WORKFLOW_FAILED, Event.SIGNAL_RECEIVED)
+_STOPS = (Event.WORKFLOW_FAILED, Event.WORKFLOW_PAUSED)
+_RESTARTS = (Event.WORKFLOW_RETRIED, Event.WORKFLOW_RESUMED, Event.WORKFLOW_REWOUND)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,14 +69,6 @@ def is_past_deadline(workflow: Workflow) -> bool:
     return workflow.deadline_at is not None and workflow.deadline_at <= clock.now()
 
 
-def latest_action(workflow: Workflow, *verbs: str) -> str | None:
-    """Return the log's note of the last thing that an operator did, or of the last of these."""
-    notes = rows(LogEvent).filter(workflow=workflow, event=Event.OPERATOR_ACTED)
-    wanted = Q(*(Q(message__startswith=verb) for verb in verbs), _connector=Q.OR)
-    note = notes.filter(wanted).order_by("-id").values_list("message", flat=True).first()
-    return note and masked(note)
-
-
 class WorkflowReport:
     """The facts about one workflow. Each part is bounded, however long its history is."""
 
@@ -80,7 +78,7 @@ class WorkflowReport:
         self.step = listing.current_step(workflow)
         self.function = self.definition.function if self.definition else None
         self.ending = EndingReport(workflow, self.definition)
-        self.branches = BranchReport(workflow, self.definition)
+        self.branches = BranchReport(workflow, self.definition, self.is_discarded)
         self.is_past_deadline = is_past_deadline(workflow)
         self.is_retryable = workflow.status == WorkflowStatus.FAILED and not self.ending.is_final
         self.run_at = start_times.run_at_in(workflow.memo)
@@ -90,6 +88,7 @@ class WorkflowReport:
         self.has_earlier_visits = self._first_visit >= 0
         self._current = CurrentStep(database(), WORKFLOWS.record_of(workflow), self.step)
         self._events = rows(LogEvent).filter(workflow=workflow)
+        self._notes = self._events.filter(event=Event.OPERATOR_ACTED).order_by("-id")
         self._steps = rows(Step).filter(workflow=workflow)
         self._jobs = listing.jobs().filter(workflow=workflow)
 
@@ -124,7 +123,11 @@ class WorkflowReport:
 
     @cached_property
     def log(self) -> Excerpt[LogLine]:
-        lines = [*map(LogLine.of, self.events), *self.ending.log]
+        lines = [
+            LogLine.of(each, each.event in _OF_A_VISIT and self.is_discarded(each.visit))
+            for each in self.events
+        ]
+        lines += self.ending.log
         return Excerpt(sorted(lines, key=lambda line: line.at), self.events.more)
 
     @cached_property
@@ -139,12 +142,55 @@ class WorkflowReport:
         cause = next((pk for pk, message in attempts if message and error.startswith(message)), 0)
         return log.traceback_in(rows(LogEvent).filter(pk=cause)) if cause else ""
 
+    @property
+    def latest_action(self) -> str | None:
+        """The log's note of the last thing that an operator did."""
+        note = self._notes.first()
+        return masked(note.message) if note else None
+
     @cached_property
+    def _answer(self) -> LogEvent | None:
+        """The note of the latest approval or rejection, unless a rewind has discarded it."""
+        may_have = self.definition and self.definition.may_take_answers
+        note = self._notes.filter(visit__isnull=False).first() if may_have else None
+        return note if note and not self.is_discarded(note.visit) else None
+
+    @property
     def decision(self) -> str | None:
-        """Who gave the latest answer in the admin, and their reason."""
-        if not (self.definition and self.definition.may_take_answers):
-            return None
-        return latest_action(self.workflow, "Approved", "Rejected")
+        """Which operator gave the latest answer, and their reason."""
+        return masked(self._answer.message) if self._answer else None
+
+    @property
+    def was_decided_here(self) -> bool:
+        return bool(self._answer and self._answer.visit == self.workflow.visit)
+
+    @cached_property
+    def stops(self) -> list[tuple[datetime, datetime | None]]:
+        """When it lay failed or paused. A stop that has not ended has no end."""
+        stops: list[tuple[datetime, datetime | None]] = []
+        for event in self.events:
+            is_stopped = stops and not stops[-1][1]
+            if event.event in _STOPS and not is_stopped:
+                stops.append((event.created_at, None))
+            elif event.event in _RESTARTS and is_stopped:
+                stops[-1] = stops[-1][0], event.created_at
+        return stops
+
+    @cached_property
+    def _kept_visits(self) -> list[range]:
+        marks = self._steps.filter(status=StepStatus.REWOUND)
+        return spans_to(list(map(STEPS.record_of, marks)), self.workflow.visit)
+
+    @property
+    def _kept_steps(self) -> QuerySet[Step]:
+        spans = (
+            Q(visit__gte=each.start, visit__lt=each.stop) for each in self._kept_visits if each
+        )
+        return self._steps.filter(Q(Q(pk=0), *spans, _connector=Q.OR))
+
+    def is_discarded(self, visit: int | None) -> bool:
+        """Return whether a rewind has left a visit behind."""
+        return visit is not None and not any(visit in span for span in self._kept_visits)
 
     # Where it is
 
@@ -169,13 +215,15 @@ class WorkflowReport:
         if not ((progress := self._current.progress) and self.branches.join):
             return progress
         failed = max(progress.failed, self.branches.failures_by_visit[self.workflow.visit])
+        failed += self.branches.children_that_failed_the_step
         counts = {
             "failed": failed,
             "to be tried again": self.branches.awaiting_retry,
             "never run": self.branches.never_run,
         }
         others = "".join(f", {count:,} {words}" for words, count in counts.items() if count)
-        return replace(progress, message=f"jobs succeeded{others}", failed=failed)
+        noun = "calls" if self.function else "jobs"
+        return replace(progress, message=f"{noun} succeeded{others}", failed=failed)
 
     # What it has done
 
@@ -223,7 +271,7 @@ class WorkflowReport:
     @cached_property
     def _latest_visits(self) -> list[tuple[int, str, int]]:
         """The latest visit for each step and status, in the order in which they happened."""
-        found = self._steps.values_list("step_index", "status").annotate(last=Max("visit"))
+        found = self._kept_steps.values_list("step_index", "status").annotate(last=Max("visit"))
         return list(found.order_by("last"))
 
     @cached_property
@@ -231,12 +279,10 @@ class WorkflowReport:
         if self.function:
             return self._awaited_nodes()
         workflow, steps = self.workflow, self.definition.steps if self.definition else ()
-        visits: dict[int, tuple[str, int]] = {}
-        for index, status, visit in self._latest_visits:
-            if status == StepStatus.REWOUND:
-                visits = {n: each for n, each in visits.items() if n <= index}
-            else:
-                visits[index] = "finished late" if status == StepStatus.LATE else status, visit
+        visits = {
+            index: (self._status_of(status, visit), visit)
+            for index, status, visit in self._latest_visits
+        }
         if workflow.status not in ENDED or workflow.step_index not in visits:
             visits[workflow.step_index] = self._status_of_current_step, workflow.visit
         first, nodes = 0 if 0 in visits else self._first_step(), []
@@ -255,19 +301,41 @@ class WorkflowReport:
         workflow, failures = self.workflow, self.branches.failures_by_visit
         nodes: dict[int, Node] = {}
         for visit in sorted(self._visits, key=lambda each: each.visit):
-            output = timeline.start_of(visit)
-            if visit.status == StepStatus.REWOUND:
-                last = codec.decode(output)["visit"]
-                nodes = {n: node for n, node in nodes.items() if n <= last}
+            if visit.status == StepStatus.REWOUND or self.is_discarded(visit.visit):
                 continue
+            output = timeline.start_of(visit)
             step = Delay(visit.name, 0) if is_awaited_wait(output) else RunsFunction(visit.name)
-            status = "finished late" if visit.status == StepStatus.LATE else visit.status
+            status = self._status_of(visit.status, visit.visit)
             undo = self.ending.compensations.get(visit.name) if vars(visit)["is_undoable"] else None
             nodes[visit.visit] = Node(step, status, undo, failures[visit.visit])
         if self.step and workflow.visit not in nodes:
             status = self._status_of_current_step
             nodes[workflow.visit] = Node(self.step, status, None, failures[workflow.visit])
         return list(nodes.values())
+
+    def _status_of(self, status: str, visit: int) -> str:
+        if status == StepStatus.COMPLETED and visit in self._rejections:
+            return "rejected"
+        return "finished late" if status == StepStatus.LATE else status
+
+    @cached_property
+    def _rejections(self) -> set[int]:
+        """The visits to a decision that ended in a rejection, after which the run went on."""
+        found = set()
+        for visit in self._visits:
+            output = timeline.start_of(visit)
+            step = self.definition.step_at(visit.step_index) if self.definition else None
+            is_awaited = self.function and is_awaited_wait(output)
+            if isinstance(step, WaitForDecision) or (
+                is_awaited and signature_in(output).kind == "decision"
+            ):
+                answer = codec.decode(output) if len(output) < MAX_VALUE_BYTES else {}
+                if (
+                    answer.get(getattr(step, "result_key", RESULT), answer).get("outcome")
+                    == "rejected"
+                ):
+                    found.add(visit.visit)
+        return found
 
     def _first_step(self) -> int:
         """Return the index of the step at which a fork began, or 0 for any other workflow."""
@@ -282,7 +350,7 @@ class WorkflowReport:
     def _passed(self) -> dict[str, int]:
         """The latest visit that got past each step, by the step's name and latest first."""
         if self.function:
-            taken = self._steps.filter(status__in=PASSED).exclude(encoded_output=codec.EMPTY)
+            taken = self._kept_steps.filter(status__in=PASSED).exclude(encoded_output=codec.EMPTY)
             found = dict(taken.values_list("name").annotate(last=Max("visit")).order_by("-last"))
             found.setdefault(self.workflow.name, -1)  # It stands for the function's start.
             return found
@@ -292,9 +360,18 @@ class WorkflowReport:
         return {steps[n].name: passed[n] for n in latest_first if 0 <= n < len(steps)}
 
     @cached_property
+    def last_visit(self) -> float:
+        """The visit after which it completed, or infinity if it has not."""
+        if self.workflow.status != WorkflowStatus.COMPLETED:
+            return math.inf
+        taken = self._steps.exclude(status=StepStatus.REWOUND).order_by("-visit")
+        taken = taken.exclude(encoded_output=codec.EMPTY) if self.function else taken
+        return next((each for each in taken.values_list("visit", flat=True)[:1]), -1)
+
+    @cached_property
     def rewind_points(self) -> list[str]:
-        """The steps that it has got past, latest first."""
-        return [] if was_compensated(self.workflow) else list(self._passed)
+        """The steps that it has got past, and after which something would run, latest first."""
+        return [name for name, visit in self._passed.items() if visit < self.last_visit]
 
     @cached_property
     def fork_points(self) -> list[str]:

@@ -20,7 +20,16 @@ register = template.Library()
 #: Each status has a mark, so that none is told by its colour alone.
 _MARKS = {
     "good": ("✓", "completed", "done"),
-    "bad": ("✕", "failed", "buried", "blocked", "silent", "unserved", "past its deadline"),
+    "bad": (
+        "✕",
+        "failed",
+        "buried",
+        "blocked",
+        "silent",
+        "unserved",
+        "rejected",
+        "past its deadline",
+    ),
     "busy": ("▸", "running", "processing", "ready", "alive"),
     "held": (
         "‖",
@@ -72,6 +81,14 @@ def moment(at: datetime | None) -> str:
 def ago(at: datetime | None) -> str:
     html = '<time datetime="{}" title="{}">{}</time>'
     return format_html(html, at.isoformat(), moments.local(at), moments.relative(at)) if at else ""
+
+
+@register.filter
+def against(at: datetime, deadline_at: datetime) -> str:
+    """Give the gap to a deadline, which two rounded times would hide."""
+    return (
+        f"{spell_span(at - deadline_at)} {'after' if at > deadline_at else 'before'} the deadline"
+    )
 
 
 @register.filter

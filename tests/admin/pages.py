@@ -9,6 +9,7 @@ from django.contrib import admin
 from django.utils.html import strip_tags
 
 import queuety
+from queuety.admin.selection import Selection
 from queuety.db import database, workers
 from queuety.models import Job, Workflow
 from tests.support import handlers, jobs
@@ -65,8 +66,12 @@ def form_on(client, operation, row, model="workflow"):
 def selection_of(model, key):
     """What a page that was loaded just now would say of a row, whatever it offers."""
     pages = admin.site.get_model_admin(apps.get_model("queuety", model))
-    row = pages.find(str(key), lock=False)
-    return pages.selection_of([row]).signed()
+    try:
+        return pages.selection_of(
+            [pages.buttons[0].operation.target.find(str(key), False)]
+        ).signed()
+    except queuety.QueuetyError:
+        return Selection({str(key): []}).signed()
 
 
 def do(client, model, operation, key, **fields):

@@ -13,7 +13,6 @@ from django.test import Client
 import queuety
 from queuety.admin import lists, operating
 from queuety.models import Action, Job, LogEvent, Workflow
-from queuety.reports import values
 from tests.admin.pages import (
     JOBS,
     ROOT,
@@ -61,7 +60,7 @@ def test_a_repeated_rewind_does_not_run_the_steps_again(admin_client):
 
 def test_a_repeated_fork_links_to_the_first_copy_and_other_values_make_another(admin_client):
     form = form_on(admin_client, "fork", waiting())
-    pages = [form.post(admin_client, given=text).text for text in ("", "", '{"n": 5}')]
+    pages = [form.post(admin_client, **edit).text for edit in ({}, {}, {"place": "n", "value": 5})]
     _, first, other = Workflow.objects.order_by("pk").values_list("pk", flat=True)
     for text, copy in zip(pages, (first, first, other), strict=True):
         assert f'was forked as <a href="{WORKFLOWS}{copy}/change/">#{copy}</a>.' in text
@@ -74,7 +73,7 @@ def test_a_repeated_fork_links_to_the_first_copy_and_other_values_make_another(a
         (queuety.pause_workflow, "its status was waiting for signal, and is now paused"),
         (lambda run: queuety.signal(run, "other"), "it has had another signal"),
         (lambda run: queuety.extend_deadline(run, 60), "its deadline is now 20"),
-        (lambda run: Workflow.objects.all().delete(), "it no longer exists"),
+        (lambda run: Workflow.objects.all().delete(), "there is no workflow"),
     ],
 )
 def test_a_post_from_an_outdated_page_is_refused_and_says_what_has_changed(
@@ -103,7 +102,7 @@ def test_an_approval_after_someone_elses_rejection_names_them_and_their_reason(a
 
 
 def test_a_workflow_that_is_moving_can_be_extended_and_cancelled(admin_client):
-    run = flow(count).repeat_while("count", "n").dispatch()
+    run = flow(count).repeat_while("count", "n").dispatch(deadline=HOUR)
     for operation, fields in [("extend", {"more": "1h"}), ("cancel", {})]:
         form, fork = form_on(admin_client, operation, run), form_on(admin_client, "fork", run)
         once()
@@ -191,56 +190,53 @@ TYPED = {
 }
 
 
-def forked_with(client, run, text):
-    response = do(client, "workflow", "fork", run, given=text)
+def forked_with(client, run, place, value="", **fields):
+    response = do(client, "workflow", "fork", run, place=place, value=value, **fields)
     copy = re.search(r"was forked as #(\d+)", words(response))
     return state(int(copy[1])) if copy else words(response)
 
 
-def test_a_state_that_is_copied_from_the_page_forks_to_an_equal_one(admin_client):
+@pytest.mark.parametrize(
+    ("place", "text", "expected"),
+    [
+        ("total", " 500.00 ", Decimal("500.00")),
+        ("day", "2031-03-04", date(2031, 3, 4)),
+        ("at", "2020-01-01 01:00", PAST + HOUR),
+        ("wait", "2:00:00", 2 * HOUR),
+        ("zip", "98765", "98765"),
+        ("total", "null", None),
+        ("lines[0].price", "2", [{"price": Decimal(2), "quantity": 2}]),
+        ('lines[0]["quantity"]', "4", [{"price": Decimal("1.50"), "quantity": 4}]),
+        ("customer.name", "Bo", TYPED["customer"] | {"name": "Bo"}),
+    ],
+)
+def test_a_changed_value_keeps_its_type_and_nothing_else_changes(
+    admin_client, place, text, expected
+):
+    forked = forked_with(admin_client, flow().wait_for_input().dispatch(TYPED), place, text)
+    assert repr(forked) == repr(TYPED | {re.match(r"\w+", place)[0]: expected})
+
+
+@pytest.mark.parametrize(
+    ("place", "text", "complaint"),
+    [
+        ("total", "1,200", "total must stay of type Decimal"),
+        ("total", "NaN", "is NaN"),
+        ("lines[0].quantity", "two", "lines[0].quantity must stay of type int"),
+        ("customer.url", "https://bo:********************@example.com/", "has a masked part"),
+        ("customer._ssn", "2", "is private"),
+        ("customer.nmae", "Bo", "customer has no 'nmae'. Its keys are: password, url, name"),
+        ("totl", "1", "the state has no 'totl'"),
+        ("lines[1].price", "1", "lines has no 1. Its length is 1"),
+        ("lines", "[]", "holds other values"),
+        ("lines[", "1", "is not a place"),
+        ("", "1", "Say which value"),
+        ("total", "", "Either give its new value"),
+    ],
+)
+def test_a_change_that_cannot_be_made_exactly_is_refused(admin_client, place, text, complaint):
     run = flow().wait_for_input().dispatch(TYPED)
-    assert repr(sorted(forked_with(admin_client, run, values.show(TYPED)).items())) == repr(
-        sorted(TYPED.items())
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ('{"total": "500.00"}', Decimal("500.00")),
-        ('{"total": 19.99}', Decimal("19.99")),
-        ('{"day": "2031-03-04"}', date(2031, 3, 4)),
-        ('{"at": "2020-01-01 01:00"}', PAST + HOUR),
-        ('{"wait": "2:00:00"}', 2 * HOUR),
-        ('{"zip": 98765}', "98765"),
-        ('{"total": null}', None),
-        (
-            '{"lines": [{"price": "2"}, {"price": 3, "quantity": "4"}]}',
-            [{"price": Decimal(2)}, {"price": Decimal(3), "quantity": 4}],
-        ),
-    ],
-)
-def test_an_edited_value_keeps_its_type(admin_client, text, expected):
-    forked = forked_with(admin_client, flow().wait_for_input().dispatch(TYPED), text)
-    assert repr(forked[text.split('"')[1]]) == repr(expected)
-
-
-@pytest.mark.parametrize(
-    ("text", "complaint"),
-    [
-        ('{"total": "1,200"}', "total must stay of type Decimal"),
-        ('{"total": "NaN"}', "is NaN"),
-        ('{"lines": [{"quantity": "two"}]}', "lines[0].quantity must stay of type int"),
-        (
-            '{"customer": {"url": "https://bo:********************@example.com/"}}',
-            "has a masked part",
-        ),
-        ('{"customer": {"_ssn": "2"}}', "are private"),
-        ("[1]", "must be an object"),
-    ],
-)
-def test_an_edit_that_cannot_keep_its_type_is_refused(admin_client, text, complaint):
-    assert complaint in forked_with(admin_client, flow().wait_for_input().dispatch(TYPED), text)
+    assert complaint in forked_with(admin_client, run, place, text)
     assert Workflow.objects.count() == 1
 
 

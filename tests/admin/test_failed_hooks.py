@@ -114,7 +114,7 @@ def test_the_command_line_dismisses_failed_hooks_and_says_why_it_refuses_others(
     first, second, third = failed_hooks(3)
     plain = jobs.explode.dispatch()
     drain()
-    assert command("job", "dismiss", first) == "Dismissed 1 failure.\n"
+    assert command("job", "dismiss", first) == "Dismissed 1 job.\n"
     assert "has been dismissed" in command("job", "status", first)
     with pytest.raises(CommandError, match=r"dismissed or retried already.*not a hook.*nonsense"):
         command("job", "dismiss", first, plain, "nonsense", second)
@@ -132,7 +132,7 @@ def test_a_dismissed_hook_can_be_retried_and_its_next_failure_is_reported(clock)
     [hook] = failed_hooks()
     command("job", "dismiss", hook)
     queuety.retry_job(hook)
-    with pytest.raises(CommandError, match="its status is pending"):
+    with pytest.raises(CommandError, match="its status is ready"):
         command("job", "dismiss", hook)
     drain()
     assert problems().startswith("1 hook has failed")

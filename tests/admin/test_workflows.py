@@ -18,7 +18,7 @@ from tests.admin.pages import (
     words,
 )
 from tests.support import handlers, trail
-from tests.support.driving import PAST, claim, drain, flow, state
+from tests.support.driving import HOUR, PAST, claim, drain, flow, state
 from tests.support.handlers import alert_and_explode, count, explode, explode_until_mended, scripted
 
 pytestmark = pytest.mark.django_db
@@ -170,8 +170,8 @@ def test_only_what_the_status_allows_is_offered(admin_client):
 
     always = ["extend", "signal", "fork", "cancel"]
     behind = ["extend", "signal", "rewind", "fork", "cancel"]
-    assert offers(failed_workflow()) == ["retry", *behind]
-    waiting = queuety.workflow("w").wait_for_approval().dispatch()
+    assert offers(failed_workflow(deadline=HOUR)) == ["retry", *behind]
+    waiting = queuety.workflow("w").wait_for_approval().dispatch(deadline=HOUR)
     assert offers(waiting) == ["approve", "reject", "pause", *always]
     queuety.pause_workflow(waiting)
     assert offers(waiting) == ["resume", *always]
@@ -184,8 +184,7 @@ def test_a_rewound_workflow_still_shows_its_history_and_a_fork_gets_a_number(adm
     text = words(do(admin_client, "workflow", "rewind", run, step="count"))
     for expected in ("explode ▸ running", "ValueError: boom", "To the state after count"):
         assert expected in text
-    assert "are private" in do(admin_client, "workflow", "fork", run, given='{"_n": 7}').text
-    forked = words(do(admin_client, "workflow", "fork", run, step="", given='{"n": 7}'))
+    forked = words(do(admin_client, "workflow", "fork", run, step="", place="n", value="7"))
     assert state(int(re.search(r"was forked as #(\d+)", forked)[1])) == {"n": 7}
 
 

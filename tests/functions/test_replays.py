@@ -113,7 +113,7 @@ def test_an_upgrade_accepts_these_arguments_and_no_later_ones(
 def test_an_upgrade_does_not_accept_another_step(start, write):
     start(billing())
     write(billing(job=other))
-    with pytest.raises(CommandError, match=r"Cannot upgrade workflow .* step 1 was a call of"):
+    with pytest.raises(CommandError, match=r"was not upgraded, .* step 1 was a call of"):
         call_command("queuety", "workflow", "upgrade", "--all", "scripted")
     assert problems()
 

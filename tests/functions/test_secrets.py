@@ -125,9 +125,6 @@ def test_a_run_from_an_export_without_its_secrets_is_blocked(sim, dispatch):
 
 def test_a_fork_that_edits_a_model_keeps_its_secret(sim):
     original = sign_in.dispatch(LOGIN)
-    edited = queuety.workflow_status(original).state["login"] | {"user": "bob"}
-    queuety.signal(
-        int(printed("workflow", "fork", original, "--state", json.dumps({"login": edited}))), "go"
-    )
+    queuety.signal(int(printed("workflow", "fork", original, "--set", "login.user=bob")), "go")
     sim.drain()
     assert used == [Login(user="bob", word="hunter2")]

@@ -70,7 +70,9 @@ def test_the_command_line_limits_its_list_and_needs_the_tenant(capsys):
     [line] = report("schedule", "list", "--tenant", "other")
     assert (line["is_paused"], line["timing"]) == (True, "0 0 * * * (Asia/Tokyo)")
     report("schedule", "delete", "report", "--tenant", "other")
-    with pytest.raises(CommandError, match="No schedule is set as 'report' for the tenant 'other'"):
+    with pytest.raises(
+        CommandError, match="'report', or set under that name for the tenant 'other'"
+    ):
         call_command("queuety", "schedule", "delete", "report", "--tenant", "other")
 
 

@@ -235,7 +235,7 @@ def test_the_page_and_prometheus_have_the_results_and_the_runs_at_risk(sim, hist
     text = pages.words(response)
     assert "<i>import</i> 60% met their deadline: 3 did, and 2 did not." in text
     assert "the most time went to <b>write</b> in 2 runs (1 h 27 min on average)." in text
-    assert "Its deadline is in 58 min, and it is expected to end in 1 h 58 min." in text
+    assert "Its deadline is in 58 min, and it is expected to end 1 h after the deadline." in text
     assert "<b>write" not in response.text
     assert pages.listed(admin_client, deadline="risk") == [run]
     assert "1 at risk" in pages.words(admin_client.get(f"{pages.ROOT}overview/"))

@@ -23,7 +23,9 @@ from queuety.workflows.steps.fan_out import Batch, pages, value_of
 from queuety.workflows.steps.function import ask_again
 from queuety.workflows.transitions import wake
 
-_ENDED_CHILD = JobSpec("queuety.child", None, "{}")
+#: The handler of the finished job that keeps a child's result.
+CHILD_HANDLER = "queuety.child"
+_ENDED_CHILD = JobSpec(CHILD_HANDLER, None, "{}")
 
 #: The keys of the memo's notes that list children: those that are running, those that have failed
 #: the step, and those that a retry will replace once they have stopped.
@@ -163,7 +165,7 @@ class Gather(Awaited, Batch):
     def _keep_ended(self, ctx: WorkflowContext, index: int, status: JobStatus) -> JobRecord:
         job = ctx.add_job(_ENDED_CHILD, index)
         lifecycle.hold(job)
-        job.status, job.finished_at = status, ctx.now
+        job.status, job.finished_at, job.attempts = status, ctx.now, 1
         return job
 
     def _keep_failed(self, ctx: WorkflowContext, noted: list[int], error: str) -> None:
