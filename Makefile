@@ -3,10 +3,12 @@
 #   DJANGO        a series such as 5.2; by default the newest that PYTHON supports
 #   DATABASE_URL  postgres://... or mysql://...; by default SQLite
 #   PROCESSES     how many tests run at once; by default 4
+#   SERVERS       the folder for the servers that `make servers` fetches
 #   ARGS          more arguments for pytest, the benchmark or the chaos run
 
 PYTHON ?= python3
 PROCESSES ?= 4
+SERVERS ?= /tmp/queuety-servers
 VENV ?= .venv$(if $(DJANGO),-django$(DJANGO))
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
@@ -16,7 +18,7 @@ INSTALLED := $(VENV)/.base $(if $(DRIVER),$(VENV)/.extra-$(DRIVER))
 # Tests start hundreds of processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo admin screenshot test chaos lint docs newcomer bench
+.PHONY: install demo admin screenshot test chaos lint docs newcomer bench servers systemd
 
 demo: $(INSTALLED) $(VENV)/.group-example
 	@$(BIN)/python manage.py demo
@@ -50,6 +52,14 @@ docs: $(INSTALLED) $(VENV)/.group-lint
 # ARGS is wheel or git.
 newcomer:
 	$(PYTHON) tests/newcomer.py $(or $(ARGS),wheel) $(DJANGO)
+
+# Fetches the newest MySQL, MariaDB and PostgreSQL from Debian, and starts them. ARGS=stop stops them.
+servers:
+	@tests/debian/servers.sh $(SERVERS) $(ARGS)
+
+# Boots the example's unit under a real systemd, in a virtual machine.
+systemd: $(INSTALLED) $(VENV)/.group-example
+	tests/debian/systemd.sh $(VENV)
 
 # The peers need Python 3.13.
 bench: .venv-bench/.peers
