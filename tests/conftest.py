@@ -122,7 +122,7 @@ def django_db_setup(django_db_setup, django_db_blocker, request):
 @pytest.fixture
 def own_server(workers):
     """Moves the test and its workers to a server that it may kill."""
-    kind = {"postgresql": servers.PostgreSQL, "mysql": servers.MariaDB}[connection.vendor]
+    kind = {"postgresql": servers.PostgreSQL, "mysql": servers.MySQL}[connection.vendor]
     with kind() as server, servers.connected_to(server.settings):
         migrate = workers.command("migrate", "--run-syncdb")
         assert migrate.wait() == 0

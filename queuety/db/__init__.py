@@ -9,7 +9,7 @@ a work cycle never admits, and an admission claims only jobs that need no other 
 from django.db import connections, router
 
 from queuety.db.backends.base import Database
-from queuety.db.backends.mariadb import MariaDB
+from queuety.db.backends.mysql import MySQL
 from queuety.db.backends.postgresql import PostgreSQL
 from queuety.db.backends.sqlite import SQLite
 from queuety.db.tables import WORKFLOWS
@@ -17,7 +17,7 @@ from queuety.exceptions import InvalidContext
 
 __all__ = ["BEFORE_USE", "VENDORS", "Database", "database", "dedicated_database"]
 
-VENDORS: dict[str, type[Database]] = {"postgresql": PostgreSQL, "sqlite": SQLite, "mysql": MariaDB}
+VENDORS: dict[str, type[Database]] = {"postgresql": PostgreSQL, "sqlite": SQLite, "mysql": MySQL}
 #: An attribute of the connections that handlers use. It replaces a connection that has been lost.
 BEFORE_USE = "queuety_before_use"
 
@@ -27,8 +27,8 @@ def database(alias: str | None = None) -> Database:
     connection = connections[alias or router.db_for_write(WORKFLOWS.model)]
     if connection.vendor not in VENDORS:
         raise InvalidContext(
-            f"queuety needs SQLite, PostgreSQL or MariaDB, but the database {connection.alias!r} "
-            f"is {connection.display_name}."
+            f"queuety needs SQLite, PostgreSQL, MySQL or MariaDB, but the database "
+            f"{connection.alias!r} is {connection.display_name}."
         )
     if before_use := vars(connection).get(BEFORE_USE):
         before_use()

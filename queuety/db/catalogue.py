@@ -4,8 +4,8 @@ A dispatch relies on a stored definition from its look until its commit, and ret
 its run in the meantime. So retention locks a definition's rows before it looks for runs:
 
 - A dispatch that comes after the lock passes over those rows, and stores a copy of its own.
-- A dispatch that came before holds a shared lock on MariaDB, so retention skips that row. On
-  PostgreSQL a row lock would be a write, so retention waits for the table's users instead.
+- A dispatch that came before holds a shared lock on MySQL and MariaDB, so retention skips that row.
+  On PostgreSQL a row lock would be a write, so retention waits for the table's users instead.
 
 No dispatch waits for retention, except on SQLite, which has one writer at a time.
 """
@@ -33,8 +33,7 @@ _USABLE = {
     # Locking or deleting a row sets its xmax, which even an older snapshot sees.
     "postgresql": "SELECT 1 FROM {table} WHERE digest = %s AND xmax = 0 LIMIT 1",
     # Only the outer read locks. Locking by the digest, or by a null id, could lock a gap.
-    "mysql": f"SELECT 1 FROM {{table}} WHERE {_NEWEST} IS NOT NULL AND id = {_NEWEST} "
-    "LOCK IN SHARE MODE SKIP LOCKED",
+    "mysql": f"SELECT 1 FROM {{table}} WHERE {_NEWEST} IS NOT NULL AND id = {_NEWEST}",
 }
 
 
@@ -52,7 +51,7 @@ def usable_definition(vendor: str) -> str:
 def keep_definition(db: Database, digest: str, content: str) -> None:
     """Store a definition if it is missing. Retention or a rollback may remove it at any time."""
     table = table_name("Definition")
-    stored = usable_definition(db.connection.vendor)
+    stored = f"{usable_definition(db.connection.vendor)} {db.locking(Lock.SHARE_OR_SKIP)}"
     if db.DEFERS_WRITES and len(content) <= CHEAP_TO_SEND:
         sql = f"INSERT INTO {table} (digest, content) SELECT %s, %s WHERE NOT EXISTS ({stored})"
         db.execute(sql, [digest, content, digest])

@@ -97,7 +97,8 @@ def _ends(db: Database, ids: Collection[int]) -> dict[int, Page]:
         return {}
     last = (
         f"(SELECT position FROM {CHUNKS.name} {db.index_hint(_INDEX)} "
-        "WHERE workflow_id = run.id ORDER BY position DESC LIMIT 1)"
+        "WHERE workflow_id = run.id "
+        f"{db.correlated_order('workflow_id DESC', 'position DESC')} LIMIT 1)"
     )
     among, params = db.among_bound(ids)
     source = f"{WORKFLOWS.name} run {db.index_hint(PRIMARY)} WHERE id {among}"

@@ -10,7 +10,14 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from queuety.db.backends.base import Database, Lock
-from queuety.db.queues import IN_LINE, READY, WITHIN_TENANT, Queues, is_ready_sql
+from queuety.db.queues import (
+    IN_LINE,
+    READY,
+    WITHIN_TENANT,
+    Queues,
+    is_ready_sql,
+    names_with_jobs_ready,
+)
 from queuety.db.records import JobRecord, Row
 from queuety.db.tables import JOBS, read_instant
 from queuety.statuses import HOOK_QUEUE, UNRANKED, JobStatus, Lane, Role
@@ -181,7 +188,7 @@ class HeadSearch:
             self._is_crowded = len(heads) > MAX_PROBES
         if not self._is_crowded:
             return heads
-        names = self._queues or self._db.distinct(JOBS.name, READY, "queue", self._is_ready)
+        names = self._queues or names_with_jobs_ready(self._db, self._lane)
         groups: list[Row] = [(name,) for name in names]
         return dict(_read_heads(self._db.fetch_each(self._head(), self._first("="), groups)))
 
@@ -201,7 +208,8 @@ class HeadSearch:
         db = self._db
         last_tenant = (
             f"SELECT tenant FROM {JOBS.name} {db.index_hint(READY)} WHERE {self._is_ready} "
-            "AND queue = head.queue AND priority = head.priority ORDER BY tenant DESC LIMIT 1"
+            "AND queue = head.queue AND priority = head.priority "
+            f"{db.correlated_order('queue DESC, priority', 'tenant DESC')} LIMIT 1"
         )
         tenants = f"CASE ({last_tenant}) WHEN '' THEN 'none' WHEN tenant THEN 'one' ELSE 'more' END"
         rank = f"REPLACE({db.INSTANT_AS_TEXT.format('rank_at')}, ' ', 'T')"

@@ -36,8 +36,8 @@ def set_paused(db: Database, name: str, is_paused: bool) -> None:
     db.upsert(table_name("Queue"), ["name", "paused"], [(name, is_paused)], changes)
 
 
-def names_with_jobs_ready(db: Database) -> list[str]:
-    return db.distinct(JOBS.name, READY, "queue", is_ready_sql())
+def names_with_jobs_ready(db: Database, lane: Lane = Lane.SHARED) -> list[str]:
+    return db.distinct(JOBS.name, READY, "queue", is_ready_sql(lane), "ready", "lane")
 
 
 def backlogs(

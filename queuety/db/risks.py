@@ -59,7 +59,7 @@ def _by_deadline(db: Database, kinds: Iterable[tuple[str, bool]], where: str) ->
 def sources(db: Database) -> list[str]:
     """Return the places in which any row means that there may be work. Each "%s" is the present."""
     workflows = f"{WORKFLOWS.name} {db.index_hint(RISK)}"
-    of_its_name = f"{_WATCHED} AND name = f.name ORDER BY deadline_at"
+    of_its_name = f"{_WATCHED} AND name = f.name {db.correlated_order('name', 'deadline_at')}"
     first_watched = f"SELECT id FROM {workflows} WHERE {of_its_name} LIMIT 1"
     return [
         f"{DEADLINE_RESULTS.name} result ORDER BY result.id",

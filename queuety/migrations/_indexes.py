@@ -9,12 +9,16 @@ _COLUMNS_IF_VALID = (
     "SELECT pg_get_indexdef(indexrelid, n, true) FROM pg_index, generate_series(1, indnatts) n "
     "WHERE indexrelid = to_regclass(%s) AND indisvalid ORDER BY n"
 )
+_INDEX_IF_IT_EXISTS = (
+    "SELECT DISTINCT index_name FROM information_schema.statistics "
+    "WHERE table_schema = DATABASE() AND table_name = %s AND index_name = %s"
+)
 
 
 class BuildIndex(migrations.AddIndex):
     """Adds an index, in the place of any that has the same name.
 
-    Queries name their index on SQLite and MariaDB, so the name must stay.
+    Queries name their index on SQLite, MySQL and MariaDB, so the name must stay.
     """
 
     def state_forwards(self, app_label: str, state: Any) -> None:
@@ -53,8 +57,7 @@ def build_index(editor: Any, model: Any, index: models.Index) -> None:
     elif editor.connection.vendor == "mysql":
         _drop(editor, model, new.name)
         editor.add_index(model, new)
-        swap = f"DROP INDEX IF EXISTS {name}, RENAME INDEX {new.name} TO {name}"
-        editor.execute(f"ALTER TABLE {model._meta.db_table} {swap}")
+        _drop_and_alter(editor, model, name, f"RENAME INDEX {new.name} TO {name}")
     else:
         _drop(editor, model, name)
         editor.add_index(model, index)
@@ -63,9 +66,21 @@ def build_index(editor: Any, model: Any, index: models.Index) -> None:
 def _drop(editor: Any, model: Any, name: str) -> None:
     if editor.connection.vendor == "postgresql":
         editor.execute(f"DROP INDEX CONCURRENTLY IF EXISTS {_in_schema(editor, model, name)}", None)
+    elif editor.connection.vendor == "mysql":
+        _drop_and_alter(editor, model, name)
     else:
-        table = f" ON {model._meta.db_table}" if editor.connection.vendor == "mysql" else ""
-        editor.execute(f"DROP INDEX IF EXISTS {name}{table}")
+        editor.execute(f"DROP INDEX IF EXISTS {name}")
+
+
+def _drop_and_alter(editor: Any, model: Any, name: str, *changes: str) -> None:
+    """Drop an index if it exists, and make other changes to its table in the same statement."""
+    table = model._meta.db_table
+    if editor.connection.mysql_is_mariadb:
+        changes = (f"DROP INDEX IF EXISTS {name}", *changes)
+    elif _fetch(editor, _INDEX_IF_IT_EXISTS, table, name):
+        changes = (f"DROP INDEX {name}", *changes)
+    if changes:
+        editor.execute(f"ALTER TABLE {table} {', '.join(changes)}")
 
 
 def _in_schema(editor: Any, model: Any, name: str) -> str:
@@ -73,7 +88,7 @@ def _in_schema(editor: Any, model: Any, name: str) -> str:
     return ".".join([*_fetch(editor, _SCHEMA, model._meta.db_table), name])
 
 
-def _fetch(editor: Any, sql: str, name: str) -> list[str]:
+def _fetch(editor: Any, sql: str, *names: str) -> list[str]:
     with editor.connection.cursor() as cursor:
-        cursor.execute(sql, [name])
+        cursor.execute(sql, names)
         return [value for (value,) in cursor.fetchall()]

@@ -53,18 +53,20 @@ class InstantField(DateTimeField):
 
 
 class NameField(CharField):
-    """A name that is compared exactly. MariaDB would ignore case, accents and trailing spaces."""
+    """A name that is compared exactly. MySQL would ignore case, accents and trailing spaces."""
 
     def db_type(self, connection: BaseDatabaseWrapper) -> str:
-        return _collated(super().db_type(connection), "utf8mb4_nopad_bin", connection)
+        is_mariadb = getattr(connection, "mysql_is_mariadb", False)
+        exact = "utf8mb4_nopad_bin" if is_mariadb else "utf8mb4_0900_bin"
+        return _collated(super().db_type(connection), exact, connection)
 
     def check(self, **kwargs: Any) -> list[CheckMessage]:
-        # Django warns of a key over 255 characters, but MariaDB's default row format allows 768.
+        # Django warns of a key over 255 characters, but InnoDB's default row format allows 768.
         return [each for each in super().check(**kwargs) if each.id != "mysql.W003"]
 
 
 class MessageField(TextField):
-    """Holds any character, even where a MariaDB database's own character set does not."""
+    """Holds any character, even where a MySQL database's own character set does not."""
 
     def db_type(self, connection: BaseDatabaseWrapper) -> str:
         return _collated(super().db_type(connection), "utf8mb4_general_ci", connection)
@@ -77,7 +79,7 @@ def _collated(column_type: str | None, collation: str, connection: BaseDatabaseW
 
 
 class SparseIndex(models.Index):
-    """Leaves out rows whose first field is null. On MariaDB they form a range of their own."""
+    """Leaves out rows whose first field is null. In InnoDB they form a range of their own."""
 
     DECIDING_FIELD = 0
 

@@ -15,6 +15,7 @@ from tests.support.driving import (
     with_row_locks,
 )
 from tests.support.handlers import count, gated, write
+from tests.support.jobs import echo
 from tests.support.models import Write
 from tests.support.processes import database_settings
 
@@ -59,6 +60,19 @@ def test_a_resume_on_an_old_snapshot_still_finds_a_signal(isolation):
         in_thread(queuety.signal, run, "go").result()
         queuety.resume_workflow(run)
     assert status(run) == "completed"
+
+
+@only_on("mysql")
+def test_a_dispatch_on_an_old_snapshot_finds_the_keys_and_definitions_stored_since(isolation):
+    built, keyed = flow(count, count), echo.using(unique_key="k")
+    with transaction.atomic():
+        assert not Workflow.objects.exists()
+        run = in_thread(lambda: built.dispatch(idempotency_key="k")).result()
+        job = in_thread(keyed.dispatch).result()
+        assert built.dispatch(idempotency_key="k") == run
+        assert keyed.dispatch() == job
+        assert built.dispatch() > run
+    assert Workflow.objects.count() == 2
 
 
 def test_no_wake_up_is_lost_between_a_wait_and_what_ends_it(workers):

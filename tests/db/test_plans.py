@@ -11,20 +11,20 @@ from django.db.models.functions import Cast
 from django.test.utils import CaptureQueriesContext
 
 import queuety
-from queuety.db import database, jobs, slots, workers
+from queuety.db import database, jobs, queues, slots, workers
 from queuety.db.backends.base import Lock
 from queuety.db.lines import URGENT, Head, Lines, newly_urgent
 from queuety.db.tables import JOBS
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.models import Job, Workflow
 from queuety.statuses import UNRANKED, Lane
-from tests.support.driving import flow, turn
+from tests.support.driving import flow, is_mysql, only_on, turn
 from tests.support.handlers import nothing
 
 SCANS = {
     "sqlite": r"SCAN queuety_(workflow|job)\b|TEMP B-TREE FOR ORDER BY",
     "postgresql": r"Seq Scan on queuety_(workflow|job)\b|Sort  \(cost=\S+ rows=\d{3}",
-    "mysql": r"queuety_(workflow|job) (ALL|index) |filesort",
+    "mysql": r"queuety_(workflow|job) (None )?(ALL|index) |filesort",
 }
 
 
@@ -48,8 +48,9 @@ def analyze():
 
 def plan_of(sql):
     sql = re.sub("^SET STATEMENT .*? FOR ", "", sql)  # MariaDB's long statements begin so.
+    explain = connection.ops.explain_query_prefix()
     with connection.cursor() as cursor:
-        cursor.execute(f"{connection.ops.explain_query_prefix()} {sql}")
+        cursor.execute(f"{'EXPLAIN FORMAT=TRADITIONAL' if is_mysql() else explain} {sql}")
         return "\n".join(" ".join(map(str, row)) for row in cursor.fetchall())
 
 
@@ -76,6 +77,19 @@ def test_polling_claiming_and_recovery_neither_scan_nor_sort(full_tables):
     for query in queries:
         plan = plan_of(query["sql"])
         assert not re.search(SCANS[connection.vendor], plan), (query["sql"], plan)
+
+
+@only_on("mysql")
+def test_finding_the_queues_and_their_heads_reads_a_few_entries_of_any_backlog(full_tables):
+    def entries_read():
+        return sum(int(n) for _, n in db.fetch("SHOW STATUS LIKE 'Handler_read_%'"))
+
+    db = database()
+    before = entries_read()
+    if is_mysql():  # MariaDB reads every entry for this, and so a poll avoids it if it can.
+        assert queues.names_with_jobs_ready(db) == ["default"]
+    assert jobs.poll(db, Lane.SHARED, None).heads == {"default": Head(0, ANY)}
+    assert entries_read() - before < 100
 
 
 def test_urgent_jobs_are_found_by_an_index_that_has_no_others(full_tables):
@@ -109,5 +123,5 @@ def test_a_turn_takes_as_many_statements_for_200_jobs_as_for_2():
             assert len(turn(done, size, queue=str(size))) == size
         return sum("SAVEPOINT" not in query["sql"] for query in queries)
 
-    round_trips = 8 if database().DEFERS_WRITES else 10
+    round_trips = 8 if database().DEFERS_WRITES else 10 + is_mysql()  # It has no RETURNING.
     assert statements(200) == statements(2) == round_trips

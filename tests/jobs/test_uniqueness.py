@@ -16,6 +16,7 @@ from tests.support.driving import (
     claim,
     finish,
     in_thread,
+    is_mysql,
     job_state,
     once,
     wait_until,
@@ -53,7 +54,7 @@ def test_keys_are_compared_exactly_and_belong_to_their_handler():
 def test_a_key_can_come_from_the_arguments(django_assert_max_num_queries):
     by_value = echo.using(unique_key=lambda value: value)
     first = by_value.dispatch(1)
-    with django_assert_max_num_queries(14):
+    with django_assert_max_num_queries(16 if is_mysql() else 14):
         ids = by_value.dispatch_many({"value": n} for n in [2, 1, 2, None, None, *range(3, 200)])
     assert (ids[1], ids[2], len(set(ids))) == (first, ids[0], 201)
 

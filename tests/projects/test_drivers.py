@@ -10,7 +10,16 @@ from django.utils.module_loading import import_string
 import queuety
 from queuety.db import database, dedicated_database
 from tests.support import handlers, jobs
-from tests.support.driving import drain, flow, in_thread, job_state, only_on, state, status
+from tests.support.driving import (
+    drain,
+    flow,
+    in_thread,
+    is_mysql,
+    job_state,
+    only_on,
+    state,
+    status,
+)
 from tests.support.processes import database_settings
 from tests.support.servers import connected_to
 
@@ -56,8 +65,10 @@ def test_the_engines_connection_has_the_init_command_and_its_own_timeout(
 ):
     def read_before_and_after_reconnecting():
         db = dedicated_database()
+        timeout = "wait_timeout" if is_mysql() else "idle_transaction_timeout"
         for _ in range(2):
-            assert db.fetch("SELECT @@sql_mode, @@idle_transaction_timeout")[0] == expected
+            with db.transaction():
+                assert db.fetch(f"SELECT @@sql_mode, @@{timeout}")[0] == expected
             db.disconnect()
 
     settings.QUEUETY, expected = {"WORKER_TIMEOUT": 17}, ("STRICT_ALL_TABLES", 17)

@@ -5,13 +5,14 @@ from django.core.management import CommandError, call_command
 from django.db import connection, connections
 
 from queuety.db import database
+from queuety.db.backends.requirements import unmet_requirement
 from tests.support import servers
 from tests.support.driving import in_thread, only_on
 
 pytestmark = only_on("mysql")
 
 
-class StatementLogging(servers.MariaDB):
+class StatementLogging(servers.MySQL):
     more = ("--log-bin=binlog", "--binlog-format=STATEMENT")
 
     def command(self):
@@ -20,9 +21,8 @@ class StatementLogging(servers.MariaDB):
 
 @pytest.fixture(scope="module")
 def server(django_db_setup, django_db_blocker):
-    server = StatementLogging()
     with django_db_blocker.unblock():
-        server.__enter__()
+        server = StatementLogging().__enter__()
     yield server
     server.__exit__()
 
@@ -58,17 +58,13 @@ def test_a_storage_engine_without_transactions_is_refused(transactional_db, serv
     on(server, lambda: assert_refused("uses MyISAM"), init_command=init_command)
 
 
-def test_mysql_is_refused_as_mysql_and_not_as_an_old_version(transactional_db, server):
-    """Django tells MySQL from MariaDB by the version text, which this server is told to report."""
-    server.crash()
-    server.more = ("--version=8.4.3",)
-    try:
-        server.start()
-        on(server, lambda: assert_refused("the database 'default' is MySQL"))
-    finally:
-        server.crash()
-        del server.more
-        server.start()
+def test_mysql_before_8_4_is_refused_by_its_own_version(transactional_db, monkeypatch):
+    monkeypatch.setitem(vars(connections["default"]), "mysql_is_mariadb", False)
+    monkeypatch.setitem(vars(connections["default"]), "display_name", "MySQL")
+    monkeypatch.setitem(vars(connections["default"]), "mysql_version", (8, 0, 40))
+    assert unmet_requirement(database()) == "queuety needs MySQL 8.4 or later."
+    monkeypatch.setitem(vars(connections["default"]), "mysql_version", (8, 4, 0))
+    assert unmet_requirement(database()) is None
 
 
 def test_the_engine_of_tables_that_exist_counts_and_not_the_default(transactional_db):

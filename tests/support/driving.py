@@ -121,6 +121,11 @@ def only_on(*vendors):
 with_row_locks = only_on("postgresql", "mysql")
 
 
+def is_mysql():
+    """Return whether the server is MySQL itself. Django's vendor is "mysql" for MariaDB too."""
+    return connection.vendor == "mysql" and not connection.mysql_is_mariadb
+
+
 def all_completed():
     return not Workflow.objects.exclude(status="completed").exists()
 

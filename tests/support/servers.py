@@ -19,10 +19,16 @@ HOST = "127.0.0.1"
 PLACES = [os.environ["PATH"], "/usr/sbin", *sorted(glob("/usr/lib/postgresql/*/bin"), reverse=True)]
 
 
-def program(name):
-    if found := shutil.which(name, path=os.pathsep.join(PLACES)):
+def program(name, *first_places):
+    if found := shutil.which(name, path=os.pathsep.join([*first_places, *PLACES])):
         return found
     return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+
+
+def ask(sql):
+    with connection.cursor() as cursor:
+        cursor.execute(sql)
+        return cursor.fetchone()[0]
 
 
 def spare_port():
@@ -100,46 +106,72 @@ class Server:
 
 
 class PostgreSQL(Server):
+    """Runs the programs of the server that Django is connected to, if this machine has them."""
+
     def __init__(self, standby_of=None):
         super().__init__()
+        self.programs = ask("SELECT setting FROM pg_config WHERE name = 'BINDIR'")
         address = {"HOST": HOST, "PORT": self.port, "OPTIONS": {"sslmode": "disable"}}
         self.settings = address | {"NAME": "postgres", "USER": "postgres", "PASSWORD": ""}
         if standby_of:
             source = ["-h", HOST, "-p", str(standby_of.port), "-U", "postgres"]
-            self.run(program("pg_basebackup"), *source, "-D", "data", "-R", "-c", "fast")
+            self.run(
+                program("pg_basebackup", self.programs), *source, "-D", "data", "-R", "-c", "fast"
+            )
         else:
             self.run(
-                program("initdb"), "-D", "data", "-U", "postgres", "-A", "trust", "-N", "-EUTF8"
+                program("initdb", self.programs),
+                "-D",
+                "data",
+                "-U",
+                "postgres",
+                "-A",
+                "trust",
+                "-N",
+                "-EUTF8",
             )
 
     def command(self):
-        return [program("postgres"), "-D", "data", "-h", HOST, "-p", str(self.port), "-k", ""]
+        return [
+            program("postgres", self.programs),
+            "-D",
+            "data",
+            "-h",
+            HOST,
+            "-p",
+            str(self.port),
+            "-k",
+            "",
+        ]
 
     def promote(self):
-        self.run(program("pg_ctl"), "promote", "-D", "data", "--wait")
+        self.run(program("pg_ctl", self.programs), "promote", "-D", "data", "--wait")
 
 
-class MariaDB(Server):
+class MySQL(Server):
+    """MySQL or MariaDB, whichever Django is connected to, and with the same programs."""
+
     def __init__(self):
         super().__init__()
         address = {"HOST": HOST, "PORT": self.port, "OPTIONS": {}}
         self.settings = address | {"NAME": "test", "USER": "root", "PASSWORD": ""}
-        self.place = [
-            "--no-defaults",
-            f"--datadir={self.folder}/data",
-            "--innodb-log-file-size=16M",
-        ]
-        self.run(
-            program("mariadb-install-db"), *self.place, "--auth-root-authentication-method=normal"
-        )
+        name = "mariadbd" if connection.mysql_is_mariadb else "mysqld"
+        server = program(name, os.path.join(ask("SELECT @@basedir"), "sbin"))
+        base = Path(server).parents[1]
+        place = ["--no-defaults", f"--basedir={base}", f"--datadir={self.folder}/data"]
+        if connection.mysql_is_mariadb:
+            self.server = [server, *place, "--innodb-log-file-size=16M"]
+            install = program("mariadb-install-db", str(base / "bin"))
+            self.run(install, *self.server[1:], "--auth-root-authentication-method=normal")
+        else:
+            self.server = [server, *place, "--secure-file-priv=NULL", "--skip-log-bin"]
+            self.run(*self.server, "--initialize-insecure")
+            (self.folder / "init.sql").write_text("CREATE DATABASE IF NOT EXISTS test;\n")
+            self.server += ["--mysqlx=OFF", f"--init-file={self.folder}/init.sql"]
 
     def command(self):
-        address = [
-            f"--bind-address={HOST}",
-            f"--port={self.port}",
-            f"--socket={self.folder}/socket",
-        ]
-        return [program("mariadbd"), *self.place, *address]
+        address = [f"--bind-address={HOST}", f"--port={self.port}"]
+        return [*self.server, *address, f"--socket={self.folder}/socket"]
 
 
 class PgBouncer(Server):

@@ -12,7 +12,7 @@ from django.db.models import CharField, Func
 
 from queuety.worker.running.connections import HandlerConnections
 from tests.support import servers, trail
-from tests.support.driving import all_completed, flow, only_on, state, with_row_locks
+from tests.support.driving import all_completed, flow, is_mysql, only_on, state, with_row_locks
 from tests.support.models import Write
 from tests.support.processes import ROOT, database_settings
 
@@ -31,7 +31,9 @@ LOOK = {
     "postgresql": "SELECT NULLIF(current_setting('app.tenant', true), ''), "
     "current_setting('app.region'), current_setting('application_name') = 'shop' "
     "FROM support_write",
-    "mysql": "SELECT @tenant, @region, @shop = 'shop' AND @@tx_isolation = 'READ-COMMITTED'",
+    # Only MySQL runs the first comment, and only MariaDB the second.
+    "mysql": "SELECT @tenant, @region, @shop = 'shop' AND 'READ-COMMITTED' = "
+    "/*!80000 @@transaction_isolation */ /*M! @@tx_isolation */",
     "sqlite": "SELECT (SELECT name FROM sqlite_temp_master WHERE name = 'tenant'), "
     "(SELECT name FROM region), (SELECT * FROM pragma_cache_size) = 77",
 }
@@ -240,16 +242,18 @@ def look_at_the_role_and_take_another(state):
 
 
 @only_on("mysql")
-def test_a_role_that_a_job_takes_on_mariadb_is_not_passed_on(own_server, workers):
+def test_a_role_that_a_job_takes_on_mysql_is_not_passed_on(own_server, workers):
     run("CREATE ROLE auditor")
     run("CREATE ROLE `shop's`")
+    run("GRANT auditor, `shop's` TO CURRENT_USER" if is_mysql() else "DO 0")
     drivers = {"DJANGO_SETTINGS_MODULE": "tests.projects.driver_settings"}
     for default_role, with_pymysql in [("NONE", ""), ("`shop's`", "1")]:
-        run(f"SET DEFAULT ROLE {default_role}")
+        run(f"SET DEFAULT ROLE {default_role}" + " TO root@localhost" * is_mysql())
         flow(look_at_the_role_and_take_another).dispatch_many([{}] * 3)
         env = drivers | {"QUEUETY_TEST_PYMYSQL": with_pymysql}
         assert workers.start("--drain", "--threads", 1, env=env).wait() == 0
-    assert what_jobs_saw() == [None] * 3 + ["shop's"] * 3
+    no_role, shops = ("NONE", "`shop's`@`%`") if is_mysql() else (None, "shop's")
+    assert what_jobs_saw() == [no_role] * 3 + [shops] * 3
 
 
 def begin_with_sql():
@@ -268,7 +272,7 @@ def turn_the_drivers_autocommit_off():
 @pytest.mark.parametrize(
     "begin", [None, begin_with_sql, begin_on_the_driver, turn_the_drivers_autocommit_off]
 )
-def test_mariadb_is_asked_for_an_open_transaction_unless_only_the_orm_has_run(
+def test_mysql_is_asked_for_an_open_transaction_unless_only_the_orm_has_run(
     transactional_db, begin
 ):
     def run_job():

@@ -22,6 +22,7 @@ class Lock(Enum):
     LATEST = auto()  # Read the latest committed row, even in a transaction with an older snapshot.
     WAIT = auto()
     SKIP = auto()
+    SHARE_OR_SKIP = auto()  # Only MySQL and MariaDB take this lock.
 
 
 @dataclass(slots=True)
@@ -120,8 +121,13 @@ class Database(Connection):
     def newest_id(self, table: Table[R]) -> int:
         return int(self.fetch(f"SELECT MAX(id) FROM {table.name}")[0][0] or 0)
 
-    def distinct(self, table: str, index: str, column: str, where: str = "TRUE") -> list[str]:
-        """Return a column's distinct values, reading only one entry of the index for each."""
+    def distinct(
+        self, table: str, index: str, column: str, where: str = "TRUE", *fixed: str
+    ) -> list[str]:
+        """Return a column's distinct values, reading only one entry of the index for each.
+
+        `fixed` are the columns that come before it in the index, to which `where` gives one value.
+        """
         first = f"SELECT {column} FROM {table} {self.index_hint(index)} WHERE {where}"
         rows = self.fetch(
             f"WITH RECURSIVE found(value) AS (SELECT ({first} ORDER BY {column} LIMIT 1) UNION ALL "
@@ -277,6 +283,10 @@ class Database(Connection):
     def index_hint(self, index: str) -> str:
         """Return what follows a table's name to keep the planner on an index."""
         return ""
+
+    def correlated_order(self, fixed: str, order: str) -> str:
+        """Return a subquery's ORDER BY. `fixed` orders the columns that the outer query fixes."""
+        return f"ORDER BY {order}"
 
     def lock_beside_deletions(self, table: Table[R], index: str, where: str) -> list[R]:
         """Lock rows by an index whose other entries may be being deleted, without a deadlock.

@@ -1,24 +1,21 @@
 """What queuety requires of a database server."""
 
 from queuety.db.backends.base import Database
-from queuety.db.backends.mariadb import MariaDB
+from queuety.db.backends.mysql import MySQL
 from queuety.db.tables import JOBS
 
 
 def unmet_requirement(db: Database) -> str | None:
     """Connect to the server, and return why queuety cannot work on it, or None if it can."""
-    # This comes before the version, because MySQL's version numbers are not MariaDB's.
-    if not getattr(db.connection, "mysql_is_mariadb", True):
-        return (
-            f"queuety needs SQLite, PostgreSQL or MariaDB, but the database {db.alias!r} is MySQL."
-        )
-    if db.connection.get_database_version() < db.OLDEST_VERSION:
-        oldest = ".".join(map(str, db.OLDEST_VERSION))
-        return f"queuety needs {db.connection.display_name} {oldest} or later."
-    return _unmet_by_mariadb(db) if isinstance(db, MariaDB) else None
+    oldest = db.OLDEST_VERSION
+    if isinstance(db, MySQL) and db.is_mariadb:
+        oldest = max(oldest, (10, 6))  # SKIP LOCKED
+    if db.connection.get_database_version() < oldest:
+        return f"queuety needs {db.connection.display_name} {'.'.join(map(str, oldest))} or later."
+    return _unmet_by_mysql(db) if isinstance(db, MySQL) else None
 
 
-def _unmet_by_mariadb(db: MariaDB) -> str | None:
+def _unmet_by_mysql(db: MySQL) -> str | None:
     # These are the session's values, so that a project's `init_command` counts.
     [(logs_statements, default_engine, table_engine)] = db.fetch(
         "SELECT @@log_bin AND @@sql_log_bin AND @@binlog_format = 'STATEMENT', "
@@ -28,7 +25,7 @@ def _unmet_by_mariadb(db: MariaDB) -> str | None:
     )
     if logs_statements:
         return (
-            f"The database {db.alias!r} has binlog_format=STATEMENT, with which MariaDB refuses "
+            f"The database {db.alias!r} has binlog_format=STATEMENT, with which InnoDB refuses "
             "writes at READ COMMITTED, the isolation level that queuety uses. "
             "Set binlog_format to MIXED or ROW."
         )

@@ -5,7 +5,7 @@ from typing import Any
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from queuety.db.resets.base import Reset
-from queuety.db.resets.mariadb import MariaDBReset
+from queuety.db.resets.mysql import MySQLReset
 from queuety.db.resets.sqlite import SQLiteReset
 
 __all__ = ["Reset", "reset_for"]
@@ -20,5 +20,5 @@ def reset_for(connection: BaseDatabaseWrapper, driver: Any) -> Reset:
         from queuety.db.resets.postgresql import PostgreSQLReset
 
         return PostgreSQLReset.of(connection, driver)
-    kinds = {"mysql": MariaDBReset, "sqlite": SQLiteReset}
+    kinds = {"mysql": MySQLReset, "sqlite": SQLiteReset}
     return kinds.get(connection.vendor, Reset)(connection, driver)

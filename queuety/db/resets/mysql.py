@@ -1,4 +1,4 @@
-"""MariaDB's reset is a command of its protocol, so it cannot travel with a statement."""
+"""MySQL and MariaDB. Their reset is a command of the protocol, and takes a round trip."""
 
 from contextlib import closing
 from typing import Any
@@ -12,7 +12,7 @@ _MULTI_STATEMENTS = 1 << 16
 _IN_TRANSACTION = 1
 
 
-class MariaDBReset(Reset):
+class MySQLReset(Reset):
     """Resets the session, and repeats the statements that set it up."""
 
     def __init__(self, connection: BaseDatabaseWrapper, driver: Any) -> None:
