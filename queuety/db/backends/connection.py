@@ -259,8 +259,12 @@ def select_every_column() -> str:
     """Return a query that has no rows, and fails if one of queuety's columns is missing."""
     models = apps.get_app_config("queuety").get_models()
     tables = [model._meta for model in models if not model._meta.proxy]
-    columns = ", ".join(f"{t.db_table}.{field.column}" for t in tables for field in t.fields)
-    return f"SELECT {columns} FROM {', '.join(t.db_table for t in tables)} LIMIT 0"
+    # PostgreSQL would take twenty times as long to plan a join of the tables.
+    return " UNION ALL ".join(
+        f"SELECT 1 FROM (SELECT t.{', t.'.join(str(field.column) for field in table.fields)} "
+        f"FROM {table.db_table} t LIMIT 0) probe"
+        for table in tables
+    )
 
 
 class _Allowance:
