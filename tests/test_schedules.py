@@ -35,7 +35,7 @@ def redeploy(*args, **options):
 
 
 def tick():
-    ticker.tick_all(database())
+    ticker.Ticker(database()).tick_all()
 
 
 def test_a_job_is_dispatched_with_its_payload_at_each_tick(sim):

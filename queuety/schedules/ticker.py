@@ -78,6 +78,13 @@ class Ticker:
             )
         )
 
+    def tick_all(self) -> datetime | None:
+        """Dispatch every tick that is due now, and return when a schedule is next due."""
+        began = clock.now()
+        while self.next_batch(began):
+            pass
+        return self.next_at
+
     def _due_among_followed(self, until: datetime) -> list[str]:
         db, due = self._db, []
         keys = [key for key, at in self._followed.items() if at is None or at <= until]
@@ -127,13 +134,3 @@ class Ticker:
         if not rows.filter(problem=problem).exists():
             logger.error("%s", problem, exc_info=error)
         return [rows.update(problem=problem, next_at=clock.now() + STOPPED_RETRY, buffered=None)]
-
-
-def tick_all(
-    db: Database, only: Collection[str] | None = None, *, runs_project_code: bool = True
-) -> datetime | None:
-    """Dispatch every tick that is due now, and return when a schedule is next due."""
-    ticker, began = Ticker(db, only, runs_project_code=runs_project_code), clock.now()
-    while ticker.next_batch(began):
-        pass
-    return ticker.next_at

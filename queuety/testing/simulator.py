@@ -199,10 +199,15 @@ class Simulator:
         )
         count, stalled_since, may_unblock = 0, (self.now, 0), not running_claim.get(None)
         last_served = defaultdict[str, LastServed](dict)
+        schedules = ticker.Ticker(db, self._schedules)
         while True:
             if end and self.now > end:
                 return count, None
-            next_tick = ticker.tick_all(db, self._schedules)
+            # A ticker remembers the declared schedules, which a new one has to read. It would not
+            # notice a change to a schedule that `only_schedules` names.
+            if self._schedules:
+                schedules = ticker.Ticker(db, self._schedules)
+            next_tick = schedules.tick_all()
             polled = jobs.poll(db, Lane.SHARED, None)
             if may_unblock and polled.any_blocked:
                 may_unblock = False

@@ -35,7 +35,7 @@ def work_once(queues: Queues = None, batch_size: int = BATCH_SIZE) -> int:
 
 def _run_batch(db: Database, queues: Queues, batch_size: int) -> int:
     recover_dead_workers(db)
-    ticker.tick_all(db)
+    ticker.Ticker(db).tick_all()
     if jobs.blocked_gates(db):
         with (worker := InlineWorker(db, queues)).alive():
             worker.unblock()

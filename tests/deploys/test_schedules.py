@@ -74,7 +74,7 @@ class Capturing:
 
 
 def tick_as_a_worker_does():
-    ticker.tick_all(database(), runs_project_code=False)
+    ticker.Ticker(database(), runs_project_code=False).tick_all()
 
 
 @pytest.mark.parametrize("target", [echo, flow(handlers.count)])
@@ -89,7 +89,7 @@ def test_a_tick_that_needs_middleware_is_dispatched_once_by_a_job(clock, setting
         "queuety.schedules.tick_jobs.dispatch_tick"
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ticker, "tick_all", lambda *args, **options: None)
+        patch.setattr(ticker.Ticker, "tick_all", lambda self: None)
         drain()
     assert [each.tenant for each in trail.read("tenant")] == ["a"]
     row = Schedule.objects.get()

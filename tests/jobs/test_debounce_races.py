@@ -124,10 +124,10 @@ def test_a_retry_that_neither_transaction_saw_superseded_is_cancelled_at_its_cla
 def test_schedules_go_on_ticking_while_a_dispatcher_holds_the_key_of_one(clock):
     queuety.schedule("debounced", at_once.call("tick"), every=60)
     queuety.schedule("plain", jobs.echo.call("plain"), every=60)
-    ticker.tick_all(database(), runs_project_code=False)
+    ticker.Ticker(database(), runs_project_code=False).tick_all()
     clock.tick(60)
     with left_open(lambda: at_once.dispatch("edit"), commit=False):
-        ticker.tick_all(database(), runs_project_code=False)
+        ticker.Ticker(database(), runs_project_code=False).tick_all()
     drain()
     assert sorted(jobs.values()) == ["plain", "tick"]
 

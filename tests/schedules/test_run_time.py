@@ -41,7 +41,7 @@ def set_hourly(name="s", job=report, value=None, **options):
 
 
 def tick_as_a_worker_does():
-    ticker.tick_all(database(), runs_project_code=False)
+    ticker.Ticker(database(), runs_project_code=False).tick_all()
 
 
 def logged(caplog):
