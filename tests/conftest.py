@@ -1,8 +1,10 @@
+import gc
 import logging
 import zlib
 from contextlib import ExitStack
 from unittest import mock
 
+import freezegun.api
 import pytest
 from django.db import connection
 from freezegun import freeze_time
@@ -22,6 +24,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# At each freeze, freezegun looks for changes in thousands of modules by sorting and hashing the
+# names in each. Counting the names finds a new import too, in a fraction of the time.
+freezegun.api._get_module_attributes_hash = lambda module: (
+    id(module),
+    len(getattr(module, "__dict__", ())),
+)
 
 
 def pytest_addoption(parser):
@@ -59,6 +68,10 @@ def pytest_collection_modifyitems(config, items):
         or any(word in item.nodeid.partition("::")[0] for word in ON_EVERY_SERVER)
         or zlib.crc32(item.nodeid.encode()) % 2 == half
     ]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection would visit all the modules and tests again.
 
 
 def pytest_itemcollected(item):

@@ -3,6 +3,7 @@
 import json
 import signal
 import textwrap
+import time
 
 import pytest
 from django.db import connection
@@ -119,7 +120,9 @@ def test_a_long_job_under_once_is_not_taken_by_an_overlapping_run(workers, proje
     wait_until(trail.steps)
     if fault:
         first.named("beat")[0].send_signal(fault)
-    wait_until(lambda: workers.start("--once", **options).wait() or not first.is_running)
+    while first.is_running:
+        assert workers.start("--once", **options).wait() == 0
+        time.sleep(options["WORKER_TIMEOUT"] / 5)
     assert (len(trail.steps()), all_completed()) == (1, True)
     assert ("a thread takes over" in first.output) is bool(fault)
 

@@ -7,10 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import sync_playwright
 
+#: The headless shell is the same engine without a window's parts, and takes half the CPU time.
+CHROMIUM = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+
 
 class Browser:
     def __init__(self, address):
-        if not (shutil.which("chromium") or os.environ.get("CI")):
+        if not (CHROMIUM or os.environ.get("CI")):
             pytest.skip("Chromium is not installed")
         self.address, self.complaints = address, []
 
@@ -22,7 +25,7 @@ class Browser:
 
     def _run(self, visit):
         with sync_playwright() as playwright:
-            chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            chromium = playwright.chromium.launch(executable_path=CHROMIUM)
             page = chromium.new_page(base_url=self.address)
             page.on("dialog", self.complaints.append)
             page.on("pageerror", self.complaints.append)

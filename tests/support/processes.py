@@ -7,18 +7,16 @@ import subprocess
 import sys
 from contextlib import suppress
 from itertools import count
-from pathlib import Path
 from uuid import uuid4
 
 import psutil
 from django.db import connection, transaction
 
-from tests.support import trail
+from tests.support import forkserver, trail
 from tests.support.driving import wait_until
+from tests.support.forkserver import MARK, ROOT
 
-ROOT = Path(__file__).parents[2]
-#: The variable by which a test knows the processes that it has started, directly or not.
-MARK = "QUEUETY_TEST_PROCESS"
+MANAGE = ROOT / "manage.py"
 
 _numbers = count()
 
@@ -39,19 +37,25 @@ def environment_for(settings):
 class Process:
     """`manage.py` with some arguments, on the test's database."""
 
-    def __init__(self, *arguments, settings=None, env=None, script=ROOT / "manage.py", cwd=None):
+    def __init__(self, *arguments, settings=None, env=None, script=MANAGE, cwd=None):
         self._mark = uuid4().hex
         self._log = trail.folder() / f"process-{next(_numbers)}.log"
+        command = [str(each) for each in (script, *arguments)]
+        env = environment_for(settings or {}) | {MARK: self._mark} | (env or {})
+        is_ordinary = script == MANAGE and not cwd and "--reload" not in command
         with self._log.open("w") as log:
-            self.popen = subprocess.Popen(
-                [sys.executable, script, *map(str, arguments)],
-                env=environment_for(settings or {}) | {MARK: self._mark} | (env or {}),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                cwd=cwd,
-            )
+            if is_ordinary and forkserver.can_use(env):
+                self.popen = forkserver.Fork(command, env, self._log)
+            else:
+                self.popen = subprocess.Popen(
+                    [sys.executable, *command],
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                    cwd=cwd,
+                )
         self.pid = self.popen.pid
 
     @property
