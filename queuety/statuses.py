@@ -43,6 +43,21 @@ class Risk(StrEnum):
 WARNED = (Risk.AT_RISK, Risk.LATE)
 
 
+class SlaStatus(StrEnum):
+    """How a measurement of an SLA stands. Each member equals its name in lower case."""
+
+    RUNNING = auto()
+    """Its clock counts, and its goal is not used up."""
+    PAUSED = auto()
+    """Its clock stands still."""
+    MET = auto()
+    """It has ended in time."""
+    MISSED = auto()
+    """Its goal was used up. That is final, although the clock counts on until it ends."""
+    CANCELLED = auto()
+    """It has ended with no result."""
+
+
 class StepStatus(StrEnum):
     COMPLETED = auto()
     FAILED = auto()
@@ -90,6 +105,8 @@ class Role(StrEnum):
     ON_DEADLINE = auto()
     ON_OVERDUE = auto()
     ON_AT_RISK = auto()
+    ON_SLA_WARNING = auto()
+    ON_SLA_MISSED = auto()
     ON_FAILURE = auto()
     ON_CANCEL = auto()
     ALWAYS = auto()
@@ -99,6 +116,8 @@ HOOKS = (
     Role.ON_DEADLINE,
     Role.ON_OVERDUE,
     Role.ON_AT_RISK,
+    Role.ON_SLA_WARNING,
+    Role.ON_SLA_MISSED,
     Role.ON_FAILURE,
     Role.ON_CANCEL,
     Role.ALWAYS,
@@ -138,6 +157,7 @@ class Event(StrEnum):
     WORKFLOW_CANCELLED = auto()
     WORKFLOW_DEADLINE_EXCEEDED = auto()
     WORKFLOW_DEADLINE_EXTENDED = auto()
+    WORKFLOW_DEADLINE_SET = auto()
     WORKFLOW_OVERDUE = auto()
     WORKFLOW_AT_RISK = auto()
     WORKFLOW_REWOUND = auto()
@@ -145,6 +165,10 @@ class Event(StrEnum):
     WORKFLOW_FORKED = auto()
     WORKFLOW_REPLAYED = auto()
     WORKFLOW_CONTINUED = auto()
+    SLA_WARNING = auto()  # The message of this and of a miss is the SLA's name.
+    SLA_MISSED = auto()
+    SLA_CHANGED = auto()
+    SLA_CALL_DROPPED = auto()
     SIGNAL_RECEIVED = auto()
     SIGNALS_UNREAD = auto()
     EVENT_DROPPED = auto()

@@ -25,9 +25,19 @@ class Series(StrEnum):
     DEADLINES = auto()  # By the hour, and by the tenths of its allowance that a run used.
     DEADLINE_TOTALS = auto()  # For all time.
     LONGEST_STEPS = auto()  # Of runs that missed. The step's name follows on a second line.
+    # For these, `handler` is an SLA's name.
+    SLAS = auto()  # By the hour in which each was met or missed. `failed` means missed.
+    SLA_TOTALS = auto()  # For all time.
+    SLA_TIMES = auto()  # The time used, on a log scale, by the hour in which each clock ended.
+
+    def of(self, tenant: str | None) -> str:
+        """Return its stored name. Tenants' own rows have another, which queries of totals skip."""
+        return f"{self}+" if tenant else str(self)
 
 
-_BY_PERIOD = (Series.PACE, Series.HOURLY, Series.DEADLINES, Series.LONGEST_STEPS)
+#: These are kept for each tenant as well.
+_BY_TENANT = (Series.DEADLINES, Series.LONGEST_STEPS, Series.SLAS, Series.SLA_TIMES)
+_BY_PERIOD = (Series.PACE, Series.HOURLY, *_BY_TENANT, *(each.of("any") for each in _BY_TENANT))
 #: The bucket of a run that used more than all of its allowance.
 OVER = 10
 
@@ -38,6 +48,16 @@ class Cell(NamedTuple):
     handler: str = ""
     failed: bool = False
     bucket: int = 0
+    tenant: str | None = None
+
+
+class Amounts(dict[Cell, tuple[float, float]]):
+    """A count and its seconds for each cell."""
+
+    def count(self, cell: Cell, seconds: float = 0, tenant: str = "") -> None:
+        for each in {cell, cell._replace(tenant=tenant or None)}:
+            count, total = self.get(each, (0, 0))
+            self[each] = count + 1, total + seconds
 
 
 def start_of_period(moment: datetime, length: timedelta) -> datetime:
@@ -53,9 +73,10 @@ def add(
 ) -> None:
     """Add a count and its seconds to each cell. Outside a transaction, no lock is held for long."""
     table, rows = table_name("Tally"), []
-    for (series, period, *rest), (count, seconds) in amounts.items():
-        key = [str(series), db.instant(period), *rest]
-        rows.append((number_for(*key), *key, int(count), seconds, db.instant(now)))
+    for (series, period, *rest, tenant), (count, seconds) in amounts.items():
+        key = [series.of(tenant), db.instant(period), *rest]
+        row_id = number_for(*key, tenant) if tenant else number_for(*key)
+        rows.append((row_id, *key, tenant, int(count), seconds, db.instant(now)))
     changes = [f"{name} = {table}.{name} + excluded.{name}" for name in ("count", "seconds")]
     changes += ["updated_at = excluded.updated_at"] if touches else []
     columns = ["id", *Cell._fields, "count", "seconds", "updated_at"]

@@ -19,7 +19,18 @@ ROWS_AT_ONCE = 3000
 ROUNDS_AT_ONCE = 20
 
 #: The models whose rows go with their workflow.
-_HISTORY = ("LogEvent", "Step", "Job", "Signal", "Wait", "EventWait", "Join", "ItemPage", "Chunk")
+_HISTORY = (
+    "LogEvent",
+    "Step",
+    "Job",
+    "Signal",
+    "Wait",
+    "EventWait",
+    "Join",
+    "ItemPage",
+    "Chunk",
+    "SlaClock",
+)
 #: The series of the tally that says when leftovers were last looked for.
 _SWEEPS = "sweeps"
 _UNFINISHED = str(tuple(map(str, sorted(frozenset(WorkflowStatus) - FINAL))))
@@ -70,7 +81,7 @@ def delete_jobs(db: Database, ids: list[int], status: str, by: datetime) -> list
 
 
 def unneeded(db: Database, ids: list[int]) -> list[int]:
-    """Return the workflows with no work left, failed hook, waiter, or parent that may go on."""
+    """Return the workflows with no work, running SLA, failed hook, waiter or unfinished parent."""
     if not ids:
         return []
     needed = db.fetch(
@@ -78,6 +89,8 @@ def unneeded(db: Database, ids: list[int]) -> list[int]:
         f"WHERE workflow_id {db.among(ids)} AND (finished_at IS NULL OR worker_id IS NOT NULL "
         f"OR (role = '{Role.COMPENSATION}' AND status = '{JobStatus.BURIED}') "
         f"OR ({dismissals.is_reported_sql()})) "
+        f"UNION SELECT id FROM {WORKFLOWS.name} WHERE id {db.among(ids)} "
+        "AND sla_check_at IS NOT NULL "
         f"UNION SELECT target_id FROM {WAITS.name} WHERE target_id {db.among(ids)} "
         f"UNION SELECT workflow_id FROM {WAITS.name} WHERE workflow_id {db.among(ids)} AND owns "
         f"UNION SELECT child.id FROM {WORKFLOWS.name} child JOIN {WORKFLOWS.name} parent "

@@ -9,7 +9,16 @@ from datetime import datetime
 from typing import Any
 
 from queuety.codec import with_changes
-from queuety.statuses import HOOK_QUEUE, Event, JobStatus, Lane, Role, StepStatus, WorkflowStatus
+from queuety.statuses import (
+    HOOK_QUEUE,
+    Event,
+    JobStatus,
+    Lane,
+    Role,
+    SlaStatus,
+    StepStatus,
+    WorkflowStatus,
+)
 
 Row = tuple[Any, ...]
 
@@ -50,6 +59,9 @@ class WorkflowRecord:
     parents_deadline_at: datetime | None = None
     risk: str | None = None
     state_changes: str | None = None
+    has_slas: bool | None = None
+    sla_due_at: datetime | None = None
+    sla_check_at: datetime | None = None
     stored: Row = ()
 
     @property
@@ -289,11 +301,56 @@ class DeadlineResultRecord:
     ended_at: datetime
     visit: int
     completed: bool
+    tenant: str = ""
     stored: Row = ()
 
     @property
     def is_missed(self) -> bool:
         return not self.completed or self.ended_at > self.deadline_at
+
+
+@dataclass(slots=True)
+class ClockRecord:
+    id: int
+    workflow_id: int
+    name: str
+    tenant: str
+    spec: str
+    started_at: datetime
+    counting_since: datetime | None
+    used_microseconds: int = 0
+    status: SlaStatus = SlaStatus.RUNNING
+    is_latest: bool = True
+    due_at: datetime | None = None
+    warn_at: datetime | None = None
+    is_warned: bool = False
+    ended_at: datetime | None = None
+    pauses: str = ""
+    visit: int | None = None
+    paused_on_visit: int | None = None
+    started_by: str | None = None
+    stored: Row = ()
+
+    @property
+    def open_status(self) -> str | None:
+        return None if self.ended_at else str(self.status)
+
+
+@dataclass(slots=True)
+class SlaResultRecord:
+    id: int
+    workflow_id: int
+    name: str
+    tenant: str
+    happened_at: datetime
+    is_missed: bool
+    used_microseconds: int | None
+    stored: Row = ()
+
+    @classmethod
+    def of(cls, clock: ClockRecord, at: datetime, used: int | None) -> "SlaResultRecord":
+        is_missed = clock.status is SlaStatus.MISSED
+        return cls(UNSAVED, clock.workflow_id, clock.name, clock.tenant, at, is_missed, used)
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ from django.db.models import Model
 from queuety.db.records import (
     CallRecord,
     ChunkRecord,
+    ClockRecord,
     DeadlineResultRecord,
     EventRecord,
     EventWaitRecord,
@@ -23,6 +24,7 @@ from queuety.db.records import (
     PageRecord,
     Row,
     SignalRecord,
+    SlaResultRecord,
     SlotRecord,
     StepRecord,
     WaitRecord,
@@ -190,3 +192,5 @@ JOINS = Table("Join", JoinRecord)
 PAGES = Table("ItemPage", PageRecord)
 CHUNKS = Table("Chunk", ChunkRecord)
 DEADLINE_RESULTS = Table("DeadlineResult", DeadlineResultRecord)
+CLOCKS = Table("SlaClock", ClockRecord, derived="open_status")
+SLA_RESULTS = Table("SlaResult", SlaResultRecord)

@@ -23,6 +23,8 @@ from queuety.text import brief
 PROGRESS_INTERVAL = 0.5
 #: A tick's time is kept under this key of the context, which steps, hooks and children inherit.
 TICK_KEY = "queuety.scheduled_for"
+#: The context of an SLA's hook has the SLA's name under this key.
+SLA_KEY = "queuety.sla"
 
 #: A job's id and the token of its claim.
 ClaimKey = tuple[int, int | None]
@@ -129,8 +131,7 @@ class Current:
     def context(self) -> dict[str, Any]:
         """The dict that middleware's `on_dispatch` filled when the work was dispatched."""
         context: dict[str, Any] = codec.decode(self._claim.job.context or codec.EMPTY)
-        context.pop(TICK_KEY, None)
-        return context
+        return {key: value for key, value in context.items() if key not in (TICK_KEY, SLA_KEY)}
 
     @property
     def scheduled_for(self) -> datetime | None:
@@ -138,8 +139,13 @@ class Current:
 
         It stays the same however late the work runs, in every attempt, step, hook and child.
         """
-        context = self._claim.job.context or codec.EMPTY
-        return codec.decode(context).get(TICK_KEY) if TICK_KEY in context else None
+        return tick_in(self._claim.job.context)
+
+    @property
+    def sla(self) -> str | None:
+        """In an SLA's `on_missed` or `on_warning`, the SLA's name. Elsewhere it is None."""
+        name: str | None = codec.decode(self._claim.job.context or codec.EMPTY).get(SLA_KEY)
+        return name
 
     @property
     def step_name(self) -> str:
@@ -215,6 +221,10 @@ class Current:
 def with_tick(context: str | None, tick: datetime) -> str:
     """Return an encoded context with the time of a schedule's tick added to it."""
     return codec.merge(context or codec.EMPTY, codec.encode({TICK_KEY: tick}))
+
+
+def tick_in(context: str | None) -> datetime | None:
+    return codec.decode(context).get(TICK_KEY) if context and TICK_KEY in context else None
 
 
 def _is_amount(value: object) -> bool:

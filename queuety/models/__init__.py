@@ -7,6 +7,7 @@ from queuety.models.joins import ItemPage, Join
 from queuety.models.limits import Limit, Slot
 from queuety.models.output import Artifact, Chunk
 from queuety.models.schedule import Schedule
+from queuety.models.slas import SlaClock, SlaResult
 from queuety.models.statistics import DeadlineResult, Forecast, Tally
 from queuety.models.waiting import EventWait, PublishedEvent, Signal, Wait
 from queuety.models.workflow import Deadlines, Definition, IdempotencyKey, Overview, Workflow
@@ -32,6 +33,8 @@ __all__ = [
     "Queue",
     "Schedule",
     "Signal",
+    "SlaClock",
+    "SlaResult",
     "Slot",
     "Step",
     "Tally",

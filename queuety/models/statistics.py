@@ -2,7 +2,7 @@
 
 from django.db import models
 
-from queuety.models.fields import InstantField, MessageField, NameField
+from queuety.models.fields import InstantField, MessageField, NameField, SparseIndex, tenant_field
 from queuety.text import NAME_LENGTH
 
 
@@ -13,12 +13,16 @@ class Tally(models.Model):
     handler = MessageField()
     failed = models.BooleanField()
     bucket = models.SmallIntegerField(help_text="How long the attempts took, on a log scale.")
+    tenant = NameField(max_length=NAME_LENGTH, null=True, help_text="Or empty, for everyone.")
     count = models.BigIntegerField()
     seconds = models.FloatField()
     updated_at = InstantField()
 
     class Meta:
-        indexes = (models.Index(fields=("series", "period"), name="queuety_tally_series"),)
+        indexes = (
+            models.Index(fields=("series", "period"), name="queuety_tally_series"),
+            SparseIndex(fields=("tenant", "series", "period"), name="queuety_tally_tenant"),
+        )
         default_permissions = ()
 
     def __str__(self) -> str:
@@ -38,6 +42,7 @@ class DeadlineResult(models.Model):
     ended_at = InstantField()
     visit = models.BigIntegerField(help_text="The visit at which it ended.")
     completed = models.BooleanField()
+    tenant = tenant_field()
 
     class Meta:
         default_permissions = ()

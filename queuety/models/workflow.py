@@ -56,6 +56,9 @@ class Workflow(models.Model):
     expires_while_waiting = models.BooleanField()
     deadline_exceeded = models.BooleanField()
     overdue_at = InstantField(null=True, help_text="The soft deadline, while it can still fire.")
+    has_slas = models.BooleanField(null=True)
+    sla_due_at = InstantField(null=True, help_text="Of its nearest running SLA, or its parents'.")
+    sla_check_at = InstantField(null=True, help_text="When a check must look at its SLAs.")
     unread_signals = models.IntegerField()
     awaited = models.BooleanField(help_text="Whether another workflow waits for its end.")
     parent = models.ForeignKey(
@@ -89,6 +92,7 @@ class Workflow(models.Model):
             FinishedIndex(fields=("status", "finished_at"), name="queuety_workflow_finished"),
             SparseIndex(fields=("overdue_at",), name="queuety_workflow_overdue"),
             SparseIndex(fields=("risk", "name", "deadline_at", "id"), name="queuety_workflow_risk"),
+            SparseIndex(fields=("sla_check_at",), name="queuety_workflow_sla"),
             SparseIndex(fields=("parent",), name="queuety_workflow_parent"),
             SparseIndex(fields=("wake_at",), name="queuety_workflow_wake"),
             SparseIndex(fields=("subject_id", "subject_type"), name="queuety_workflow_subject"),

@@ -55,6 +55,22 @@ class JobSpec(DefinitionNode):
 
 
 @dataclass(frozen=True)
+class SlaSpec(DefinitionNode):
+    """An SLA, with all that the engine needs to keep its clock and to call its hooks."""
+
+    kind = "sla"
+    name: str
+    seconds: float
+    calendar: str | None = None
+    warn_at: float | None = None
+    hooks: Mapping[str, JobSpec] | None = None
+
+    @cached_property
+    def written(self) -> str:
+        return write_node(self)
+
+
+@dataclass(frozen=True)
 class Definition(DefinitionNode):
     kind = "workflow"
     name: str
@@ -64,6 +80,9 @@ class Definition(DefinitionNode):
     deadline: float | None = None
     even_while_waiting: bool = False
     soft_deadline: float | None = None
+    deadline_calendar: str | None = None
+    soft_deadline_calendar: str | None = None
+    slas: Sequence[SlaSpec] | None = None
     compensate_on_failure: bool = False
     max_transitions: int | None = None
     max_for_each_items: int | None = None
