@@ -14,7 +14,7 @@ from django.dispatch import receiver
 from queuety.exceptions import InvalidValue
 from queuety.text import brief
 
-PRUNABLE = ("completed", "failed", "cancelled", "buried")
+PRUNABLE = ("completed", "failed", "cancelled", "buried", "events")
 
 _DAY = 86_400
 _RANGES: dict[str, tuple[str, float, float]] = {
@@ -92,7 +92,10 @@ _SHAPES: dict[str, tuple[Callable[[object], bool], str]] = {
         lambda value: isinstance(value, list | tuple) and all(isinstance(v, dict) for v in value),
         "a list of dicts",
     ),
-    "RETENTION": (_is_retention, f"a dict from statuses ({', '.join(PRUNABLE)}) to timedeltas"),
+    "RETENTION": (
+        _is_retention,
+        f"a dict from kinds of work ({', '.join(PRUNABLE)}) to timedeltas",
+    ),
 }
 
 

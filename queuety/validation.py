@@ -29,12 +29,12 @@ def at_most(
         yield item
 
 
-def valid_name(name: object, label: str) -> str:
+def valid_name(name: object, label: str, most: int = NAME_LENGTH) -> str:
     if not isinstance(name, str) or not name or name.isspace():
         raise InvalidValue(f"{label} must be a string that is not empty, not {brief(name)}.")
-    if len(name) > NAME_LENGTH:
-        raise InvalidValue(f"{label} must have at most {NAME_LENGTH} characters: {brief(name)}.")
-    if printable(name, NAME_LENGTH) != name or "\n" in name or "\t" in name:
+    if len(name) > most:
+        raise InvalidValue(f"{label} must have at most {most:,} characters: {brief(name)}.")
+    if printable(name, most) != name or "\n" in name or "\t" in name:
         raise InvalidValue(f"{label} must not contain control characters: {brief(name)}.")
     return str.__str__(name)
 

@@ -174,6 +174,11 @@ class Awaitable(ABC, Generic[T_co]):
         return self._arguments()
 
     @property
+    def _shape(self) -> str:
+        """The `shape` of its `Signature`."""
+        return ""
+
+    @property
     def _said(self) -> str:
         """All that the request says besides its names. A replay must say the same."""
         return self._encoded

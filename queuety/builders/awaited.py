@@ -1,11 +1,11 @@
-"""What a durable function uses besides calls: gathering, waiting, compensating and patching."""
+"""What a durable function uses besides calls: gathers, waits, races and the rest."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache
 from random import Random
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, NoReturn, TypeVar, overload
 from uuid import UUID
 
 from queuety import codec
@@ -15,17 +15,21 @@ from queuety.builders.dispatchable import Dispatchable, WorkflowCall
 from queuety.builders.jobs import JobCall, JobFunction
 from queuety.durations import Seconds, span, valid_moment
 from queuety.exceptions import InvalidValue, StepFailed
+from queuety.jobs.keys import valid_key
 from queuety.text import NAME_LENGTH, brief, digest_of
 from queuety.validation import at_most, valid_flag, valid_name
-from queuety.workflows.definition import JobSpec, write_node
+from queuety.workflows.definition import JobSpec, read_node, write_node
 from queuety.workflows.steps import awaited, waits
 from queuety.workflows.steps.awaited import RESULT, Child
 from queuety.workflows.steps.base import Step
 from queuety.workflows.steps.failure_limit import FailureLimit
 from queuety.workflows.steps.gather import Gather
 from queuety.workflows.steps.quorum import Quorum
+from queuety.workflows.steps.race import Race, RaceOfCalls
 
 T = TypeVar("T")
+
+MAX_RACERS = 100
 
 Call = JobCall[Any] | WorkflowCall[Any]
 #: The options that a workflow gives to all its jobs, as pairs so that they can be a cache's key.
@@ -47,7 +51,8 @@ class _Wait(Awaitable[Any]):
     _kind: str
     step: Step
     names: list[str]
-    until: datetime | None
+    #: The moment at which it ends, if it was given one, or the arguments to continue as new with.
+    given: str
     seconds: float | None = None
     match: str | None = None
 
@@ -60,7 +65,7 @@ class _Wait(Awaitable[Any]):
         return self.names
 
     def _arguments(self) -> str:
-        return self.until.astimezone(UTC).isoformat() if self.until else ""
+        return self.given
 
 
 class _DecisionWait(_Wait):
@@ -71,12 +76,12 @@ class _DecisionWait(_Wait):
 def sleep(duration: Seconds) -> Awaitable[None]:
     """Sleep durably, holding no thread or job. A duration of zero or less ends at once."""
     seconds = max(0.0, span(duration, "The duration").total_seconds())
-    return _Wait("sleep", awaited.AwaitedDelay("sleep", seconds), [], None, seconds)
+    return _Wait("sleep", awaited.AwaitedDelay("sleep", seconds), [], "", seconds)
 
 
 def sleep_until(moment: datetime) -> Awaitable[None]:
     """Sleep durably until an aware datetime. One in the past ends at once."""
-    return _Wait("sleep", awaited.AwaitedDelay("sleep", 0), [], valid_moment(moment, "The moment"))
+    return _Wait("sleep", awaited.AwaitedDelay("sleep", 0), [], _written(moment, "The moment"))
 
 
 def wait_for_signal(
@@ -105,13 +110,76 @@ def wait_for_decision(
     return _DecisionWait("decision", step, [name], until, seconds)
 
 
-def _timeout(given: Seconds | datetime | None) -> tuple[float | None, datetime | None]:
+def wait_for_event(
+    key: str | int | UUID, *, timeout: Seconds | datetime | None = None
+) -> Awaitable[Any]:
+    """Wait for `queuety.publish(key, data)`, and give its data. It may have come before."""
+    key, (seconds, until) = valid_key(key, "An event's key"), _timeout(timeout)
+    step = awaited.AwaitedEvent("wait_for_event", key, result_key=RESULT, timeout=seconds)
+    return _Wait("event", step, [], until, seconds, key)
+
+
+def _timeout(given: Seconds | datetime | None) -> tuple[float | None, str]:
     """A computed timeout may have run out already, so zero or less is not refused."""
     if isinstance(given, datetime):
-        return None, valid_moment(given, "timeout")
-    if given is None:
-        return None, None
-    return span(given, "timeout").total_seconds(), None
+        return None, _written(given, "timeout")
+    return None if given is None else span(given, "timeout").total_seconds(), ""
+
+
+def _written(moment: datetime, label: str) -> str:
+    return valid_moment(moment, label).astimezone(UTC).isoformat()
+
+
+@dataclass(frozen=True, eq=False)
+class _Racing(Awaitable[tuple[str, Any]]):
+    _kind = "race"
+    racers: dict[str, Awaitable[Any]]
+    seconds: float | None
+    until: str
+
+    @property
+    def _names(self) -> list[str]:
+        return [*self.racers, *(name for each in self.racers.values() for name in each._names)]
+
+    @property
+    def _shape(self) -> str:
+        return " ".join(each._kind for each in self.racers.values())
+
+    @property
+    def _said(self) -> str:
+        return "\n".join([*(r._said for r in self.racers.values()), f"{self.seconds} {self.until}"])
+
+    def _arguments(self) -> str:
+        return "\n".join([*(each._encoded for each in self.racers.values()), self.until])
+
+    def _load(self, result: Any) -> tuple[str, Any]:
+        return result[0], self.racers[result[0]]._load(result[1])
+
+
+def first(
+    *, timeout: Seconds | datetime | None = None, **racers: Awaitable[Any]
+) -> Awaitable[tuple[str, Any]]:
+    """Race up to 100 waits, sleeps, jobs and children, and give the winner's name and result.
+
+    The winner is the one that ended first by the times that `now` gives, and a tie goes to the one
+    named first. If it failed, its failure is raised. After `timeout`, TimedOut is raised. A wait
+    that loses consumes nothing, and a job or a child that loses is cancelled. No call starts if a
+    wait has ended already. A retry of a race that failed runs the whole race again.
+    """
+    scope = current_scope("durable.first()")
+    if not 0 < len(racers) <= MAX_RACERS:
+        raise InvalidValue(f"durable.first() takes 1 to {MAX_RACERS} steps, not {len(racers):,}.")
+    for name, each in racers.items():
+        valid_name(name, "A name in a race")
+        if not isinstance(each, JobCall | WorkflowCall | _Wait) or each._kind == "continue":
+            raise InvalidValue(
+                f"durable.first() takes waits, sleeps and calls, and {name}= is none of those. To "
+                "race a gather, a helper or another race, put it in a workflow."
+            )
+        scope.use(each)
+    if sum(each._kind == "decision" for each in racers.values()) > 1:
+        raise InvalidValue("A race can have only one decision, since an answer would fit each.")
+    return _Racing(racers, *_timeout(timeout))
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +199,7 @@ class Gathering(Awaitable[list[Any]]):
         return list(dict.fromkeys(self._paths))
 
     @property
-    def shape(self) -> str:
+    def _shape(self) -> str:
         """The number of calls, and a digest of which name each has. A rename leaves it alone."""
         positions = {name: position for position, name in enumerate(self._names)}
         return f"{len(self.calls)}:{digest_of([positions[path] for path in self._paths])[:16]}"
@@ -196,6 +264,27 @@ def compensate(call: JobCall[Any]) -> Compensation:
     return Compensation(call, scope.undos)
 
 
+def continue_as_new(*args: Any, **kwargs: Any) -> Awaitable[NoReturn]:
+    """Start the run's function again from the top, with these arguments. The await never returns.
+
+    The run keeps its id, keys, subject, deadline, unread signals and what `set_state` has set. Its
+    compensations are released, its patches are forgotten, and no `finally` block runs a step.
+    Replays, rewinds, forks and the limit of 50,000 steps then count from here.
+    """
+    scope = current_scope("durable.continue_as_new()")
+    scope.use(call := scope.call_anew(*args, **kwargs))
+    return _Wait("continue", awaited.ContinueAsNew("continue_as_new"), [], call._encoded)
+
+
+def set_state(**values: Any) -> None:
+    """Merge values into the run's state with its next step, for its status, page and hooks.
+
+    A value may have the name of an argument. The function still gets the argument as it was.
+    """
+    scope = current_scope("durable.set_state()")
+    scope.state = codec.merge(scope.state, codec.encode(values, "the values of set_state()"))
+
+
 def now() -> datetime:
     """Return the time of the latest event: the run's start, or the end of its latest step.
 
@@ -240,6 +329,12 @@ def step_for(awaitable: Awaitable[Any], defaults: Defaults) -> tuple[str, str]:
             return _workflow_step(awaitable.builder), arguments
         case Gathering():
             return _gather_step(awaitable, defaults)
+        case _Racing(racers):
+            steps = [read_node(step_for(each, defaults)[0]) for each in racers.values()]
+            kind = Race if all(step.waits for step in steps) else RaceOfCalls
+            # An answer may name the step that it is for.
+            name = next((step.name for step in steps if step.takes_answers), "first")
+            return write_node(kind(name, [*racers], steps, timeout=awaitable.seconds)), arguments
     assert isinstance(awaitable, _Wait)
     return write_node(awaitable.step), arguments
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, Self
+from uuid import UUID
 
 from django.db.models import Model
 from django.dispatch import Signal
@@ -120,22 +121,28 @@ class Dispatchable:
         *,
         deadline: datetime | timedelta | None = None,
         idempotency_key: str | None = None,
+        unique_key: str | int | UUID | None = None,
         subject: Model | None = None,
         run_at: datetime | None = None,
     ) -> int:
         """Start a run and return its id. A rollback of your transaction removes the run.
 
         `deadline` replaces that of `must_complete_within` for this run. If a run of this workflow
-        has the `idempotency_key` already, nothing starts and that run's id is returned. `subject`
-        is the model instance that the run is about.
+        has the `idempotency_key` already, nothing starts and that run's id is returned. So it is
+        with `unique_key`, but only until that run completes, fails or is cancelled. `subject` is
+        the model instance that the run is about.
 
         With `run_at`, an aware datetime, the run exists at once and its first step waits for that
         time. Deadlines that are durations then count from `run_at`.
         """
         stored = self._as_stored(state)
         return dispatch.dispatch(
-            self._definitions, stored, deadline, idempotency_key, subject, run_at
+            self._definitions, stored, deadline, idempotency_key, subject, run_at, unique_key
         )
+
+    def find(self, key: str | int | UUID) -> int | None:
+        """Return the id of the tenant's latest run with this unique or idempotency key, or None."""
+        return dispatch.find(self.name, key)
 
     def dispatch_many(
         self,
@@ -165,6 +172,7 @@ class Dispatchable:
         upgrade.upgrade(id, self._definitions, self._replayed(id))
 
     aupgrade = make_async(upgrade)
+    afind = make_async(find)
     adispatch = make_async(dispatch)
     adispatch_many = make_async(dispatch_many)
 

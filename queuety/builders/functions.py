@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import update_wrapper
 from typing import Any, ClassVar, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from uuid import UUID
 
 from asgiref.sync import sync_to_async
 from django.db.models import Model
@@ -58,6 +59,7 @@ class WorkflowOptions(TypedDict, total=False):
 class DispatchOptions(TypedDict, total=False):
     deadline: datetime | timedelta | None
     idempotency_key: str | None
+    unique_key: str | int | UUID | None
     subject: Model | None
     run_at: datetime | None
 
@@ -172,7 +174,7 @@ class DurableWorkflow(Generic[P, R]):
         return self.function(*args, **kwargs)
 
     def using(self, **options: Unpack[DispatchOptions]) -> Self:
-        """Return the same workflow with a deadline, an idempotency key, a subject or `run_at`."""
+        """Return the same workflow with some of the options of the builder's `dispatch`."""
         check_option_names(options, DispatchOptions.__annotations__)
         other = copy(self)
         other._given = self._given | options
@@ -188,9 +190,13 @@ class DurableWorkflow(Generic[P, R]):
 
     def dispatch_many(self, calls: Iterable[dict[str, Any]]) -> list[int]:
         """Start a run for each dict of keyword arguments, all or none. The ids are in order."""
-        self._refuse_options("dispatch_many()", "idempotency_key", "subject")
+        self._refuse_options("dispatch_many()", "idempotency_key", "unique_key", "subject")
         deadline, run_at = self._given.get("deadline"), self._given.get("run_at")
         return self._builder.dispatch_many(calls, deadline=deadline, run_at=run_at)
+
+    def find(self, key: str | int | UUID) -> int | None:
+        """Return the id of the tenant's latest run with this unique or idempotency key, or None."""
+        return self._builder.find(key)
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[R]:
         """Describe a run as a child. Another durable function awaits it for its result."""
@@ -221,6 +227,7 @@ class DurableWorkflow(Generic[P, R]):
         """
         self._builder.upgrade(id)
 
+    afind = make_async(find)
     aupgrade = make_async(upgrade)
     adispatch_many = make_async(dispatch_many)
 

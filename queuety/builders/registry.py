@@ -3,6 +3,7 @@
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 from django.db.models import Model
 
@@ -48,12 +49,18 @@ def dispatch(
     *,
     deadline: datetime | timedelta | None = None,
     idempotency_key: str | None = None,
+    unique_key: str | int | UUID | None = None,
     subject: Model | None = None,
     run_at: datetime | None = None,
 ) -> int:
     """Dispatch the workflow that `.register()` has made known under this name."""
     return find(name).dispatch(
-        state, deadline=deadline, idempotency_key=idempotency_key, subject=subject, run_at=run_at
+        state,
+        deadline=deadline,
+        idempotency_key=idempotency_key,
+        unique_key=unique_key,
+        subject=subject,
+        run_at=run_at,
     )
 
 

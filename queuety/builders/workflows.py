@@ -259,6 +259,24 @@ class WorkflowBuilder(PolicyBuilder):
         step = waits.WaitForSignals(waits.WaitForSignals.kind, signals, quorum=rule, **given)
         return self._append(step, name, when)
 
+    def wait_for_event(
+        self,
+        state_key: str,
+        result_key: str | None = None,
+        *,
+        timeout: Seconds | None = None,
+        on_timeout: str | None = None,
+        name: str | None = None,
+        when: Handler | None = None,
+    ) -> Self:
+        """Wait for `queuety.publish(state[state_key], data)`. It may have been published before.
+
+        `result_key`, `timeout` and `on_timeout` are as for `wait_for_signal`.
+        """
+        given = compiler.waiting(result_key, timeout, on_timeout)
+        step = waits.WaitForEvent("wait_for_event", valid_name(state_key, "state_key"), **given)
+        return self._append(step, name, when)
+
     def wait_for_approval(
         self,
         result_key: str = "approval",

@@ -56,6 +56,8 @@ def fork_workflow(
         ctx.check_readable()
         db, run = database(), ctx.run
         copied, index = ctx.state, run.step_index
+        if ctx.memo.has_set_state:  # The copy's replay sets those values again.
+            copied = workflows.first_state(db, run.id, anew=True)
         last_visit = run.visit - 1
         if from_step is not None:
             checkpoint = history.checkpoint_after(db, run, from_step)
@@ -104,6 +106,7 @@ def _position(ctx: WorkflowContext, index: int, last_visit: int) -> Position:
     memo = EngineState(patches=given.patches, began_at=given.began_at, first_own_visit=visit)
     earlier = [each for each in given.restarts if each[0] < visit]
     memo.seed, memo.restarts = given.seed, [*earlier, restart_at(visit, ctx.now)]
+    memo.first_visit = given.first_visit
     memo.accepts_before = visit  # The copy has another id, and may have another state.
     return Position(index, visit, memo.written())
 

@@ -13,16 +13,17 @@ from hashlib import sha256
 from typing import Any
 
 from queuety import clock, codec
-from queuety.db import catalogue, database, workflows
+from queuety.db import catalogue, database, run_keys, workflows
 from queuety.db.records import UNSAVED, EventRecord, WorkflowRecord
 from queuety.db.tables import EVENTS, SIGNALS, STEPS, WORKFLOWS, Kind, R, Table
 from queuety.durations import valid_moment
 from queuety.engine.definitions import family_of
 from queuety.engine.unit_of_work import UnitOfWork, apply, transact
 from queuety.exceptions import InvalidExport, InvalidState, Mismatch
+from queuety.jobs.keys import valid_key
 from queuety.jobs.tenants import active_labels, valid_tenant
 from queuety.make_async import make_async
-from queuety.statuses import ENDED, Event, WorkflowStatus
+from queuety.statuses import ENDED, Event, KeyKind, WorkflowStatus
 from queuety.text import brief
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import Definition
@@ -47,7 +48,7 @@ _PORTABLE_MEMO = (
     "rounds workflows_started allowed_seconds payload_keys recent_keys undone_from_visit "
     "awaited_step signature location patches began_at first_own_visit was_rewound "
     "imported_at_visit condition_held_at_visit run_at has_late_output seed restarts "
-    "accepts_before missed_answers"
+    "accepts_before missed_answers first_visit has_set_state"
 )
 _NUMBERS = (Kind.INTEGER, Kind.BOOLEAN)
 _STATES = ("encoded_state", "encoded_output", "encoded_data", "undo_state")
@@ -73,6 +74,9 @@ def export_workflow(id: int, include_private: bool = False) -> dict[str, Any]:
                 for part, table in _PARTS.items()
             },
         }
+        had = db.rows("IdempotencyKey").filter(workflow=run.id, kind=KeyKind.SIGNAL)
+        if signal_keys := sorted(had.values_list("text", flat=True)):
+            document["signal_keys"] = signal_keys
         document["private_keys_left_out"] = writer.has_left_out
         return document | {"checksum": _checksum(document)}
 
@@ -146,6 +150,7 @@ def replay_workflow(data: dict[str, Any] | str | bytes) -> int:
         }
         definition = definitions[run.definition_digest]
         _prepare_import(run, definition, len(parts[SIGNALS]))
+        signal_keys = [valid_key(key, "A key") for key in document.get("signal_keys", ())]
         cautions = list(_cautions(document, definition, run))
     except InvalidExport:
         raise
@@ -164,6 +169,8 @@ def replay_workflow(data: dict[str, Any] | str | bytes) -> int:
             for record in records:
                 record.workflow_id = run.id
             db.insert(table, [*records, arrival] if table is EVENTS else records)
+        for key in signal_keys:
+            run_keys.take_for_signal(db, run.id, key)
         return run.id
 
     for caution in cautions:  # They come before the insert, in case warnings are errors.

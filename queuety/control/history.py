@@ -10,6 +10,7 @@ from queuety.make_async import make_async
 from queuety.statuses import StepStatus
 from queuety.text import brief
 from queuety.workflows.definition import Definition
+from queuety.workflows.engine_state import first_visit_in
 from queuety.workflows.history import PASSED, Checkpoint, has_signature, line_to, state_after_visit
 
 
@@ -20,11 +21,12 @@ def workflow_state_at(id: int, step: str | int) -> codec.State:
 
 
 def checkpoint_after(db: Database, run: WorkflowRecord, step: object) -> Checkpoint:
-    definition, visits = definition_of(db, run.definition_digest), workflows.visits(db, run.id)
+    definition = definition_of(db, run.definition_digest)
+    visits = workflows.visits(db, run.id, first_visit_in(run.memo))
     if definition.function:
         return Checkpoint(
             _awaited_visit(run, definition.name, visits, step),
-            codec.decode(workflows.first_state(db, run.id)),
+            codec.decode(workflows.first_state(db, run.id, anew=True)),
             0,
             [],
         )
@@ -63,7 +65,9 @@ def _awaited_visit(
         if line and line[0] not in taken:  # It holds the compensations that precede any step.
             return line[0]
         at, status = run.created_at, StepStatus.COMPLETED
-        return StepRecord(UNSAVED, run.id, -1, 0, name, status, at, at, "{}")
+        return StepRecord(
+            UNSAVED, run.id, first_visit_in(run.memo) - 1, 0, name, status, at, at, "{}"
+        )
     raise InvalidValue(
         f"Workflow {run.id} has not got past a step {brief(step)}. It has got past "
         f"{', '.join(by_name) or 'none'}, and {name!r} stands for its start."

@@ -1,10 +1,16 @@
-"""The public functions that change one workflow. They work in the caller's transaction."""
+"""The public functions that change or signal workflows. They work in the caller's transaction."""
 
 from collections.abc import Callable
+from uuid import UUID
 
 from queuety import codec
+from queuety.db import database, run_keys
 from queuety.durations import Seconds, duration, positive
+from queuety.engine import events
 from queuety.engine.unit_of_work import apply
+from queuety.exceptions import InvalidState
+from queuety.jobs.keys import valid_key
+from queuety.jobs.tenants import active_labels
 from queuety.make_async import make_async
 from queuety.validation import valid_name, valid_visit
 from queuety.workflows import commands, compensation, deadlines
@@ -12,6 +18,9 @@ from queuety.workflows.context import WorkflowContext
 from queuety.workflows.steps.waits import APPROVAL, INPUT, REJECTION
 
 Command = Callable[[WorkflowContext], None]
+
+#: Each waiter's history gets a copy of an event's data, and hundreds are written at once.
+MAX_EVENT_BYTES = 256 * 2**10
 
 
 def pause_workflow(id: int) -> None:
@@ -62,9 +71,17 @@ def _apply_with_time(id: int, given: Seconds | None, check: Command, command: Co
 
 
 def signal(
-    id: int, name: str, data: object = None, *, step: str | None = None, visit: int | None = None
+    id: int,
+    name: str,
+    data: object = None,
+    *,
+    idempotency_key: str | int | UUID | None = None,
+    step: str | None = None,
+    visit: int | None = None,
 ) -> None:
     """Send a signal to a workflow. A signal that comes early is kept until a wait consumes it.
+
+    If the run has had a signal with the `idempotency_key`, nothing happens, even after its end.
 
     The names `approval`, `rejection` and `input` are answers, and follow the rule of `approve`. So
     does any signal with a `step` or a `visit`. A workflow that has completed or been cancelled
@@ -72,7 +89,28 @@ def signal(
     """
     name, encoded = valid_name(name, "A signal's name"), codec.encode(data, "the signal's data")
     number = valid_visit(visit)
-    apply(id, lambda ctx: commands.deliver(ctx, name, encoded, step, number))
+    key = None if idempotency_key is None else valid_key(idempotency_key, "idempotency_key")
+
+    def deliver(ctx: WorkflowContext) -> None:
+        if key is None or run_keys.take_for_signal(ctx.rows.db, ctx.run.id, key):
+            commands.deliver(ctx, name, encoded, step, number)
+
+    apply(id, deliver)
+
+
+def publish(key: str | int | UUID, data: object = None) -> bool:
+    """Store an event for every run of the tenant that waits for its key, now or later.
+
+    Return True, or False if the key has been published before, which changes nothing. The event
+    commits with your transaction. A key has up to 1,000 characters, and the data up to 256 KiB.
+    """
+    key, encoded = valid_key(key, "An event's key"), codec.encode(data, "the event's data")
+    if len(encoded) > MAX_EVENT_BYTES:
+        raise InvalidState(
+            f"Cannot store the event's data: it is over the limit of {MAX_EVENT_BYTES // 2**10} "
+            "KiB. Keep large data in a file or a model, and pass its name or id."
+        )
+    return events.publish(database(), active_labels(), key, encoded)
 
 
 def approve(
@@ -130,6 +168,7 @@ aresume_workflow = make_async(resume_workflow)
 acancel_workflow = make_async(cancel_workflow)
 aretry_workflow = make_async(retry_workflow)
 asignal = make_async(signal)
+apublish = make_async(publish)
 aextend_deadline = make_async(extend_deadline)
 aapprove = make_async(approve)
 areject = make_async(reject)

@@ -13,7 +13,16 @@ from queuety.db.lines import Head, HeadSearch
 from queuety.db.queues import READY, Queues, is_ready_sql, paused, paused_sql
 from queuety.db.records import FUNCTION_HANDLER, JobRecord
 from queuety.db.slots import GATE
-from queuety.db.tables import EVENTS, JOBS, SLOTS, WAITS, WORKFLOWS, Table, read_instant
+from queuety.db.tables import (
+    EVENT_WAITS,
+    EVENTS,
+    JOBS,
+    SLOTS,
+    WAITS,
+    WORKFLOWS,
+    Table,
+    read_instant,
+)
 from queuety.statuses import HOOK_QUEUE, Event, JobStatus, Lane, Role, WorkflowStatus
 from queuety.validation import as_id, no_job
 
@@ -80,8 +89,8 @@ def poll(db: Database, lane: Lane, queues: Queues, expected: Collection[str] = (
         )
         for table, column in _timers()
     ]
-    flags = [f"({probe} LIMIT 1)" for probe in (_due_wait(), paused_sql(), _blocked(db))]
-    [(retry, timer, admission, wait, any_paused, blocked, *found)] = db.fetch(
+    flags = [f"({probe} LIMIT 1)" for probe in (*_due_waits(), paused_sql(), _blocked(db))]
+    [(retry, timer, admission, wait, event, any_paused, blocked, *found)] = db.fetch(
         f"SELECT {', '.join([*timers, *flags, *search.probes])}", search.starts
     )
     heads = search.finish(found)
@@ -91,7 +100,7 @@ def poll(db: Database, lane: Lane, queues: Queues, expected: Collection[str] = (
         next_retry=retry and read_instant(retry),
         next_timer=timer and read_instant(timer),
         next_admission=admission and read_instant(admission),
-        waits_due=wait is not None,
+        waits_due=bool(wait or event),
         any_blocked=blocked is not None,
         paused=on_hold,
     )
@@ -210,7 +219,7 @@ def anything_left(db: Database, queues: Queues, now: datetime) -> bool:
         f"SELECT 1 FROM {JOBS.name} {db.index_hint(CLAIMED)} "
         f"WHERE worker_id IS NOT NULL{served} ORDER BY worker_id",
         *(f"SELECT 1 FROM {table} WHERE {at} <= %s ORDER BY {at}" for table, at in _timers()),
-        _due_wait(),
+        *_due_waits(),
     ]
     [found] = db.fetch(
         "SELECT " + ", ".join(f"({probe} LIMIT 1)" for probe in probes),
@@ -243,5 +252,6 @@ def _ready(db: Database, lane: Lane) -> str:
     return f"FROM {JOBS.name} {db.index_hint(READY)} WHERE {is_ready_sql(lane)}"
 
 
-def _due_wait() -> str:
-    return f"SELECT 1 FROM {WAITS.name} WHERE due IS NOT NULL ORDER BY due"
+def _due_waits() -> list[str]:
+    tables = (WAITS.name, EVENT_WAITS.name)
+    return [f"SELECT 1 FROM {table} WHERE due IS NOT NULL ORDER BY due" for table in tables]

@@ -211,8 +211,9 @@ def rows_of(db: Database, table: Table[R], workflow_id: int) -> list[R]:
     return db.select(table, f"queuety_{index}_workflow", where, [workflow_id], Lock.LATEST)
 
 
-def visits(db: Database, workflow_id: int) -> list[StepRecord]:
-    return sorted(rows_of(db, STEPS, workflow_id), key=lambda record: record.visit)
+def visits(db: Database, workflow_id: int, first: int = 0) -> list[StepRecord]:
+    where = "workflow_id = %s AND visit >= %s ORDER BY visit, id"
+    return db.select(STEPS, "queuety_step_workflow", where, [workflow_id, first], Lock.LATEST)
 
 
 def visits_in(
@@ -225,8 +226,9 @@ def visits_in(
     return db.select(SLIM_STEPS, "queuety_step_workflow", where, values) if span else []
 
 
-def first_state(db: Database, workflow_id: int) -> str:
-    where = "workflow_id = %s AND encoded_state IS NOT NULL ORDER BY id LIMIT 1"
+def first_state(db: Database, workflow_id: int, *, anew: bool = False) -> str:
+    """Return the state that a run started with or, with `anew`, last continued as new with."""
+    where = f"workflow_id = %s AND encoded_state IS NOT NULL ORDER BY id {'DESC' * anew} LIMIT 1"
     found = db.select(EVENTS, "queuety_event_workflow", where, [workflow_id], Lock.LATEST)
     return next((event.encoded_state or "{}" for event in found), "{}")
 

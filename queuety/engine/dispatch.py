@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
+from functools import partial
 from typing import TypeVar
 
 from django.db import IntegrityError
 
 from queuety import codec
-from queuety.db import Database, catalogue, database, unique_keys
+from queuety.db import Database, catalogue, database, run_keys, unique_keys
 from queuety.db.backends.base import Lock
 from queuety.db.records import JobRecord
 from queuety.db.tables import JOBS
@@ -20,13 +21,15 @@ from queuety.engine.unit_of_work import start_in_one_statement, start_runs
 from queuety.exceptions import InvalidContext, InvalidState, InvalidValue
 from queuety.jobs import lifecycle
 from queuety.jobs.debounce import is_debounced
+from queuety.jobs.keys import KEY_SHOWN, as_text, valid_key
 from queuety.jobs.middleware import captured_context
-from queuety.jobs.tenants import active_labels, key_digest
+from queuety.jobs.tenants import active_labels, active_tenant, key_digest
 from queuety.subjects import Subject
 from queuety.text import brief, printable
+from queuety.workflows.context import Position
 from queuety.workflows.definition import Definition
+from queuety.workflows.engine_state import EngineState
 
-KEY_SHOWN = 1000
 KEYS_AT_ONCE = 250
 MAX_BULK_BYTES = 512 * 2**20
 
@@ -40,16 +43,32 @@ def dispatch(
     key: object,
     subject: object,
     run_at: object,
+    unique_key: object,
 ) -> int:
     origin = _origin(deadline, run_at, None if subject is None else Subject.of(subject))
     run, db = (origin, encode_state(state, "the state")), database()
+    insert = partial(_insert, db, definitions, [run])
+    if unique_key is not None:
+        insert = partial(_insert_unique, db, definitions, run, valid_key(unique_key, "unique_key"))
+    elif key is None and (new_id := start_in_one_statement(db, definitions, run)):
+        return new_id
     if key is None:
-        if new_id := start_in_one_statement(db, definitions, run):
-            return new_id
-        return ids_of(db.transact(lambda: _insert(db, definitions, [run]), batched=True))[0]
+        return ids_of(db.transact(insert, batched=True))[0]
     if not isinstance(key, str):
         raise InvalidValue(f"idempotency_key must be a string, not {brief(key)}.")
-    return _dispatch_once(db, definitions, run, key)
+    return _dispatch_once(
+        db, key_digest(origin.labels.tenant, definitions[0].name, key), key, insert
+    )
+
+
+def find(name: str, key: object) -> int | None:
+    db, tenant, text = database(), active_tenant(), as_text(key)
+    digests = (key_digest(tenant, name, text), _unique_digest(tenant, name, text))
+    return max(filter(None, (run_keys.holder(db, digest) for digest in digests)), default=None)
+
+
+def _unique_digest(tenant: str, name: str, key: str) -> str:
+    return key_digest(tenant, f"unique\t{name}", key)  # No workflow's name has a tab.
 
 
 def prepare(definitions: Sequence[Definition], state: object) -> Callable[[], int]:
@@ -99,22 +118,34 @@ def ids_of(launched: Launched) -> list[int]:
     return launched.ids
 
 
-def _dispatch_once(db: Database, definitions: Sequence[Definition], run: NewRun, key: str) -> int:
-    digest = key_digest(run[0].labels.tenant, definitions[0].name, key)
+def _insert_unique(
+    db: Database, definitions: Sequence[Definition], run: NewRun, key: str
+) -> Launched:
+    digest = _unique_digest(run[0].labels.tenant, definitions[0].name, key)
+    # The first read takes no lock, so callers who only find a holder do not wait in turn.
+    if holder := run_keys.unfinished_holder(db, digest) or run_keys.lock_unique(db, digest, key):
+        return Launched([holder])
+    run[0].position = Position(memo=EngineState(unique_digest=digest).written())
+    launched = _insert(db, definitions, [run])
+    run_keys.hand_over(db, digest, launched.ids[0])
+    return launched
+
+
+def _dispatch_once(db: Database, digest: str, key: str, insert: Callable[[], Launched]) -> int:
     if db.in_transaction:
         db.reserve_writing()
-    if first := catalogue.key_holder(db, digest):
+    if first := run_keys.holder(db, digest):
         return first
 
     def insert_with_key() -> Launched:
-        launched = _insert(db, definitions, [run])
-        catalogue.take_key(db, digest, printable(key, KEY_SHOWN), launched.ids[0])
+        launched = insert()
+        run_keys.take(db, digest, printable(key, KEY_SHOWN), launched.ids[0])
         return launched
 
     try:
         return ids_of(db.transact(insert_with_key))[0]
     except IntegrityError as error:
-        if first := catalogue.key_holder(db, digest, Lock.LATEST):
+        if first := run_keys.holder(db, digest, Lock.LATEST):
             return first
         raise InvalidContext(
             f"The idempotency key {brief(key)} was taken after this transaction began, and its "

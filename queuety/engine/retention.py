@@ -11,7 +11,7 @@ from functools import cached_property, partial
 
 from queuety import clock, codec
 from queuety.conf import settings
-from queuety.db import Database, catalogue, pruning, workflows
+from queuety.db import Database, catalogue, events, pruning, workflows
 from queuety.db.backends.base import Lock
 from queuety.db.tables import JOBS, WORKFLOWS
 from queuety.engine.definitions import family_of
@@ -70,6 +70,12 @@ class Pruning:
                         ids = db.transact(partial(pruning.delete_jobs, db, ids, status, cutoff))
                     self.deleted[f"{status} jobs"] += len(ids)
                     yield True
+            delete_events = partial(events.delete_old, db, cutoff, dry_run=self._dry_run)
+            while status == "events" and (count := db.transact(delete_events)):
+                self.deleted[status] += count
+                yield True
+                if self._dry_run:
+                    break
             if status in ENDED:
                 for ids in pruning.finished(db, WORKFLOWS, status, cutoff):
                     ids = [i for i in pruning.unneeded(db, ids) if i not in self._awaited]

@@ -1,4 +1,4 @@
-"""Moving on work that was waiting for a time, for a limit or for another workflow.
+"""Moving on work that was waiting for a time, a limit, an event or another workflow.
 
 `run_due` is the driver. The worker, `--once`, the deadline check and the simulator all use it.
 """
@@ -16,6 +16,7 @@ from queuety.db.tables import WAITS
 from queuety.engine.admission import admit
 from queuety.engine.complete import why_unreadable
 from queuety.engine.deadlines import expire_late
+from queuety.engine.events import pass_on_events
 from queuety.engine.unit_of_work import UnitOfWork, run_isolating_failures, transact
 from queuety.jobs.lifecycle import enqueue
 from queuety.statuses import ACTIVE, ENDED, HOOK_QUEUE, Lane, WorkflowStatus
@@ -40,7 +41,7 @@ def run_due(db: Database, polled: PollResult, kinds: Timer = Timer.ALL) -> bool:
         Timer.RETRIES: _enqueue_due_retries,
         Timer.DELAYS: _end_due_delays,
         Timer.LIMITS: lambda db: admit(db) is not None,
-        Timer.WAITS: _resolve_due_waits,
+        Timer.WAITS: lambda db: _resolve_due_waits(db) | pass_on_events(db),
     }
     return sum(actions[kind](db) for kind in due) > 0
 

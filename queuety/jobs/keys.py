@@ -8,8 +8,11 @@ from uuid import UUID
 from queuety import codec
 from queuety.exceptions import InvalidValue
 from queuety.packing import MAX_WHOLE
+from queuety.validation import valid_name
 
 MAX_KEY_LENGTH = 2**24
+#: A row keeps this many characters of a key.
+KEY_SHOWN = 1000
 #: The time that it takes to write a number in base 10 grows with the square of its length.
 MAX_DIGITS = 10_000
 _TOO_MANY_DIGITS = 10**MAX_DIGITS
@@ -27,6 +30,12 @@ def as_text(key: object) -> str:
         # Python refuses to write a very long int in base 10, but not a Decimal.
         return str(Decimal(value) if type(value) is int else value)
     return codec.encode(value, "the key")
+
+
+def valid_key(key: object, label: str) -> str:
+    """Return the text of a key that is stored whole. It may be given as a number or a UUID."""
+    is_id = isinstance(key, int | UUID) and not isinstance(key, bool)
+    return valid_name(as_text(key) if is_id else key, label, KEY_SHOWN)
 
 
 def valid_length(key: str) -> str:

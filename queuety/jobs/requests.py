@@ -28,11 +28,13 @@ class Request:
     released: list[list[Any]] = field(default_factory=list)
     #: Each visit whose arguments it was allowed to change and did, with their new digest.
     accepted: list[list[Any]] = field(default_factory=list)
+    #: The encoded values to merge into the run's state.
+    state: str = codec.EMPTY
 
     def written(self) -> str:
         """Return it as text. The parts that are JSON already get lines, and are not escaped."""
         small = (self.location, self.failed_visit, self.compensations, self.last_visit)
-        more = (self.patches, self.now, self.seed, self.released, self.accepted)
+        more = (self.patches, self.now, self.seed, self.released, self.accepted, self.state)
         return f"{codec.dump(small + more)}\n{self.step}\n{self.signature}\n{self.value}"
 
     @classmethod

@@ -30,6 +30,7 @@ from queuety.worker.functions.execution import find
 from queuety.worker.functions.recorded import History
 from queuety.worker.running import loading
 from queuety.workflows.definition import Definition, JobSpec, read_node, tasks_in
+from queuety.workflows.engine_state import first_visit_in
 from queuety.workflows.steps.base import Step
 
 
@@ -105,7 +106,8 @@ class DeployCheck:
         for runs in unfinished.runs_of(db, digest):
             short = unfinished.visits_of(db, [r for r in runs if r.visit <= running.SHORT_HISTORY])
             for run in runs:
-                history = History(run.id, range(run.visit + 1), short.get(run.id))
+                span = range(first_visit_in(run.memo), run.visit + 1)
+                history = History(run.id, span, short.get(run.id))
                 undos = self._of_undos(history.visits(history.span))
                 reasons = [*self._of_run(run, definition, history), *undos]
                 self._add("workflow", definition.name, reasons, 1, run.id)

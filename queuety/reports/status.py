@@ -19,7 +19,7 @@ from queuety.make_async import make_async
 from queuety.reports.current_step import CurrentStep
 from queuety.reports.progress import Progress, reported_by_job
 from queuety.reports.reasons import why_it_waits
-from queuety.statuses import WAITING, WARNED, JobStatus, Role, WorkflowStatus
+from queuety.statuses import WARNED, JobStatus, Role, WorkflowStatus
 from queuety.workflows import start_times
 
 
@@ -48,7 +48,10 @@ class WorkflowSnapshot:
     deadline_exceeded: bool
     """Whether it has failed because its deadline passed."""
     waiting_for: list[str | int]
-    """The names of the signals, or the ids of the workflows, that it is waiting for."""
+    """The names of the signals, keys of the events or ids of the workflows that it waits for.
+
+    For a race, the list also has the name that each of its sleeps, jobs and children was given.
+    """
     created_at: datetime
     """When it was dispatched."""
     finished_at: datetime | None
@@ -108,7 +111,7 @@ def read_workflow(db: Database, id: int, *, as_stored: bool = False) -> Workflow
         error_message=run.error_message,
         deadline_at=run.deadline_at,
         deadline_exceeded=bool(run.deadline_exceeded),
-        waiting_for=step.waiting_for(state) if step and run.status in WAITING else [],
+        waiting_for=step.waiting_for(state) if step and step.is_waiting(run) else [],
         created_at=run.created_at,
         finished_at=run.finished_at,
         visit=run.visit,

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from queuety import codec
-from queuety.db import workflows
+from queuety.db import run_keys, workflows
 from queuety.db.tables import SIGNALS
 from queuety.exceptions import InvalidTransition
 from queuety.statuses import ENDED, FINAL, Cancellation, Event, StepStatus, WorkflowStatus
@@ -81,6 +81,7 @@ def check_retryable(ctx: WorkflowContext) -> None:
 def retry(ctx: WorkflowContext) -> None:
     """Retry a workflow. A step that is still running, or that succeeded late, is not run again."""
     check_retryable(ctx)
+    _take_unique_key(ctx, "retry")
     compensation.stop_compensating(ctx)
     run = ctx.run
     run.status = RUNNING
@@ -102,6 +103,18 @@ def retry(ctx: WorkflowContext) -> None:
     proceed(ctx)
 
 
+def _take_unique_key(ctx: WorkflowContext, verb: str) -> None:
+    """Give an ended run its unique key again, or refuse if another run is using the key."""
+    if ctx.run.status in ENDED and (digest := ctx.memo.unique_digest):
+        db, own_id = ctx.rows.db, ctx.run.id
+        if holder := run_keys.lock_unique(db, digest, ""):
+            raise InvalidTransition(
+                f"Cannot {verb} workflow {own_id}: workflow {holder} has its unique key now, and "
+                "is unfinished. Cancel that one first."
+            )
+        run_keys.hand_over(db, digest, own_id)
+
+
 def deliver(
     ctx: WorkflowContext, name: str, data: str, step: str | None = None, visit: int | None = None
 ) -> None:
@@ -114,7 +127,7 @@ def deliver(
         _check_answer(ctx, name, data, step, visit)
     ctx.log(Event.SIGNAL_RECEIVED, name)
     ctx.keep_signal(name, data)
-    waits = ctx.run.status is WorkflowStatus.WAITING_FOR_SIGNAL
+    waits = ctx.step.is_waiting(ctx.run) and not ctx.has_late_output
     if not waits or not ctx.step.accepts(ctx, name, data):
         return
     ctx.run.status = RUNNING
@@ -188,8 +201,9 @@ def _has_answered_step(ctx: WorkflowContext, names: Sequence[str], answered_at: 
     An answer goes to the first step that waits for its name, from the visit on which it came.
     """
     run = ctx.run
-    if ctx.definition.function:
-        return any(visit.name == ctx.step_name for visit in ctx.rows.visits(run))
+    if ctx.definition.function:  # Before it continued as new, it may have had any step.
+        names = [visit.name for visit in ctx.rows.visits(run)]
+        return bool(ctx.memo.first_visit) or ctx.step_name in names
     gates = {
         visit: index
         for visit, index in workflows.step_indexes(ctx.rows.db, run.id).items()
@@ -210,6 +224,7 @@ def rewind(ctx: WorkflowContext, checkpoint: Checkpoint) -> None:
         raise InvalidTransition(
             f"Cannot rewind workflow {run.id}: its compensation has begun. Dispatch it again."
         )
+    _take_unique_key(ctx, "rewind")
     compensation.stop_compensating(ctx)
     if run.step_started_at:
         had_ended, run.status = run.status in ENDED, WorkflowStatus.CANCELLED

@@ -46,7 +46,9 @@ def _undo_next(ctx: WorkflowContext) -> bool:
         undo_states.record_partial_work(ctx)
     before = ctx.run.visit + 1 if memo.undone_from_visit is None else memo.undone_from_visit
     visit = ctx.last_undoable(before + bool(memo.undos_left))
-    if not (visit and (job := ctx.definition.steps[visit.step_index].undo(ctx, visit))):
+    if not visit or visit.visit < memo.first_visit:  # Continuing as new has released those.
+        return False
+    if not (job := ctx.definition.steps[visit.step_index].undo(ctx, visit)):
         return False
     job.role, job.step_name = Role.COMPENSATION, visit.name
     memo.undone_from_visit, memo.undo_is_running = visit.visit, True

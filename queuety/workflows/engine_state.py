@@ -1,6 +1,7 @@
 """What the engine remembers about a workflow between steps. It is in the `memo` column."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -47,6 +48,9 @@ class EngineState:
     #: A visit, and the time until which a retry or a job's delay holds that visit up.
     held_until = _Empty(list[Any])
 
+    #: The digest of its `unique_key`, which it must take again if it is revived.
+    unique_digest: str = ""
+
     #: Retention has deleted part of its history, and is coming back for the rest.
     is_half_pruned: bool = False
 
@@ -68,6 +72,10 @@ class EngineState:
     #: Where its own time began, in a fork or a child, and where that ended, in a child.
     began_at: str = ""
     ended_at: str = ""
+    #: The visit at which replays begin, once it has continued as new.
+    first_visit: int = 0
+    #: Whether it has used `set_state`, so that only the log still has its arguments as they were.
+    has_set_state: bool = False
     #: In a fork, the first visit that is the fork's own.
     first_own_visit: int = 0
     #: What `durable.uuid` and `durable.random` start from, once the function has used either.
@@ -150,10 +158,22 @@ class EngineState:
     def forget_awaited_step(self) -> None:
         self.awaited_step = self.signature = self.location = ""
 
+    def start_anew(self, visit: int, began_at: str) -> None:
+        """Forget all that only the replay of a function's earlier steps needs."""
+        self.first_visit, self.began_at, self.seed, self.was_rewound = visit, began_at, "", False
+        self.patches, self.restarts, self.logged_failures = [], [], []
+
     def written(self) -> str | None:
         notes = {name: value for name, value in vars(self).items() if value != _USUAL[name]}
         notes |= notes.pop("unknown", {})
         return codec.dump(notes) if notes else None
+
+
+def first_visit_in(memo: str | None) -> int:
+    """Return the first visit that counts for a run. A damaged memo is reported when it moves."""
+    with suppress(Mismatch):
+        return EngineState.read(memo).first_visit
+    return 0
 
 
 _ANNOTATED = set(EngineState.__annotations__)  # On Python 3.14, reading these adds to `vars()`.

@@ -1,5 +1,6 @@
 """The rules for what a durable function asks for: to await a step, to return, or to fail."""
 
+from contextlib import suppress
 from datetime import datetime
 
 from queuety import codec
@@ -46,6 +47,7 @@ def on_function_job_finished(ctx: WorkflowContext, job: JobRecord, output: str) 
         if output != codec.EMPTY:
             _keep_compensations(ctx, request := Request.read(output))
             _take_time(ctx, request)
+            _keep_last_state(ctx, request)
         run.step_started_at = run.step_started_at or ctx.now
         transitions.fail_for(ctx, StepFailed(job.error_message))
     elif run.status is WorkflowStatus.PAUSED:
@@ -75,6 +77,7 @@ def goes_on_unwinding(ctx: WorkflowContext, job: JobRecord, output: str) -> bool
         request.last_visit = ctx.run.visit if request.last_visit is None else request.last_visit
         _keep_compensations(ctx, request)
     keep_choices(ctx, request)
+    _keep_last_state(ctx, request)
     if request.step:
         awaited = ctx.add_job(read_node(request.step), HELPER_ITEM, request.value)
         awaited.role, ctx.memo.undone_from_visit = Role.COMPENSATION, ctx.run.visit + 1
@@ -109,6 +112,7 @@ def _apply(ctx: WorkflowContext, request: Request) -> None:
         ctx.failure_is_logged = True
     if request.failed_visit == run.visit and isinstance(step := ctx.step, Failed):
         _take_time(ctx, request)
+        _keep_last_state(ctx, request)
         transitions.stop(ctx, step.error)
         ctx.memo.has_raised = True
         _keep_compensations(ctx, request)
@@ -121,6 +125,7 @@ def _apply(ctx: WorkflowContext, request: Request) -> None:
     run.step_started_at = ctx.now
     try:
         ctx.rows.db.check_storable(request.value)
+        _keep_state(ctx, request)
         if request.step:
             _start(ctx, request)
         elif request.failed_visit is None:
@@ -134,6 +139,17 @@ def _apply(ctx: WorkflowContext, request: Request) -> None:
         transitions.fail_for(ctx, refusal)
 
 
+def _keep_state(ctx: WorkflowContext, request: Request) -> None:
+    if request.state != codec.EMPTY:
+        ctx.set_state(transitions.state_after(ctx, request.state))
+        ctx.memo.has_set_state = True
+
+
+def _keep_last_state(ctx: WorkflowContext, request: Request) -> None:
+    with suppress(*transitions.Refusal):  # The run is ending already, with an error of its own.
+        _keep_state(ctx, request)
+
+
 def _take_time(ctx: WorkflowContext, request: Request) -> None:
     if request.now:
         times = [request.now, *(each[1] for each in ctx.memo.restarts[-1:])]
@@ -143,8 +159,9 @@ def _take_time(ctx: WorkflowContext, request: Request) -> None:
 def _record_caught_failure(ctx: WorkflowContext) -> None:
     if isinstance(failed := ctx.step, Failed):
         make_current(ctx, failed.step)
-        child = {"child": ctx.memo.child} if ctx.memo.child else {}
-        output = codec.encode({"error": failed.error, **child}, limit=2**20)
+        facts = {"child": ctx.memo.child, "timed_out": failed.timed_out}
+        facts = {key: value for key, value in facts.items() if value}
+        output = codec.encode({"error": failed.error, **facts}, limit=2**20)
         ctx.moment = datetime.fromisoformat(failed.at)
         transitions.leave_awaited_step(ctx, StepStatus.FAILED, output)
 
@@ -187,10 +204,10 @@ def _start(ctx: WorkflowContext, request: Request) -> None:
     memo, visit = ctx.memo, ctx.run.visit
     if (most := ctx.definition.max_transitions) and visit >= most:
         raise transitions.too_many_steps(most)
-    if visit >= MAX_STEPS:
+    if visit - memo.first_visit >= MAX_STEPS:
         raise OverBudget(
-            f"A durable function can take {MAX_STEPS:,} steps. Gather its calls, or have a job "
-            "dispatch a new run to go on from here"
+            f"A durable function can take {MAX_STEPS:,} steps. Gather its calls, or await "
+            "durable.continue_as_new() before it has taken that many"
         )
     if not isinstance(step := read_step(request.step), Awaited):
         raise Mismatch(f"This version of queuety cannot start the step {request.step}.")
@@ -213,6 +230,8 @@ def _visit_being_retried(ctx: WorkflowContext, request: Request) -> StepRecord |
         return None
     ctx.memo.retried_visit, record = None, ctx.visit_record(visit)
     if not record or visit < max(ctx.memo.first_own_visit, ctx.memo.imported_at_visit):
+        return None
+    if record.status is StepStatus.REWOUND:  # It was a race, which starts afresh.
         return None
     recorded, asked = signature_in(record.encoded_output), Signature.read(request.signature)
     return record if (*recorded[:3], recorded.digest) == (*asked[:3], asked.digest) else None

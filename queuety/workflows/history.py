@@ -15,18 +15,19 @@ SIGNATURE = "_step"
 _SIGNED = f'{{"{SIGNATURE}":'
 #: Begins a digest that a replay must repeat. Those that 0.2.0 recorded lack it.
 EXACT = "="
-WAIT_KINDS = ("sleep", "signal", "decision")
+WAIT_KINDS = ("sleep", "signal", "decision", "event", "race")
 _WAITS = tuple(f'{_SIGNED}["{kind}"' for kind in WAIT_KINDS)
 
 
 class Signature(NamedTuple):
     """What a durable function asked for at one step. A replay must ask for the same."""
 
-    #: "job", "workflow", "gather", "sleep", "signal" or "decision".
+    #: "job", "workflow", "gather", "continue", or one of `WAIT_KINDS`.
     kind: str
     #: The paths of what it calls, or the name of what it waits for.
     names: list[str]
     #: For a gather, the number of calls and a digest of which function each one calls.
+    #: For a race, the kind of each step in it.
     shape: str
     #: A digest of all else that the request says, such as arguments, a duration or a timeout.
     arguments: str

@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
 
 from queuety import codec
-from queuety.db import Database, jobs, joins, workflows
+from queuety.db import Database, events, jobs, joins, workflows
 from queuety.db.backends.base import Lock
 from queuety.db.records import (
     UNSAVED,
     BranchResult,
+    EventWaitRecord,
     JobRecord,
     JoinRecord,
     StepRecord,
@@ -21,6 +22,7 @@ from queuety.db.records import (
 from queuety.db.tables import JOBS, STATELESS_WORKFLOWS, WHOLE_JOBS, WORKFLOWS
 from queuety.statuses import JobStatus
 from queuety.workflows.context import ChildRequest, Started, WorkflowContext
+from queuety.workflows.engine_state import first_visit_in
 from queuety.workflows.start_times import time_in
 from queuety.workflows.workload import Workload
 
@@ -40,6 +42,9 @@ class RelatedRows(ABC):
         self.contexts: dict[int, WorkflowContext] = {}
         self.jobs: dict[int, JobRecord] = {}
         self.joins: dict[int, JoinRecord | None] = {}
+        #: The stored waits for events that this transaction has read, and is not deleting.
+        self.event_waits: dict[int | None, list[EventWaitRecord]] = {UNSAVED: []}
+        self._events: dict[str, events.Published | None] = {}
         self._unfinished: dict[tuple[int, int], list[JobRecord]] = {}
         self._pages: dict[int, tuple[int, list[str]]] = {}
 
@@ -70,6 +75,29 @@ class RelatedRows(ABC):
         if workflow_ids:
             self.joins.update(dict.fromkeys(workflow_ids))
             self.joins.update((join.workflow_id, join) for join in joins.of(self.db, workflow_ids))
+
+    def read_event_waits(self, workflow_ids: Collection[int]) -> list[EventWaitRecord]:
+        found = events.waits_of(self.db, workflow_ids) if workflow_ids else []
+        self.event_waits.update((i, []) for i in workflow_ids)
+        for wait in found:
+            self.event_waits[wait.workflow_id].append(wait)
+        return found
+
+    def read_events(self, digests: Collection[str]) -> None:
+        self._events |= dict.fromkeys(digests) | events.find(self.db, digests)
+
+    # Events
+
+    def event(self, digest: str) -> events.Published | None:
+        if digest not in self._events:
+            self.read_events([digest])
+        return self._events[digest]
+
+    def drop_event_waits(self, ctx: WorkflowContext) -> None:
+        if ctx.run.id not in self.event_waits:
+            self.read_event_waits([ctx.run.id])
+        ctx.removed += self.event_waits[ctx.run.id]
+        self.event_waits[ctx.run.id] = []
 
     # The workflow itself
 
@@ -102,7 +130,8 @@ class RelatedRows(ABC):
         return any(i not in self.jobs or self.jobs[i].worker_id is not None for i in claimed)
 
     def visits(self, run: WorkflowRecord) -> list[StepRecord]:
-        return workflows.visits(self.db, run.id)
+        """Return a run's visits, from where it last continued as new."""
+        return workflows.visits(self.db, run.id, first_visit_in(run.memo))
 
     def first_state(self, run: WorkflowRecord) -> str:
         return workflows.first_state(self.db, run.id)

@@ -200,6 +200,8 @@ def end(ctx: WorkflowContext, status: WorkflowStatus) -> None:
     if (run.memo or ctx.read_memo) and ctx.memo.depth:
         ctx.memo.ended_at = ctx.own_time.isoformat()
     run.wake_at = None
+    if run.unread_signals:
+        ctx.log(Event.SIGNALS_UNREAD, f"No wait has read {run.unread_signals:,} of its signals")
     if status in FINAL:
         run.overdue_at = None
 

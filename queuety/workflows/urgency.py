@@ -62,7 +62,7 @@ def apply_deadlines(ctx: WorkflowContext, stored_jobs: Iterable[JobRecord]) -> N
     run.risk = run.risk or Risk.WATCHED
     if run.risk != Risk.WATCHED or not ctx.is_running or run.deadline_at <= ctx.now:
         return
-    if run.wake_at and run.wake_at > run.deadline_at:
+    if run.wake_at and run.wake_at > run.deadline_at and ctx.step.needs_every_job:
         run.risk = Risk.CERTAIN
     elif held_until > run.deadline_at and ctx.step.needs_every_job:
         run.risk, ctx.memo.held_until = Risk.CERTAIN, [run.visit, held_until.isoformat()]

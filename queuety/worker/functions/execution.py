@@ -193,12 +193,13 @@ class Execution:
         else:
             result = typed.stored_result(self._workflow.function, self._returned)
             request.value = codec.encode(result, f"the result of {self._workflow.name}")
+        self.scope.state = codec.EMPTY
         return request
 
     def choices(self) -> Request:
         """Return a request with no step: what the function has decided since its latest one."""
         scope = self.scope
-        request = Request(last_visit=scope.undos.visit, seed=scope.seed)
+        request = Request(last_visit=scope.undos.visit, seed=scope.seed, state=scope.state)
         request.now = "" if self.awaited_kind == "job" else scope.now.isoformat()
         request.patches = [name for name, is_on in scope.patches.items() if is_on]
         request.compensations = self._calls_in(scope.undos)
@@ -321,7 +322,8 @@ def _decoded(state: str) -> codec.State:
 
 def _failure_in(awaitable: Awaitable[Any], output: Mapping[str, Any]) -> Exception | None:
     if (error := output.get("error")) is not None:
-        return TimedOut(error) if awaitable._kind in ("signal", "decision") else StepFailed(error)
+        timed_out = output.get("timed_out") or awaitable._kind in ("signal", "decision", "event")
+        return TimedOut(error) if timed_out else StepFailed(error)
     # The function may have stopped passing `return_exceptions` since the step was recorded.
     is_strict = isinstance(awaitable, awaited.Gathering) and not awaitable.return_exceptions
     return StepFailed(output["errors"][0][1]) if is_strict and "errors" in output else None

@@ -40,9 +40,11 @@ class Recorded(NamedTuple):
     size: int = 0
 
     @classmethod
-    def of_failure(cls, visit: int, signature: str, error: str, at: str) -> "Recorded":
-        ended_at = datetime.fromisoformat(at)
-        return cls(visit, Signature.read(signature), {"error": error}, ended_at)
+    def of_failure(
+        cls, visit: int, signature: str, error: str, at: str, timed_out: bool = False
+    ) -> "Recorded":
+        output = {"error": error, "timed_out": timed_out}
+        return cls(visit, Signature.read(signature), output, datetime.fromisoformat(at))
 
     @classmethod
     def of(cls, record: StepRecord) -> "Recorded":
@@ -72,10 +74,11 @@ class History:
 
     def visits(self, span: range) -> Iterator[StepRecord]:
         """Yield records, without their outputs if those are large."""
+        span = range(max(span.start, self.span.start), span.stop)
         if self._known is not None:
             yield from (each for each in self._known if each.visit in span)
             return
-        for start in range(max(span.start, self.span.start), span.stop, PIECE):
+        for start in span[::PIECE]:
             piece = range(start, min(start + PIECE, span.stop))
             yield from workflows.visits_in(self._db, self._id, piece)
 
@@ -91,10 +94,10 @@ class History:
 def signature_of(awaitable: Awaitable[Any]) -> Signature:
     """Return the signature of a step, with no token."""
     said = awaitable._said
-    shape, digest = "", EXACT + _digest(said)
+    shape, digest = awaitable._shape, EXACT + _digest(said)
     if isinstance(awaitable, Gathering):
         in_any_order = "\n".join(sorted(said.split("\n")))
-        shape, digest = awaitable.shape, f"{digest}:{_digest(in_any_order)}"
+        digest = f"{digest}:{_digest(in_any_order)}"
     return Signature(awaitable._kind, awaitable._names, shape, digest, "")
 
 
@@ -111,6 +114,9 @@ def describe(signature: Signature) -> str:
         "sleep": "a sleep",
         "signal": f"a wait for the signal {names!r}",
         "decision": f"the decision {names!r}",
+        "event": "a wait for an event",
+        "race": f"a race of {names}",
+        "continue": "continuing as new",
     }.get(signature.kind, signature.kind)
 
 

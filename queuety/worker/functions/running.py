@@ -31,7 +31,7 @@ from queuety.worker.functions.guards import Surroundings
 from queuety.worker.functions.recorded import History, Recorded
 from queuety.worker.running import endings
 from queuety.workflows.definition import Definition
-from queuety.workflows.engine_state import EngineState
+from queuety.workflows.engine_state import EngineState, first_visit_in
 from queuety.workflows.history import WAIT_KINDS, Signature, is_passed
 from queuety.workflows.steps.function import FunctionInput
 
@@ -53,11 +53,12 @@ def run_job(claim: Claim) -> Outcome:
             return Outcome(job, Ending.PREPARED)
         return Outcome(job, Ending.SUCCEEDED, output=_unwind(claim, given))
     failure = [Recorded.of_failure(job.visit, *given.failure)] if given.failure else []
-    execution, steps = _cached(workflow_id, job.visit, failure) or (None, ())
+    span = range(given.first_visit, job.visit)
+    execution, steps = _cached(workflow_id, span, failure) or (None, ())
     if not execution:
-        history = History(workflow_id, range(job.visit))
-        steps = chain(history.steps_before(job.visit), failure)
-        make = partial(Execution, given, claim.state, Surroundings.of(claim))
+        steps = chain(History(workflow_id, span).steps_before(job.visit), failure)
+        arguments = _arguments(workflow_id, given, claim.state)
+        make = partial(Execution, given, arguments, Surroundings.of(claim))
         execution = make()
         execution.make_copy = make if at_another_time else None
     with _closed_on_error(execution):
@@ -87,13 +88,22 @@ def _input_of(job: JobRecord) -> FunctionInput:
         raise Mismatch(f"The job cannot be loaded. {describe(error)}") from error
 
 
+def _arguments(workflow_id: int, given: FunctionInput, state: str) -> str:
+    if not given.has_set_state:
+        return state
+    return workflows.first_state(database(), workflow_id, anew=True)
+
+
 def _cached(
-    workflow_id: int, visit: int, failure: list[Recorded]
+    workflow_id: int, span: range, failure: list[Recorded]
 ) -> tuple[Execution, Iterable[Recorded]] | None:
     """Return the function in memory and what it has missed, if the run has followed its request."""
     if not (entry := cache.take(workflow_id)):
         return None
-    execution = entry.execution
+    execution, visit = entry.execution, span.stop
+    if entry.visit < span.start:  # The run has continued as new in another process.
+        execution.close()
+        return None
     with _closed_on_error(execution):
         history = History(workflow_id, range(entry.visit, visit))
         missed = (each for each in chain(history.steps_before(visit), failure) if each.output)
@@ -132,7 +142,8 @@ def _replay_on_trial(execution: Execution, job: JobRecord, unrecorded: list[Reco
         return
     if execution.awaited_kind and taken.bit_count() > 1 and not _is_dropped_to_wait(execution):
         return
-    steps = History(job.workflow_id or 0, range(job.visit)).steps_before(job.visit)
+    span = range(execution.given.first_visit, job.visit)
+    steps = History(job.workflow_id or 0, span).steps_before(job.visit)
     patches = [name for name, is_on in execution.scope.patches.items() if is_on]
     with at_another_time(), closing(execution.make_copy()) as copy:
         copy.learn(execution.given._replace(patches=patches, seed=execution.scope.seed))
@@ -155,7 +166,8 @@ def replayed(
     if memo.signature:
         awaited = Recorded(run.visit, Signature.read(memo.signature), None, run.created_at)
         steps = chain(steps, [awaited])
-    with closing(Execution(given, run.whole_state, surroundings)) as execution:
+    arguments = _arguments(run.id, given, run.whole_state)
+    with closing(Execution(given, arguments, surroundings)) as execution:
         execution.scope.is_silent = True
         execution.replay(steps, run.visit)
         if not (memo.signature or accepts):
@@ -170,7 +182,8 @@ def accept_arguments(workflow_id: object, new: Definition) -> Request | None:
     if run.status in FINAL or old.name != new.name or not old.function:
         return None  # The upgrade refuses it, with the reason.
     try:
-        with replayed(run, new, History(run.id, range(run.visit)), accepts=True) as execution:
+        history = History(run.id, range(first_visit_in(run.memo), run.visit))
+        with replayed(run, new, history, accepts=True) as execution:
             choices = execution.choices()
     except QueuetyError as problem:
         raise InvalidTransition(f"Cannot upgrade workflow {run.id}: {problem}") from problem
@@ -183,7 +196,8 @@ def _unwind(claim: Claim, given: FunctionInput) -> str:
     A mismatch is reported and does not block, because cancelling is the way out of one.
     """
     job, surroundings, problem, requests = claim.job, Surroundings.of(claim), "", []
-    history = History(job.workflow_id or 0, range(job.visit + 1))
+    history = History(job.workflow_id or 0, range(given.first_visit, job.visit + 1))
+    arguments = _arguments(job.workflow_id or 0, given, claim.state)
     # A rewind may have come between a step and the compensation that the function adds after it.
     for end in [*(mark.visit - 1 for mark in history.rewinds), job.visit]:
         steps: Iterable[Recorded] = history.steps_before(end)
@@ -197,7 +211,7 @@ def _unwind(claim: Claim, given: FunctionInput) -> str:
         if has_gone_on and not unwinds:
             continue
         try:
-            with closing(Execution(given, claim.state, surroundings)) as execution:
+            with closing(Execution(given, arguments, surroundings)) as execution:
                 execution.scope.is_silent, execution.scope.stack = True, []
                 execution.replay(steps, end)
                 if unwinds:
@@ -218,7 +232,7 @@ def _is_dropped_to_wait(execution: Execution) -> bool:
 
 
 def _keep_or_drop(workflow_id: int, execution: Execution, visit: int, request: Request) -> None:
-    if not request.step or _is_dropped_to_wait(execution):
+    if not request.step or execution.awaited_kind == "continue" or _is_dropped_to_wait(execution):
         execution.close()
     else:
         cache.put(workflow_id, execution, visit)

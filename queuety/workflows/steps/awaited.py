@@ -11,7 +11,10 @@ from functools import cached_property
 from typing import Self
 
 from queuety import codec
+from queuety.conf import settings
+from queuety.db import pruning
 from queuety.db.records import JobRecord, StepRecord
+from queuety.statuses import Event, WorkflowStatus
 from queuety.workflows import transitions
 from queuety.workflows.context import ChildRequest, WorkflowContext
 from queuety.workflows.definition import DefinitionNode, digest_of_content
@@ -24,6 +27,10 @@ from queuety.workflows.steps.function import Failed, add_function_job, ask_again
 RESULT = "result"
 #: A function that raises an older failure than this many has it logged as an error again.
 LOGGED_FAILURES_KEPT = 20
+
+
+class RaceTimedOut(StepFailed):
+    """A race has ended with a timeout, and not with the failure of one of its calls."""
 
 
 class Awaited(Step):
@@ -43,7 +50,7 @@ class Awaited(Step):
         if not isinstance(refusal, StepFailed) or isinstance(refusal, OverBudget):
             return False
         error, at = transitions.explain(refusal), ctx.moment.astimezone(UTC).isoformat()
-        make_current(ctx, Failed(self.name, self, error, at))
+        make_current(ctx, Failed(self.name, self, error, at, isinstance(refusal, RaceTimedOut)))
         ctx.run.wake_at = None
         if ctx.is_running:
             add_function_job(ctx)
@@ -66,30 +73,33 @@ class AwaitedJob(Awaited, Call):
         return codec.under(RESULT, result)
 
 
-class _AwaitedWait(Awaited):
+class AwaitedWait(Awaited):
     """Its argument, if it has one, is the moment at which it ends."""
 
     @abstractmethod
     def _lasting(self, seconds: float) -> Self: ...
 
+    def ending_at(self, ctx: WorkflowContext, moment: str) -> Self:
+        if not moment:
+            return self
+        seconds = (datetime.fromisoformat(moment) - after_start(ctx)).total_seconds()
+        is_retry = any(each[0] > ctx.run.visit for each in ctx.memo.restarts)
+        return self._lasting(max(0, seconds) if is_retry else seconds)  # As in `retry`.
+
     def start(self, ctx: WorkflowContext, arguments: str) -> str | None:
-        if not arguments:
-            return self.begin(ctx)
-        step = self._lasting((datetime.fromisoformat(arguments) - after_start(ctx)).total_seconds())
-        make_current(ctx, step)
+        if (step := self.ending_at(ctx, arguments)) is not self:
+            make_current(ctx, step)
         return step.begin(ctx)
 
 
-class AwaitedDelay(_AwaitedWait, waits.Delay):
+class AwaitedDelay(AwaitedWait, waits.Delay):
     kind = "awaited_delay"
 
     def _lasting(self, seconds: float) -> Self:
         return replace(self, seconds=seconds)
 
 
-class AwaitedSignal(_AwaitedWait, waits.WaitForSignal):
-    kind = "awaited_signal"
-
+class AwaitedTimeout(AwaitedWait, waits.Wait):
     def _lasting(self, seconds: float) -> Self:
         return replace(self, timeout=seconds)
 
@@ -99,8 +109,49 @@ class AwaitedSignal(_AwaitedWait, waits.WaitForSignal):
             make_current(ctx, self._lasting(0))
 
 
+@dataclass(frozen=True)
+class AwaitedSignal(AwaitedTimeout, waits.WaitForSignal):
+    kind = "awaited_signal"
+
+
 class AwaitedDecision(AwaitedSignal, waits.WaitForDecision):
     kind = "awaited_decision"
+
+
+@dataclass(frozen=True)
+class AwaitedEvent(AwaitedTimeout, waits.WaitForEvent):
+    """Its `key` is the event's own."""
+
+    kind = "awaited_event"
+
+    def _digest(self, ctx: WorkflowContext) -> str:
+        return waits.event_digest(ctx.run.tenant, self.key)
+
+    def waiting_for(self, state: codec.State) -> list[str | int]:
+        return [self.key]
+
+    @property
+    def awaits(self) -> str:
+        return f"the event {self.key!r}"
+
+
+class ContinueAsNew(Awaited):
+    """Gives the function new arguments, and has replays begin after this step."""
+
+    kind = "continue_as_new"
+
+    def start(self, ctx: WorkflowContext, arguments: str) -> str | None:
+        state = codec.merge(ctx.state, arguments) if ctx.memo.has_set_state else arguments
+        transitions.check_state_budget(ctx, len(state))
+        ctx.set_state(state)
+        ctx.log(Event.WORKFLOW_CONTINUED).encoded_state = arguments
+        ctx.memo.start_anew(ctx.run.visit + 1, ctx.moment.astimezone(UTC).isoformat())
+        if (age := settings().retention.get(WorkflowStatus.COMPLETED)) is not None:
+            pruning.delete_early_history(ctx.rows.db, ctx.run.id, ctx.now - age)
+        return codec.EMPTY
+
+    def begin(self, ctx: WorkflowContext) -> str | None:
+        return ask_again(ctx)
 
 
 @dataclass(frozen=True)

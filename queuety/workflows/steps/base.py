@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from queuety import codec
-from queuety.db.records import HELPER_ITEM, BranchResult, JobRecord, StepRecord
+from queuety.db.records import HELPER_ITEM, BranchResult, JobRecord, StepRecord, WorkflowRecord
 from queuety.exceptions import Mismatch
 from queuety.jobs import lifecycle
-from queuety.statuses import JobStatus, WorkflowStatus
+from queuety.statuses import WAITING, JobStatus, WorkflowStatus
 from queuety.text import brief
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import DefinitionNode, JobSpec
@@ -144,6 +144,19 @@ class Step(DefinitionNode, ABC):
         """Go on after a job has been buried because the step no longer needs it."""
         return
 
+    def ends_at(self, ctx: WorkflowContext) -> datetime | None:
+        """Return when a wait ends, or ended, as far as is known. This consumes nothing."""
+        return None
+
+    @property
+    def parts(self) -> Sequence["Step"]:
+        """The steps in a race, or else the step itself."""
+        return [self]
+
+    def is_waiting(self, run: WorkflowRecord) -> bool:
+        """Return whether a run at this step is waiting for what `waiting_for` lists."""
+        return run.status in WAITING
+
     def accepts(self, ctx: WorkflowContext, name: str, data: str) -> bool:
         """Return whether this signal could help to end the step's wait."""
         return False
@@ -238,6 +251,11 @@ class Step(DefinitionNode, ABC):
     def events(self) -> list[str]:
         """The events that an operator can send to a workflow that waits at this step."""
         return []
+
+    @property
+    def awaits(self) -> str:
+        """Words for what would end the step."""
+        return self.name
 
     def describe_wait(self, since: str, until: str) -> str | None:
         """Return a sentence for the admin on what the step waits for, if it waits for no job."""

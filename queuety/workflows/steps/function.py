@@ -30,13 +30,15 @@ class FunctionInput(NamedTuple):
     path: str
     began_at: str
     patches: list[str]
-    #: The signature, error and time of a step that has failed, and is not in the history yet.
-    failure: list[str] | None
+    #: The signature and `Failed.facts` of a step that has failed, and is not in the history yet.
+    failure: list[Any] | None
     #: These are as in the run's memo.
     seed: str = ""
     restarts: Sequence[list[Any]] = ()
     accepts_before: int = 0
     unwinding: Sequence[Any] = ()
+    first_visit: int = 0
+    has_set_state: bool = False
 
     @classmethod
     def of(cls, ctx: WorkflowContext) -> "FunctionInput":
@@ -47,10 +49,11 @@ class FunctionInput(NamedTuple):
         cls, run: WorkflowRecord, definition: Definition, memo: EngineState
     ) -> "FunctionInput":
         step = definition.steps[0].current(memo)
-        failure = [memo.signature, step.error, step.at] if isinstance(step, Failed) else None
+        failure = [memo.signature, *step.facts] if isinstance(step, Failed) else None
         began_at = memo.began_at or start_times.start_of(run).astimezone(UTC).isoformat()
         noted = memo.seed, memo.restarts, memo.accepts_before, memo.unwinding
-        return cls(_function_of(definition).handler, began_at, memo.patches, failure, *noted)
+        path, anew = _function_of(definition).handler, (memo.first_visit, memo.has_set_state)
+        return cls(path, began_at, memo.patches, failure, *noted, *anew)
 
     def written(self) -> str:
         # `is_for` compares this text, and a job that 0.2.0 queued has only the first four values.
@@ -171,6 +174,12 @@ class Failed(RunsFunction):
     step: Step
     error: str
     at: str
+    #: Only a race sets this, since no other step can both time out and fail.
+    timed_out: bool = False
+
+    @property
+    def facts(self) -> list[Any]:
+        return [self.error, self.at, *[True] * self.timed_out]
 
     def begin(self, ctx: WorkflowContext) -> str | None:
         return ask_again(ctx)

@@ -1,4 +1,4 @@
-"""Steps that wait for a time, for signals or for other workflows. They cost no job."""
+"""Steps that wait for a time, signals, an event or other workflows. They cost no job."""
 
 import json
 from collections.abc import Sequence
@@ -8,9 +8,11 @@ from datetime import datetime
 from typing import Any, Self
 
 from queuety import codec
-from queuety.db.records import SignalRecord, WorkflowOutcome
+from queuety.db.records import UNSAVED, EventWaitRecord, SignalRecord, WorkflowOutcome
 from queuety.durations import valid_moment
 from queuety.exceptions import InvalidValue
+from queuety.jobs.keys import valid_key
+from queuety.jobs.tenants import key_digest
 from queuety.statuses import ENDED, Event, WorkflowStatus
 from queuety.text import brief
 from queuety.validation import as_id
@@ -43,8 +45,11 @@ class Delay(Step):
     def describe_wait(self, since: str, until: str) -> str:
         return f"It has been in a delay since {since}{until}."
 
+    def ends_at(self, ctx: WorkflowContext) -> datetime:
+        return after_start(ctx, self.seconds)
+
     def begin(self, ctx: WorkflowContext) -> str | None:
-        return codec.EMPTY if has_elapsed(ctx, self.seconds) else None
+        return codec.EMPTY if has_come(ctx, self.ends_at(ctx)) else None
 
 
 @dataclass(frozen=True)
@@ -53,19 +58,20 @@ class DelayUntil(Delay):
     #: The key of the state that has the time.
     key: str
 
-    def begin(self, ctx: WorkflowContext) -> str | None:
-        return codec.EMPTY if has_come(ctx, self._moment_in(codec.decode(ctx.state))) else None
-
-    def _moment_in(self, state: codec.State) -> datetime:
-        if self.key not in state:
-            raise StepFailed(f"The state has no key {self.key!r} to say when the delay ends")
-        value = state[self.key]
+    def ends_at(self, ctx: WorkflowContext) -> datetime:
+        value = _value_in(codec.decode(ctx.state), self.key, "say when the delay ends")
         with suppress(ValueError, InvalidValue):
             moment = datetime.fromisoformat(value) if isinstance(value, str) else value
             return valid_moment(moment, self.key)
         raise _wrong_value(
             self.key, value, "an aware datetime or an ISO 8601 string with an offset, from 1970 on"
         )
+
+
+def _value_in(state: codec.State, key: str, purpose: str) -> Any:
+    if key not in state:
+        raise StepFailed(f"The state has no key {key!r} to {purpose}")
+    return state[key]
 
 
 def _wrong_value(key: str, value: object, expected: str) -> StepFailed:
@@ -86,6 +92,15 @@ class Wait(Step):
     def _times_out(self, ctx: WorkflowContext) -> bool:
         return self.timeout is not None and has_elapsed(ctx, self.timeout)
 
+    def _met_at(self, ctx: WorkflowContext) -> datetime | None:
+        """Return when what it waits for came, if that was in time."""
+        return None
+
+    def ends_at(self, ctx: WorkflowContext) -> datetime | None:
+        if met_at := self._met_at(ctx):
+            return min(met_at, ctx.now)  # The sender's clock may be ahead.
+        return None if self.timeout is None else after_start(ctx, self.timeout)
+
     def _is_in_time(self, ctx: WorkflowContext, at: datetime | None) -> bool:
         """Return whether an event came before the timeout, or as a timeout of zero began."""
         if at is None or self.timeout is None:
@@ -98,9 +113,28 @@ class Wait(Step):
 
     def _give_up(self, awaited: str) -> str:
         if self.on_timeout is None:
-            seconds = max(0, self.timeout or 0)
-            raise StepFailed(f"Timed out after {seconds:.12g} s of waiting for {awaited}")
+            raise StepFailed(self._explain_timeout(awaited))
         return jump_to(self.on_timeout)
+
+    def _explain_timeout(self, awaited: str) -> str:
+        return f"Timed out after {max(0, self.timeout or 0):.12g} s of waiting for {awaited}"
+
+    def close_question(self, ctx: WorkflowContext) -> None:
+        """Keep the answers to a question that has timed out from answering a later one."""
+
+    def _output_of(self, name: str, data: object) -> codec.State:
+        if self.result_key is not None:
+            return {self.result_key: data}
+        return codec.public(data or {} if data is None or isinstance(data, dict) else {name: data})
+
+    def abandon(self, ctx: WorkflowContext, reason: str) -> str | None:
+        for step in self.parts:
+            if step.waits:
+                step.leave(ctx)
+        return super().abandon(ctx, reason)
+
+    def describe_wait(self, since: str, until: str) -> str | None:
+        return f"It has been waiting for {self.awaits} since {since}{until}."
 
     def retry(self, ctx: WorkflowContext) -> None:
         if self._times_out(ctx):
@@ -117,8 +151,8 @@ class WaitForSignals(Wait):
     match: str | None = None
     correlate: str | None = None
 
-    def begin(self, ctx: WorkflowContext) -> str | None:
-        """Take the awaited signals if enough have come. None is consumed until the wait is over."""
+    def _fitting(self, ctx: WorkflowContext) -> dict[str, tuple[SignalRecord, Any]]:
+        """Return the signals that it would take, with their data."""
         needed = self.quorum.needed(len(self.signals))
         required = self._required(ctx)
         taken: dict[str, tuple[SignalRecord, Any]] = {}
@@ -131,13 +165,21 @@ class WaitForSignals(Wait):
                 data = codec.decode(signal.encoded_data)
                 if _fits(data, required):
                     taken[signal.name] = signal, data
-        jump = None
-        if len(taken) < needed:
+        return taken
+
+    def _met_at(self, ctx: WorkflowContext) -> datetime | None:
+        times = [signal.sent_at or ctx.now for signal, _ in self._fitting(ctx).values()]
+        return max(times) if self.quorum.is_met(len(self.signals), len(times)) else None
+
+    def begin(self, ctx: WorkflowContext) -> str | None:
+        """Take the awaited signals if enough have come. None is consumed until the wait is over."""
+        taken, jump = self._fitting(ctx), None
+        if not self.quorum.is_met(len(self.signals), len(taken)):
             if not self._times_out(ctx):
                 ctx.run.status = WorkflowStatus.WAITING_FOR_SIGNAL
                 return None
             missing = [name for name in self.waiting_for({}) if name not in taken]
-            self._close_question(ctx)
+            self.close_question(ctx)
             # If this fails the workflow, what has come so far is kept for a retry.
             jump = self._give_up(f"the signal {' and '.join(map(repr, missing))}")
         else:
@@ -147,8 +189,7 @@ class WaitForSignals(Wait):
         received = {name: taken[name][1] for name in self.signals if name in taken}
         return jump or codec.encode(self._output(received))
 
-    def _close_question(self, ctx: WorkflowContext) -> None:
-        """Keep the answers to a question that has timed out from answering a later one."""
+    def close_question(self, ctx: WorkflowContext) -> None:
         if names := sorted({each for name in self.signals for each in QUESTIONS.get(name, ())}):
             ctx.memo.missed_answers = sorted({*ctx.memo.missed_answers, *names})
         for signal in ctx.unread_signals(names, oldest_only=False):
@@ -167,9 +208,7 @@ class WaitForSignals(Wait):
         required: codec.State = codec.decode(self.match) if self.match else {}
         if self.correlate is not None:
             state = codec.decode(ctx.state)
-            if self.correlate not in state:
-                raise StepFailed(f"The state has no key {self.correlate!r} to correlate signals by")
-            required[self.correlate] = state[self.correlate]
+            required[self.correlate] = _value_in(state, self.correlate, "correlate signals by")
         return required
 
     def _output(self, received: codec.State) -> codec.State:
@@ -178,15 +217,19 @@ class WaitForSignals(Wait):
     def waiting_for(self, state: codec.State) -> list[str | int]:
         return list(self.signals)
 
-    def describe_wait(self, since: str, until: str) -> str:
+    @property
+    def awaits(self) -> str:
+        needs = [brief(codec.public(codec.decode(self.match)))] if self.match else []
+        needs += [f"the same {self.correlate!r} as the state"] if self.correlate else []
         names = " or ".join(map(repr, self.waiting_for({})))
-        return f"It has been waiting for signal {names} since {since}{until}."
+        return f"signal {names} with {' and '.join(needs)}" if needs else f"signal {names}"
 
 
 def waits_for(step: Step | None, names: Sequence[str]) -> bool:
     """Return whether a signal with one of these names could end a step's wait."""
-    own = step.signals if isinstance(step, WaitForSignals) else step.events if step else ()
-    return any(name in own for name in names)
+    parts = step.parts if step else ()
+    own = [each.signals if isinstance(each, WaitForSignals) else each.events for each in parts]
+    return any(name in each for each in own for name in names)
 
 
 def _fits(data: object, required: codec.State) -> bool:
@@ -198,12 +241,7 @@ class WaitForSignal(WaitForSignals):
     kind = "wait_for_signal"
 
     def _output(self, received: codec.State) -> codec.State:
-        [data] = received.values()
-        if self.result_key is not None:
-            return {self.result_key: data}
-        if data is None or isinstance(data, dict):
-            return codec.public(data or {})
-        return codec.public(received)
+        return self._output_of(*received.popitem())
 
 
 class WaitForAnswer(WaitForSignal):
@@ -249,6 +287,55 @@ class WaitForDecision(WaitForAnswer):
         [(name, data)] = received.items()
         outcome = "rejected" if name == REJECTION else "approved"
         return super()._output({name: {"outcome": outcome, "data": data}})
+
+
+def event_digest(tenant: str, key: str) -> str:
+    return key_digest(tenant, "event", key)
+
+
+@dataclass(frozen=True)
+class WaitForEvent(Wait):
+    kind = "wait_for_event"
+    #: The key of the state that has the event's key.
+    key: str
+
+    def _key_in(self, state: codec.State) -> str:
+        value = _value_in(state, self.key, "name the awaited event")
+        with suppress(InvalidValue):
+            return valid_key(value, "")
+        raise _wrong_value(self.key, value, "an event's key: a line of text, a number or a UUID")
+
+    def _digest(self, ctx: WorkflowContext) -> str:
+        return event_digest(ctx.run.tenant, self._key_in(codec.decode(ctx.state)))
+
+    def _met_at(self, ctx: WorkflowContext) -> datetime | None:
+        event = ctx.rows.event(self._digest(ctx))
+        return event.at if event and self._is_in_time(ctx, event.at) else None
+
+    def begin(self, ctx: WorkflowContext) -> str | None:
+        event = ctx.rows.event(digest := self._digest(ctx))
+        if event and self._is_in_time(ctx, event.at):
+            ctx.moment = max(after_start(ctx), event.at)
+            return codec.encode(self._output_of("event", codec.decode(event.encoded_data)))
+        if self._times_out(ctx):
+            return self._give_up(self.awaits)
+        ctx.run.status = WorkflowStatus.WAITING_FOR_SIGNAL
+        # A caller's snapshot may be old, so a worker has to look again even if it waited before.
+        ctx.rows.drop_event_waits(ctx)
+        if not event and (wait := EventWaitRecord(UNSAVED, ctx.run.id, digest)) not in ctx.added:
+            ctx.added.append(wait)
+        return None
+
+    def leave(self, ctx: WorkflowContext) -> None:
+        ctx.rows.drop_event_waits(ctx)
+        ctx.added[:] = [each for each in ctx.added if type(each) is not EventWaitRecord]
+
+    def waiting_for(self, state: codec.State) -> list[str | int]:
+        return [] if self.key.startswith("_") else [self._key_in(state)]
+
+    @property
+    def awaits(self) -> str:
+        return f"the event that the state's {self.key!r} names"
 
 
 @dataclass(frozen=True)
@@ -304,18 +391,13 @@ class WaitForWorkflows(Wait):
     def outlasts_failures(self) -> bool:
         return self.quorum.count is not None
 
-    def abandon(self, ctx: WorkflowContext, reason: str) -> str | None:
-        self._stop_waiting(ctx)
-        return super().abandon(ctx, reason)
-
     def leave(self, ctx: WorkflowContext) -> None:
         ctx.memo.successes_awaited = ctx.memo.failures_awaited = 0
-        self._stop_waiting(ctx)
-
-    def _stop_waiting(self, ctx: WorkflowContext) -> None:
-        """Delete the waits, since nothing would end those for workflows that stay failed."""
-        if self.outlasts_failures:
+        if self.outlasts_failures:  # Nothing would end the waits for workflows that stay failed.
             ctx.removed += ctx.rows.free_waits(ctx.run)
+
+    def describe_wait(self, since: str, until: str) -> None:
+        """Leave it to the report, which can read which workflows are still awaited."""
 
     def _output(self, states: list[str]) -> str:
         if self.result_key is not None:
@@ -332,9 +414,7 @@ class WaitForWorkflows(Wait):
         key = self.targets
         if not isinstance(key, str):
             return key
-        if key not in state:
-            raise StepFailed(f"The state has no key {key!r} to name the awaited workflow")
-        return self._ids_in(key, state[key])
+        return self._ids_in(key, _value_in(state, key, "name the awaited workflow"))
 
     def _ids_in(self, key: str, value: object) -> list[int]:
         ids = list(map(as_id, value)) if isinstance(value, list) else [None]

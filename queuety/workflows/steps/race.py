@@ -1,0 +1,282 @@
+"""`durable.first`: several steps at once, of which the earliest by the recorded times wins.
+
+The race asks each wait when it ends, which consumes nothing, and lets only the winner end.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from queuety import codec
+from queuety.db.records import UNSAVED, JobRecord, JoinRecord, WorkflowRecord
+from queuety.jobs import lifecycle
+from queuety.statuses import ACTIVE, ENDED, FINAL, Cancellation, JobStatus, WorkflowStatus
+from queuety.workflows import commands
+from queuety.workflows.context import WorkflowContext
+from queuety.workflows.steps import children
+from queuety.workflows.steps.awaited import (
+    RESULT,
+    AwaitedJob,
+    AwaitedTimeout,
+    AwaitedWait,
+    AwaitedWorkflow,
+    RaceTimedOut,
+)
+from queuety.workflows.steps.base import Step, StepFailed, after_start, offer_pending
+from queuety.workflows.steps.function import FailedEarlier, RunsFunction, ask_again, make_current
+
+#: The shortest and the longest pause before a race looks again at a child that is behind.
+_PAUSES = timedelta(milliseconds=50), timedelta(seconds=5)
+
+
+@dataclass(frozen=True)
+class Race(AwaitedTimeout):
+    """A race of waits and sleeps. It is given a line of arguments for each, and one for itself."""
+
+    kind = "race"
+    names: Sequence[str]
+    steps: Sequence[Step]
+
+    @property
+    def parts(self) -> Sequence[Step]:
+        return self.steps
+
+    def start(self, ctx: WorkflowContext, arguments: str) -> str | None:
+        *given, until = arguments.split("\n")
+        ctx.run.step_started_at = ctx.moment
+        steps = [
+            step.ending_at(ctx, text) if isinstance(step, AwaitedWait) else step
+            for step, text in zip(self.steps, given, strict=True)
+        ]
+        make_current(ctx, race := replace(self, steps=steps).ending_at(ctx, until))
+        return race._start_calls(ctx, given)
+
+    def _start_calls(self, ctx: WorkflowContext, arguments: list[str]) -> str | None:
+        return self.resume(ctx)
+
+    def begin(self, ctx: WorkflowContext) -> str | None:
+        return self.resume(ctx)
+
+    def resume(self, ctx: WorkflowContext) -> str | None:
+        winner, at = self._winner(ctx)
+        if at is None or at > ctx.now:
+            self._park(ctx)
+            ctx.run.wake_at = at
+            return None
+        if self._must_wait_for_children(ctx, at):
+            ctx.run.wake_at = ctx.now + min(max(ctx.now - at, _PAUSES[0]), _PAUSES[1])
+            return None
+        self._stop_losers(ctx, winner, at)
+        ctx.moment = at
+        if winner is None:
+            raise RaceTimedOut(self._explain_timeout(f"the first of {', '.join(self.names)}"))
+        return self._output(winner, self._result(ctx, winner))
+
+    def _ends(self, ctx: WorkflowContext) -> dict[int, datetime]:
+        return {n: at for n, step in enumerate(self.steps) if (at := step.ends_at(ctx))}
+
+    def _winner(self, ctx: WorkflowContext) -> tuple[int | None, datetime | None]:
+        """Return which step ends first as far as is known, or None for the timeout, and when."""
+        start, ends = after_start(ctx), self._ends(ctx).items()
+        if in_time := [(max(start, at), n) for n, at in ends if self._is_in_time(ctx, at)]:
+            return min(in_time)[::-1]
+        return None, None if self.timeout is None else after_start(ctx, max(0, self.timeout))
+
+    def ends_at(self, ctx: WorkflowContext) -> datetime | None:
+        return self._winner(ctx)[1]
+
+    def _park(self, ctx: WorkflowContext) -> None:
+        for step in self.steps:
+            if step.waits:
+                step.begin(ctx)  # None has ended, so this only arranges to be woken.
+
+    def _must_wait_for_children(self, ctx: WorkflowContext, at: datetime) -> bool:
+        return False
+
+    def _stop_losers(self, ctx: WorkflowContext, winner: int | None, at: datetime) -> None:
+        for index, step in enumerate(self.steps):
+            if index != winner and isinstance(step, AwaitedTimeout):
+                # An answer that was sent at the very moment of the loss is not a late one.
+                lasted = at - after_start(ctx) + timedelta.resolution
+                replace(step, timeout=lasted.total_seconds()).close_question(ctx)
+
+    def _result(self, ctx: WorkflowContext, winner: int) -> str:
+        try:
+            output = self.steps[winner].begin(ctx) or codec.EMPTY
+        except StepFailed as timeout:
+            raise RaceTimedOut(*timeout.args) from None
+        return "null" if output == codec.EMPTY else codec.pick(output, RESULT)
+
+    def _output(self, winner: int, result: str) -> str:
+        return codec.under(RESULT, codec.listed([codec.encode(self.names[winner]), result]))
+
+    def is_waiting(self, run: WorkflowRecord) -> bool:
+        return run.status in ACTIVE
+
+    def accepts(self, ctx: WorkflowContext, name: str, data: str) -> bool:
+        return any(step.accepts(ctx, name, data) for step in self.steps)
+
+    @property
+    def takes_answers(self) -> bool:
+        return any(step.takes_answers for step in self.steps)
+
+    def has_timed_out(self, ctx: WorkflowContext) -> bool:
+        return bool((at := self.ends_at(ctx)) and at <= ctx.now)
+
+    def retry(self, ctx: WorkflowContext) -> None:
+        """Run the whole race again in a new visit, unless it only has to go on waiting."""
+        if not self.waits or self.has_timed_out(ctx):
+            self.leave(ctx)
+            make_current(ctx, FailedEarlier(self.name, ctx.run.visit))
+
+    def leave(self, ctx: WorkflowContext) -> None:
+        for step in self.steps:
+            step.leave(ctx)
+
+    def waiting_for(self, state: codec.State) -> list[str | int]:
+        named = zip(self.names, self.steps, strict=True)
+        return [each for name, step in named for each in step.waiting_for(state) or [name]]
+
+    @property
+    def awaits(self) -> str:
+        named = zip(self.names, self.steps, strict=True)
+        return "the first of " + ", ".join(f"{name} ({step.awaits})" for name, step in named)
+
+
+class RaceOfCalls(Race):
+    """A race that also has jobs or children. Its notes say when each job ended, and list the ids
+    of the children. Both are keyed by the index of the step.
+    """
+
+    kind = "race_of_calls"
+    waits = False
+
+    def begin(self, ctx: WorkflowContext) -> str | None:
+        return ask_again(ctx)
+
+    def _start_calls(self, ctx: WorkflowContext, arguments: list[str]) -> str | None:
+        if self.ends_at(ctx) == after_start(ctx):  # Its calls would only be cancelled at once.
+            return self.resume(ctx)
+        if ctx.rows.workload.is_full:
+            return ask_again(ctx)
+        # A job that is one of several in its step reads its input from the step's join.
+        ctx.added.append(JoinRecord(UNSAVED, ctx.run.id, 0, len(codec.EMPTY), codec.EMPTY))
+        for index, (step, given) in enumerate(zip(self.steps, arguments, strict=True)):
+            if isinstance(step, AwaitedJob):
+                ctx.add_job(step.task, index, given)
+            elif isinstance(step, AwaitedWorkflow):
+                request = step.workflow.request(ctx, [given])
+                children.note_started(ctx, request, started := ctx.rows.start_now(ctx, request))
+                ctx.memo.notes.setdefault("children", {})[str(index)] = started.ids[0]
+        return self.resume(ctx)
+
+    def _children(self, ctx: WorkflowContext) -> dict[int, int]:
+        return {int(n): child for n, child in ctx.memo.notes.get("children", {}).items()}
+
+    def own_children(self, ctx: WorkflowContext) -> list[int]:
+        return list(self._children(ctx).values())
+
+    def job_succeeded(self, ctx: WorkflowContext, job: JobRecord, result: str) -> str | None:
+        job.result = result
+        if ctx.run.status in ENDED and "ended" not in ctx.memo.notes:
+            self._note_end(ctx, job)
+            return self._output(job.item or 0, result)  # The function gets it as it unwinds.
+        return self._note_end(ctx, job)
+
+    def job_buried(self, ctx: WorkflowContext, job: JobRecord) -> str | None:
+        return self._note_end(ctx, job)
+
+    def _note_end(self, ctx: WorkflowContext, job: JobRecord) -> str | None:
+        ctx.memo.notes.setdefault("ended", {})[str(job.item)] = ctx.moment.isoformat()
+        return self.resume(ctx) if ctx.is_running else None
+
+    def _ends(self, ctx: WorkflowContext) -> dict[int, datetime]:
+        noted = ctx.memo.notes.get("ended", {})
+        ends = {int(index): datetime.fromisoformat(at) for index, at in noted.items()}
+        ctx.rows.lock_others(ids := self.own_children(ctx))
+        outcomes = ctx.rows.outcomes_of(ids)
+        for index, i in self._children(ctx).items():
+            if i not in outcomes:
+                ends[index] = ctx.now
+            elif outcomes[i].status in ENDED:
+                ends[index] = ctx.rows.last_end_of({i: outcomes[i]}) or ctx.now
+        return super()._ends(ctx) | {index: min(at, ctx.now) for index, at in ends.items()}
+
+    def _park(self, ctx: WorkflowContext) -> None:
+        super()._park(ctx)
+        ctx.run.status = WorkflowStatus.RUNNING
+        if ids := self.own_children(ctx):
+            ctx.wait_for(ids, owns=True)
+
+    def _must_wait_for_children(self, ctx: WorkflowContext, at: datetime) -> bool:
+        return _may_yet_end_by(ctx, self.own_children(ctx), at)
+
+    def _stop_losers(self, ctx: WorkflowContext, winner: int | None, at: datetime) -> None:
+        super()._stop_losers(ctx, winner, at)
+        for job in ctx.unfinished_jobs():
+            if not job.finished_at:
+                lifecycle.bury(job, Cancellation.NOT_NEEDED, ctx.now)
+        losers = [i for index, i in self._children(ctx).items() if index != winner]
+        for child in ctx.rows.lock_others(losers).values():
+            if child.run.status not in FINAL:
+                commands.cancel(child)
+
+    def _result(self, ctx: WorkflowContext, winner: int) -> str:
+        step = self.steps[winner]
+        if isinstance(step, AwaitedJob):
+            if (job := ctx.rows.results(ctx.run)[winner]).status is not JobStatus.COMPLETED:
+                raise StepFailed(job.error_message)
+            return job.result or "null"
+        if isinstance(step, AwaitedWorkflow):
+            outcome = ctx.rows.outcomes_of([i := self._children(ctx)[winner]]).get(i)
+            if not outcome or outcome.status is not WorkflowStatus.COMPLETED:
+                raise StepFailed(children.failure_of(i, outcome))
+            return step.workflow.result_in(ctx.rows.public_states_of([i])[i])
+        return super()._result(ctx, winner)
+
+    @property
+    def needs_every_job(self) -> bool:
+        return False
+
+    def pause(self, ctx: WorkflowContext) -> None:
+        super().pause(ctx)
+        children.pause(ctx, self.own_children(ctx))
+
+    def unpause(self, ctx: WorkflowContext) -> None:
+        offer_pending(ctx, ctx.unfinished_jobs())
+        children.unpause(ctx, self.own_children(ctx))
+
+    def abandon(self, ctx: WorkflowContext, reason: str) -> str | None:
+        if ids := self.own_children(ctx):
+            children.cancel(ctx, ids, ctx.rows.lock_others(ids))
+        return super().abandon(ctx, reason)
+
+    def leave(self, ctx: WorkflowContext) -> None:
+        super().leave(ctx)
+        ctx.memo.notes, ctx.memo.child_is_unsettled = {}, False
+        if (join := ctx.join) and join.id == UNSAVED:
+            ctx.added.remove(join)
+        ctx.rows.drop_join(ctx.run)
+
+
+def _may_yet_end_by(ctx: WorkflowContext, ids: list[int], at: datetime) -> bool:
+    """Return whether one of these children is locked, or has yet to catch up with this time.
+
+    A child that only workers have kept waiting ends by its own clock, so it may still win.
+    """
+    locked = ctx.rows.lock_others(ids)
+    if ctx.rows.outcomes_of([i for i in ids if i not in locked]):
+        return True
+    return any(c.run.status in ACTIVE and _is_behind(c, at) for c in locked.values())
+
+
+def _is_behind(child: WorkflowContext, at: datetime) -> bool:
+    run, step = child.run, child.step
+    if isinstance(step, RunsFunction):
+        last = child.visit_record(run.visit - 1)
+        is_due = any(job.ready or job.worker_id for job in child.function_jobs())
+        return is_due and not (last and last.finished_at > at)
+    if (ends_at := step.ends_at(child) or run.wake_at) and ends_at <= at:
+        return True
+    is_told = any(wait.due for wait in child.rows.free_waits(run))
+    return is_told or _may_yet_end_by(child, step.own_children(child), at)
