@@ -3,10 +3,9 @@
 Rows are deleted by their primary keys, since on MariaDB any other column would lock gaps.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from functools import cache
-from typing import Any
 
 from django.db.models import CASCADE, ForeignObjectRel
 
@@ -14,6 +13,7 @@ from queuety.batched import batched
 from queuety.db import slots, workflows
 from queuety.db.backends.base import PRIMARY, Database, Lock, placeholders
 from queuety.db.jobs import OF_WORKFLOW
+from queuety.db.records import Row
 from queuety.db.tables import EVENTS, JOBS, SLOTS, WAITS, WORKFLOWS, table_name
 from queuety.statuses import WorkflowStatus
 
@@ -65,10 +65,11 @@ def delete_workflows(db: Database, ids: Collection[int]) -> bool:
     """Delete locked workflows that have ended. Return False if only part of their history went."""
     if not ids:
         return True
-    for table, key, column in _tables_of_workflows():
-        sql = f"SELECT {key} FROM {table} WHERE {column} {db.among(ids)} LIMIT {ROWS_AT_ONCE}"
-        _delete_keys(db, table, key, keys := [found for (found,) in db.fetch(sql)])
-        if len(keys) == ROWS_AT_ONCE:
+    for table, key, column in tables_of_workflows():
+        owned = f"{column} {db.among(ids)}"
+        rows = db.fetch(f"SELECT {key} FROM {table} WHERE {owned} LIMIT {ROWS_AT_ONCE}")
+        _delete(db, table, key, rows, owned)
+        if len(rows) == ROWS_AT_ONCE:
             return False
     db.rows("Artifact").filter(workflow__in=ids).delete()  # The ORM's signals delete the files.
     workflows.tell_waiters(db, [*ids])
@@ -77,7 +78,7 @@ def delete_workflows(db: Database, ids: Collection[int]) -> bool:
 
 
 @cache
-def _tables_of_workflows() -> list[tuple[str, str, str]]:
+def tables_of_workflows() -> list[tuple[str, str, str]]:
     """Return the name, key and column of each of queuety's tables that Django would cascade to."""
     return [
         (meta.db_table, str(meta.pk.column), str(each.field.column))
@@ -101,9 +102,10 @@ def delete_jobs(db: Database, ids: Collection[int], now: datetime) -> int:
         return 0
     if digests := [digest for _, digest, _ in rows if digest]:
         keys = table_name("UniqueKey")  # A key that is locked is passing to another job.
-        where = f"digest IN {placeholders(digests)} AND job_id {db.among(found)}"
-        free = db.fetch(f"SELECT digest FROM {keys} WHERE {where} {db.locking(Lock.SKIP)}", digests)
-        _delete_keys(db, keys, "digest", [digest for (digest,) in free])
+        owned = f"job_id {db.among(found)}"
+        where = f"digest IN {placeholders(digests)} AND {owned} {db.locking(Lock.SKIP)}"
+        free = db.fetch(f"SELECT digest FROM {keys} WHERE {where}", digests)
+        _delete(db, keys, "digest", free, owned)
     for slot in (held := slots.of_jobs(db, [job_id for job_id, _, limits in rows if limits])):
         slot.free_at = slot.free_at if slot.worker_id else now
     db.save(SLOTS, held)
@@ -113,8 +115,9 @@ def delete_jobs(db: Database, ids: Collection[int], now: datetime) -> int:
     return len(found)
 
 
-def _delete_keys(db: Database, table: str, column: str, keys: list[Any]) -> None:
-    if column == "id":
-        db.delete_ids(table, keys)
-    elif keys:
-        db.execute(f"DELETE FROM {table} WHERE {column} IN {placeholders(keys)}", keys)
+def _delete(db: Database, table: str, key: str, rows: Sequence[Row], owned: str) -> None:
+    """Delete rows by their keys. A unique key may have passed to other work meanwhile."""
+    if key == "id":
+        db.delete_ids(table, [row_id for (row_id,) in rows])
+    elif keys := [each for (each,) in rows]:
+        db.execute(f"DELETE FROM {table} WHERE {key} IN {placeholders(keys)} AND {owned}", keys)

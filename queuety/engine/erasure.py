@@ -16,7 +16,7 @@ from queuety.batched import batched
 from queuety.db import Database, catalogue, database, deleting, jobs, workers
 from queuety.db.backends.base import Lock
 from queuety.db.deleting import JOBS_AT_ONCE, WORKFLOWS_AT_ONCE
-from queuety.db.tables import WORKFLOWS
+from queuety.db.tables import WORKFLOWS, table_name
 from queuety.engine.definitions import family_of
 from queuety.exceptions import InvalidContext, InvalidTransition
 from queuety.jobs import artifacts
@@ -45,7 +45,9 @@ class Erasure:
             for model in apps.get_app_config("queuety").get_models()
             if not model._meta.proxy and where.keys() <= {each.name for each in model._meta.fields}
         ]
-        self._others = [name for name in self._models if name not in ("Workflow", "Job")]
+        with_runs = {WORKFLOWS.name, *(table for table, _, _ in deleting.tables_of_workflows())}
+        #: The models whose rows do not go with a workflow, such as schedules.
+        self._others = [name for name in self._models if table_name(name) not in with_runs]
         self._deleted = Counter[str]()
         self._stopped, self._digests = set[int](), set[str]()
 
