@@ -5,6 +5,9 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
+from django.conf import settings
+from django.utils import timezone
+
 from queuety.exceptions import InvalidValue
 from queuety.text import brief
 
@@ -63,6 +66,8 @@ def valid_moment(moment: object, label: str) -> datetime:
     """Return the same instant as a plain datetime in UTC, which every database driver takes."""
     if not isinstance(moment, datetime):
         raise InvalidValue(f"{label} must be an aware datetime, not {brief(moment)}.")
+    if moment.utcoffset() is None and not settings.USE_TZ:
+        moment = timezone.make_aware(moment, timezone.get_default_timezone())  # As Django reads it.
     if (offset := moment.utcoffset()) is None:
         raise InvalidValue(f"{label} needs a time zone, and {moment} has none. Make it aware.")
     if not EARLIEST <= moment <= LATEST:
