@@ -8,8 +8,13 @@ from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
+from functools import cache
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.request import (  # type: ignore[attr-defined]
+    getproxies_environment,
+    proxy_bypass_environment,
+)
 
 from queuety import clock, codec
 from queuety.exceptions import Fail, InvalidValue, QueuetyError
@@ -56,8 +61,23 @@ class _HTTPSPool(urllib3.HTTPSConnectionPool):
         response_class = _FinalResponse
 
 
-_pool = urllib3.PoolManager(maxsize=4)
-_pool.pool_classes_by_scheme = {"http": _HTTPPool, "https": _HTTPSPool}
+@cache
+def _pool(proxy: str | None) -> urllib3.PoolManager:
+    pool = urllib3.PoolManager(maxsize=4)
+    if proxy:
+        proxy = proxy if "://" in proxy else f"http://{proxy}"
+        login = {f"proxy-{name}": value for name, value in _authorization(proxy).items()}
+        pool = urllib3.ProxyManager(proxy, proxy_headers=login, maxsize=4)
+    pool.pool_classes_by_scheme = {"http": _HTTPPool, "https": _HTTPSPool}
+    return pool
+
+
+def _proxy_for(url: str) -> str | None:
+    """Read HTTPS_PROXY, HTTP_PROXY and NO_PROXY. Asking macOS would crash a forked process."""
+    parts, proxies = urlsplit(url), getproxies_environment()
+    is_exempt = proxy_bypass_environment(parts.netloc.rpartition("@")[2], proxies)
+    return None if is_exempt else proxies.get(parts.scheme)
+
 
 # These two loggers write the URL of a request, so their records are dropped during a delivery.
 _is_delivering = ContextVar("queuety_is_delivering", default=False)
@@ -95,7 +115,7 @@ def send(endpoint: str, event: str, at: datetime, data: dict[str, Any], _state: 
 def _post(endpoint: Endpoint, body: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
     token = _is_delivering.set(True)
     try:
-        response = _pool.request(
+        response = _pool(_proxy_for(endpoint.url)).request(
             "POST",
             endpoint.url,
             body=body.encode(),

@@ -65,6 +65,7 @@ def test_the_containers_probe_passes_only_while_the_health_file_is_fresh(workers
     def passes():
         return subprocess.run(probe, capture_output=True).returncode == 0
 
+    assert "shareProcessNamespace: true" in manifest  # So the worker is not the first process.
     assert not passes()
     worker = workers.command(*command[command.index("manage.py") + 1 :])
     wait_until(passes)

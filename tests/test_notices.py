@@ -1,10 +1,15 @@
 """Django signals and webhooks."""
 
 import logging
+import os
+import threading
 from base64 import b64encode
 from datetime import timedelta
 from decimal import Decimal
 from email.utils import format_datetime
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 import urllib3
@@ -335,3 +340,43 @@ def test_a_missed_deadline_is_delivered_despite_an_outage_and_a_kill(workers, re
     assert len(receiver.messages) <= 2
     receiver.may_answer.set()
     wait_until(lambda: len({id for id, _ in receiver.messages}) == 11)
+
+
+@pytest.fixture
+def proxy():
+    """A loopback proxy that refuses every request, and keeps its first line and its login."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked.append((self.command, self.path, self.headers["proxy-authorization"]))
+            self.send_error(502)
+
+        do_CONNECT = do_POST
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield SimpleNamespace(address=f"127.0.0.1:{server.server_port}", asked=asked)
+        server.shutdown()
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_webhook_goes_through_the_environments_proxy_unless_its_host_is_exempt(
+    queuety_sim, listen, receiver, proxy, monkeypatch, scheme
+):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv(f"{scheme.upper()}_PROXY", f"http://me:p%40ss@{proxy.address}")
+    listen(url=(url := receiver.url.replace("http", scheme)))
+    queuety.batch([]).dispatch()
+    queuety_sim.drain()
+    request = ("POST", url) if scheme == "http" else ("CONNECT", urlsplit(url).netloc)
+    assert proxy.asked == [(*request, f"Basic {b64encode(b'me:p@ss').decode()}")]
+    assert "p@ss" not in (error := delivery().error_message)
+    assert ("answered 502" if scheme == "http" else "ProxyError") in error
+    assert not receiver.messages
+
+    monkeypatch.setenv("NO_PROXY", "example.com, 127.0.0.1")
+    queuety_sim.advance(10)
+    assert len(proxy.asked) == 1
+    assert len(receiver.messages) == (scheme == "http")
