@@ -1,41 +1,55 @@
-"""A backend for `django.tasks`, on Django 6.0 and later. A task is a job."""
+"""A backend for `django.tasks`, and on Django 5.2 for the django-tasks package. A task is a job."""
 
 import json
 from asyncio import CancelledError
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from functools import cached_property
 from inspect import iscoroutinefunction, isfunction
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+import django
 from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core import checks
-from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, task_backends
-from django.tasks.backends.base import BaseTaskBackend
-from django.tasks.base import TaskError
-from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
-from django.tasks.signals import task_enqueued, task_finished, task_started
 from django.utils import timezone
-from django.utils.json import normalize_json
 
 from queuety import clock, codec, undocumented
+from queuety.builders.jobs import apply_options, stored_options, valid_declaration
 from queuety.db import database
 from queuety.db.records import EventRecord, JobRecord
 from queuety.db.tables import EVENTS, WHOLE_JOBS
 from queuety.durations import valid_moment
 from queuety.engine import dispatch
 from queuety.exceptions import Fail, HandlerNotFound, InvalidDefinition, InvalidValue, QueuetyError
+from queuety.extras import extra
 from queuety.handlers import arguments, paths
-from queuety.jobs import lifecycle, limits, middleware
+from queuety.jobs import debounce, lifecycle, middleware
 from queuety.jobs.context import current
 from queuety.jobs.lifecycle import Ending, Outcome, RetryLater, decisive
-from queuety.jobs.options import AS_FUNCTION, read_options, valid_options, write_options
+from queuety.jobs.options import read_options
 from queuety.jobs.tenants import active_labels
 from queuety.statuses import Event, JobStatus
 from queuety.validation import as_id, valid_name
 from queuety.worker.running.timeouts import Interrupted
+
+if TYPE_CHECKING or django.VERSION >= (6, 0):
+    from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, task_backends
+    from django.tasks.backends.base import BaseTaskBackend
+    from django.tasks.base import TaskError
+    from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
+    from django.tasks.signals import task_enqueued, task_finished, task_started
+    from django.utils.json import normalize_json
+else:
+    with extra("tasks"):
+        from django_tasks import TaskContext, TaskResult, TaskResultStatus, task_backends
+        from django_tasks.backends.base import BaseTaskBackend
+        from django_tasks.base import Task, TaskError
+        from django_tasks.exceptions import InvalidTaskError as InvalidTask
+        from django_tasks.exceptions import TaskResultDoesNotExist
+        from django_tasks.signals import task_enqueued, task_finished, task_started
+        from django_tasks.utils import normalize_json
 
 RUNNER = f"{__name__}.runner"
 
@@ -50,9 +64,30 @@ AnyTask: TypeAlias = "Task[..., Any]"
 Result: TypeAlias = "TaskResult[..., Any]"
 
 
-class QueuetyBackend(BaseTaskBackend):
-    """Its OPTIONS are those of a job, apart from `queue` and `priority`, which a task has."""
+@dataclass(frozen=True, slots=True, kw_only=True, init=False)
+class QueuetyTask(Task):  # type: ignore[type-arg]
+    """A task that also takes the options of a job, such as `max_attempts`."""
 
+    job_options: Mapping[str, Any] = field(compare=False)
+
+    def __init__(self, *, job_options: Mapping[str, Any] | None = None, **given: Any) -> None:
+        djangos = {each.name: given.pop(each.name) for each in fields(Task) if each.name in given}
+        object.__setattr__(self, "job_options", job_options or _valid_options(given))
+        Task.__init__(self, **djangos)
+
+
+def _valid_options(given: Mapping[str, object]) -> dict[str, Any]:
+    if given.keys() & {"queue", "priority"}:
+        raise InvalidDefinition(
+            "The queue and the priority belong on each @task, as queue_name and priority."
+        )
+    return valid_declaration(given)
+
+
+class QueuetyBackend(BaseTaskBackend):
+    """Its OPTIONS are those of a job, and apply to each task that does not give its own."""
+
+    task_class = QueuetyTask
     supports_defer = True
     supports_async_task = True
     supports_get_result = True
@@ -60,11 +95,17 @@ class QueuetyBackend(BaseTaskBackend):
 
     def enqueue(self, task: AnyTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.validate_task(task)
-        paths.check_options_suit(task.func, self._job_options)
+        options, written = self._defaults
+        if own := getattr(task, "job_options", None):  # Another backend's task has none.
+            options, written = _with_stored(options | own)
+        if task.run_after:
+            options = options | {"run_at": valid_moment(task.run_after, "run_after")}
+        paths.check_options_suit(task.func, options)
+        debounce.check_other_options(task.name, options)
         encoded = arguments.write(_as_json(args), _as_json(kwargs))
         queue = valid_name(task.queue_name, "A queue's name")
         job = lifecycle.new_job(
-            task.module_path, self._written, queue, int(task.priority), clock.now(), encoded
+            task.module_path, written, queue, int(task.priority), clock.now(), encoded
         )
         stored: dict[str, object] = {"backend": self.alias, "run_after": task.run_after}
         # After `x = task(f)`, the function does not record this, so the job must.
@@ -75,17 +116,9 @@ class QueuetyBackend(BaseTaskBackend):
         job.payload = codec.encode(stored)
         job.attempt_log, job.context = "", middleware.captured_context()
         active_labels().give_to(job)
-        if task.run_after:
-            lifecycle.set_due(job, valid_moment(_aware(task.run_after), "run_after"))
-        if rules := limits.rules_in(self._job_options):
-            job.limits = limits.write(
-                job.handler,
-                rules,
-                lambda name: arguments.key_from(
-                    rules[name]["key"], task.func, [*[None] * task.takes_context, *args], kwargs
-                ),
-            )
-        dispatch.dispatch_jobs([job])
+        if options:
+            apply_options(job, options, task.func, [*[None] * task.takes_context, *args], kwargs)
+        [job.id] = dispatch.dispatch_jobs([job])  # An earlier job may have its key.
         result = _result(task, job, [])
         task_enqueued.send_robust(type(self), task_result=result)
         return result
@@ -98,23 +131,20 @@ class QueuetyBackend(BaseTaskBackend):
 
     def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
         try:
-            self._written  # noqa: B018
+            self._defaults  # noqa: B018
         except InvalidValue as error:
             return [checks.Error(f"TASKS[{self.alias!r}]['OPTIONS']: {error}", id="queuety.E004")]
         return []
 
     @cached_property
-    def _job_options(self) -> dict[str, Any]:
-        given = {name.lower(): value for name, value in self.options.items()}
-        if given.keys() & {"queue", "priority"}:
-            raise InvalidDefinition("The queue and the priority belong on each @task.")
-        # Django's tasks are not retried after an exception, but a deploy must not lose them.
-        default = {} if "max_attempts" in given else {"max_attempts": 1, "reruns_if_lost": True}
-        return default | valid_options(given)
+    def _defaults(self) -> tuple[dict[str, Any], str]:
+        return _with_stored(_valid_options({k.lower(): v for k, v in self.options.items()}))
 
-    @cached_property
-    def _written(self) -> str:
-        return write_options(self._job_options | AS_FUNCTION | {"runner": RUNNER})
+
+def _with_stored(options: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    # Django's tasks are not retried after an exception, but a deploy must not lose them.
+    default = {} if "max_attempts" in options else {"max_attempts": 1, "reruns_if_lost": True}
+    return options, stored_options(default | options | {"runner": RUNNER})
 
 
 def runner(found: Any, job: JobRecord) -> Callable[..., Any]:
@@ -236,7 +266,8 @@ def _task_of(job: JobRecord) -> AnyTask:
     if isinstance(found, Task):
         kind, declared = type(found), {f.name: getattr(found, f.name) for f in fields(found)}
     elif isfunction(found):
-        kind, declared = Task, {"func": found, "takes_context": takes_context}
+        kind = QueuetyTask
+        declared = {"func": found, "takes_context": takes_context, "job_options": {}}
     else:
         raise QueuetyError(f"{path} is no longer a task or a function.")
     # The constructor would validate the task against today's settings, but it is already enqueued.
@@ -264,10 +295,6 @@ def _error(event: EventRecord) -> TaskError:
 
 def _as_json(value: object) -> Any:
     return json.loads(json.dumps(normalize_json(value)))
-
-
-def _aware(moment: datetime) -> datetime:
-    return moment if timezone.is_aware(moment) else moment.astimezone()
 
 
 def _local(moment: datetime | None) -> datetime | None:

@@ -12,14 +12,15 @@ from example_project.settings import *  # noqa: F403
 from example_project.settings import DATABASES, INSTALLED_APPS
 
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.support"]
+if django.VERSION < (6, 0):
+    INSTALLED_APPS += ["django_tasks"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 # Tests start hundreds of processes, and each would collect garbage throughout its imports.
 gc.set_threshold(50_000)
 
 DEBUG = False
 QUEUETY = {}
-if django.VERSION >= (6, 0):
-    TASKS = {"default": {"BACKEND": "queuety.backend.QueuetyBackend", "QUEUES": []}}
+TASKS = {"default": {"BACKEND": "queuety.backend.QueuetyBackend", "QUEUES": []}}
 
 # Named after the process, so that test runs at the same time do not meet.
 _name = f"queuety_test_{os.getpid()}"

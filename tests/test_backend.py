@@ -1,26 +1,27 @@
+import pickle
 import subprocess
 import sys
 from datetime import datetime, timedelta
+from importlib import import_module
 from signal import SIGTERM
 
+import django
 import pytest
 from asgiref.sync import async_to_sync
 from django.core.checks import run_checks
 from django.db import transaction
 
 import queuety
+from queuety.backend import InvalidTask, QueuetyBackend, TaskResultDoesNotExist, task_backends
 from queuety.jobs.lifecycle import Ending
 from queuety.models import Job
-from tests.support import handlers, jobs, trail
+from tests.support import jobs, tasks, trail
 from tests.support.driving import START, claim, finish, once, wait_until
+from tests.support.tasks import task
 
-pytest.importorskip("django.tasks", reason="It came with Django 6.0")
-
-from django.tasks import default_task_backend, signals, task, task_backends
-from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
-
-from queuety.backend import QueuetyBackend
-from tests.support import tasks
+default_task_backend = import_module(tasks.PACKAGE).default_task_backend
+signals = import_module(f"{tasks.PACKAGE}.signals")
+TaskResultMismatch = import_module(f"{tasks.PACKAGE}.exceptions").TaskResultMismatch
 
 pytestmark = pytest.mark.django_db
 
@@ -75,7 +76,7 @@ def test_it_supports_everything_and_can_be_built_before_django_is_set_up():
     program = (
         "from django.conf import settings;"
         "settings.configure(TASKS={'default': {'BACKEND': 'queuety.backend.QueuetyBackend'}});"
-        "from django.tasks import task; import json, sys; task(json.loads);"
+        f"from {tasks.PACKAGE} import task; import json, sys; task(json.loads);"
         "assert 'queuety.models' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -229,11 +230,6 @@ def test_tasks_run_on_a_real_worker(workers):
     assert results[0].return_value == [1, results[0].id, "RUNNING", 0, True]
 
 
-def test_extra_keywords_to_the_decorator_are_refused_and_not_ignored():
-    with pytest.raises(TypeError, match="max_attempts"):
-        task(max_attempts=3)(handlers.nothing)
-
-
 @pytest.mark.any_database
 @pytest.mark.parametrize(
     ("name", "value"),
@@ -285,3 +281,50 @@ def test_a_task_runs_and_has_a_result_after_its_backend_has_left_the_settings(co
     settings.TASKS = {"default": settings.TASKS["default"]}
     once()
     assert tasks.echo.get_result(result.id).return_value == 3
+
+
+takes_options = pytest.mark.skipif(django.VERSION[:2] == (6, 0), reason="Its @task takes none.")
+
+
+@takes_options
+def test_a_tasks_own_options_win_over_its_backends_and_survive_using(sim, configure):
+    configure(OPTIONS={"max_attempts": 2, "backoff": 5})
+    patient = task(tasks.fail_until, takes_context=True, max_attempts=3).using(priority=1)
+    plain = task(tasks.fail_until, takes_context=True)
+    results = [patient.enqueue(3), plain.enqueue(3)]
+    sim.advance(10)
+    assert [plain.get_result(each.id).status for each in results] == ["SUCCESSFUL", "FAILED"]
+    assert [plain.get_result(each.id).attempts for each in results] == [3, 2]
+
+
+@takes_options
+def test_a_task_takes_a_unique_key_a_debounce_and_an_expiry(sim):
+    unique = task(tasks.double, unique_key=lambda value: value)
+    first, again, other = unique.enqueue(1), unique.enqueue(1), unique.enqueue(2)
+    assert first.id == again.id != other.id
+    debounced = task(tasks.async_double, debounce=queuety.Debounce(10))
+    merged = [debounced.enqueue(n) for n in (1, 2)]
+    sim.advance(10)
+    assert [debounced.get_result(each.id).return_value for each in merged] == [4, 4]
+    with pytest.raises(queuety.InvalidValue, match="would expire before it is due"):
+        task(tasks.double, expires=5).using(run_after=sim.now + timedelta(hours=1)).enqueue(1)
+
+
+@takes_options
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_attempts": 0}, "max_attempts must be"),
+        ({"retries": 3}, "There is no option 'retries'"),
+        ({"queue": "mail"}, "as queue_name"),
+    ],
+)
+def test_a_wrong_option_is_refused_where_the_task_is_declared(options, message):
+    with pytest.raises(queuety.InvalidDefinition, match=message):
+        task(tasks.double, **options)
+
+
+@pytest.mark.skipif(django.VERSION < (6, 1), reason="Tasks could not be pickled before.")
+def test_a_pickled_task_keeps_its_options():
+    copy = pickle.loads(pickle.dumps(task(tasks.echo.func, max_attempts=4)))
+    assert copy.job_options == {"max_attempts": 4}

@@ -71,14 +71,7 @@ def job(function: Any = None, /, **options: Unpack[JobOptions]) -> Any:
     The options are `queue`, `priority`, `max_attempts`, `backoff`, `timeout`, `atomic`,
     `concurrency`, `rate_limit`, `delay`, `expires`, `unique_key` and `debounce`.
     """
-    declared = valid_options(options, DISPATCH_OPTIONS)
-    for name in declared.keys() & {"run_at", "subject"}:
-        raise InvalidDefinition(f"{name} belongs to one dispatch. Pass it to .using().")
-    if isinstance(declared.get("expires"), datetime):
-        raise InvalidDefinition(
-            "A moment for expires belongs to one dispatch. Pass it to .using()."
-        )
-
+    declared = valid_declaration(options)
     home = sys._getframe(1).f_globals.get("__name__", "")
 
     def decorate(function: Callable[P, R]) -> JobFunction[P, R]:
@@ -258,33 +251,8 @@ class JobFunction(Generic[P, R]):
         job = lifecycle.new_job(*self._columns, now, encoded)
         active_labels(self.options.get("subject")).give_to(job)
         if not self._is_plain:
-            self._apply_options(job, lambda f: arguments.key_from(f, self.function, args, kwargs))
+            apply_options(job, self.options, self.function, args, kwargs)
         return job
-
-    def _apply_options(self, job: JobRecord, call_key: Callable[[Any], object]) -> None:
-        options, rules = self.options, limits.rules_in(self.options)
-        run_at = options.get("run_at") or job.run_at + (options.get("delay") or timedelta(0))
-        expires = options.get("expires")
-        job.expires_at = job.created_at + expires if isinstance(expires, timedelta) else expires
-        if job.expires_at and job.created_at < run_at >= job.expires_at:
-            raise InvalidValue(
-                f"{self.__name__} would expire before it is due. A duration for expires counts "
-                "from the dispatch."
-            )
-        debounced = options.get("debounce")
-        key = debounced.key if debounced else options.get("unique_key")
-        key = call_key(key) if callable(key) else key
-        if debounced:
-            # A scope of its own keeps the key apart from an equal `unique_key`.
-            digest = job.unique_digest = key_digest(
-                job.tenant, f"debounce {self.path}", as_text(key)
-            )
-            rules = {"debounce": debounce.one_at_a_time(digest), **rules}
-            run_at = debounce.due_at(job.options, job.created_at, job.created_at)
-        elif key is not None:
-            job.unique_digest = key_digest(job.tenant, self.path, as_text(key))
-        lifecycle.set_due(job, run_at)
-        job.limits = limits.write(self.path, rules, lambda name: call_key(rules[name]["key"]))
 
     @cached_property
     def _is_plain(self) -> bool:
@@ -292,11 +260,63 @@ class JobFunction(Generic[P, R]):
 
     @cached_property
     def _columns(self) -> tuple[str, str, str, int]:
-        options = for_steps(self.options)
-        if debounced := self.options.get("debounce"):
-            options["debounce"] = debounce.timing(debounced)
-        written = write_options(options | AS_FUNCTION)
-        return self.path, written, options.get("queue", DEFAULT_QUEUE), options.get("priority", 0)
+        queue, priority = self.options.get("queue", DEFAULT_QUEUE), self.options.get("priority", 0)
+        return self.path, stored_options(self.options), queue, priority
+
+
+def valid_declaration(options: Mapping[str, object]) -> dict[str, Any]:
+    """Check and return options that are to apply to every dispatch of a function."""
+    declared = valid_options(options, DISPATCH_OPTIONS)
+    for name in declared.keys() & {"run_at", "subject"}:
+        raise InvalidDefinition(f"{name} belongs to one dispatch. Pass it to .using().")
+    if isinstance(declared.get("expires"), datetime):
+        raise InvalidDefinition(
+            "A moment for expires belongs to one dispatch. Pass it to .using()."
+        )
+    return declared
+
+
+def stored_options(options: Mapping[str, Any]) -> str:
+    """Return the options of a job function in the form that its rows hold."""
+    stored = for_steps(options)
+    if debounced := options.get("debounce"):
+        stored["debounce"] = debounce.timing(debounced)
+    return write_options(stored | AS_FUNCTION)
+
+
+def apply_options(
+    job: JobRecord,
+    options: Mapping[str, Any],
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> None:
+    """Give a new job of a function its due time, expiry, unique key and limits."""
+
+    def call_key(key: Any) -> object:
+        return arguments.key_from(key, function, args, kwargs)
+
+    rules = limits.rules_in(options)
+    run_at = options.get("run_at") or job.run_at + (options.get("delay") or timedelta(0))
+    expires = options.get("expires")
+    job.expires_at = job.created_at + expires if isinstance(expires, timedelta) else expires
+    if job.expires_at and job.created_at < run_at >= job.expires_at:
+        raise InvalidValue(
+            f"{function.__name__} would expire before it is due. A duration for expires counts "
+            "from the dispatch."
+        )
+    debounced = options.get("debounce")
+    key = debounced.key if debounced else options.get("unique_key")
+    key = call_key(key) if callable(key) else key
+    if debounced:
+        # A scope of its own keeps the key apart from an equal `unique_key`.
+        digest = job.unique_digest = key_digest(job.tenant, f"debounce {job.handler}", as_text(key))
+        rules = {"debounce": debounce.one_at_a_time(digest), **rules}
+        run_at = debounce.due_at(job.options, job.created_at, job.created_at)
+    elif key is not None:
+        job.unique_digest = key_digest(job.tenant, job.handler, as_text(key))
+    lifecycle.set_due(job, run_at)
+    job.limits = limits.write(job.handler, rules, lambda name: call_key(rules[name]["key"]))
 
 
 def _locate(function: Callable[..., Any], home: str) -> str | None:

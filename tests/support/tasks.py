@@ -1,12 +1,16 @@
-"""Tasks for the backend's tests. This needs Django 6.0."""
+"""Tasks for the backend's tests."""
 
+import importlib
 from datetime import datetime
 from functools import wraps
 
+import django
 from django.core.mail import send_mail
-from django.tasks import task
 
 from tests.support import trail
+
+PACKAGE = "django.tasks" if django.VERSION >= (6, 0) else "django_tasks"
+task = importlib.import_module(PACKAGE).task
 
 
 @task(priority=2, queue_name="emails")
@@ -62,6 +66,11 @@ async def async_double(value):
 
 def add_attempt(context, value):
     return value + context.attempt
+
+
+def fail_until(context, attempt):
+    if context.attempt < attempt:
+        raise ValueError("not yet")
 
 
 def negated(function):

@@ -96,7 +96,14 @@ def misfit_behind(claim: Claim, error: BaseException) -> str | None:
         entry = entry.tb_next
     raiser = entry.tb_frame.f_globals.get("__name__", "") if entry else ""
     is_from_the_call = raiser.startswith(
-        ("queuety.jobs.", "queuety.handlers.", "queuety.builders.", "django.tasks.", "contextlib")
+        (
+            "queuety.jobs.",
+            "queuety.handlers.",
+            "queuety.builders.",
+            "django.tasks.",
+            "django_tasks.",
+            "contextlib",
+        )
     )
     if not (is_from_the_call and isinstance(error, TypeError | AttributeError)):
         return None
