@@ -10,6 +10,7 @@ from queuety.builders.machines import MachineBuilder, machine
 from queuety.builders.registry import adispatch, dispatch
 from queuety.builders.workflows import WorkflowBuilder, workflow
 from queuety.control.copies import afork_workflow, arewind_workflow, fork_workflow, rewind_workflow
+from queuety.control.erasure import aerase, erase
 from queuety.control.exports import (
     aexport_workflow,
     areplay_workflow,
@@ -161,6 +162,7 @@ __all__ = [
     "acheck_deadlines",
     "adelete_schedule",
     "adispatch",
+    "aerase",
     "aexport_workflow",
     "aextend_deadline",
     "afork_workflow",
@@ -202,6 +204,7 @@ __all__ = [
     "delete_schedule",
     "dispatch",
     "durable",
+    "erase",
     "export_workflow",
     "extend_deadline",
     "fork_workflow",

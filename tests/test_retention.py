@@ -4,7 +4,7 @@ import pytest
 from django.core.checks import run_checks
 
 import queuety
-from queuety.db import database, pruning
+from queuety.db import database, deleting, pruning
 from queuety.engine.retention import Pruning
 from queuety.models import Job, Workflow
 from tests.support import handlers
@@ -70,9 +70,10 @@ def test_a_workflow_that_still_waits_is_whole_and_gets_what_it_waits_for(sim):
 
 
 def test_children_stay_while_their_parent_may_go_on(sim):
-    parent = queuety.workflow("parent").run_workflow(failing).dispatch()
+    parent = queuety.workflow("parent").run_workflow(quick).run_workflow(failing).dispatch()
     sim.advance(days=2)
-    assert prune({"failed": DAY}, dry_run=True) == {"failed workflows": 1}
+    assert prune({"completed": DAY}) == {}
+    assert prune({"failed": DAY}, dry_run=True) == {"failed workflows": 2, "child workflows": 1}
     queuety.cancel_workflow(parent)
     sim.advance(days=2)
     prune()
@@ -91,7 +92,7 @@ def test_a_workflow_stays_while_its_step_runs_or_its_compensation_is_owed(sim):
 
 
 def test_a_long_history_goes_in_several_transactions_and_cannot_be_revived(sim, monkeypatch):
-    monkeypatch.setattr(pruning, "ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(deleting, "ROWS_AT_ONCE", 2)
     run = flow(*[handlers.count] * 5).then(handlers.explode, max_attempts=1).dispatch()
     sim.advance(days=2)
     assert Pruning(database(), {"failed": DAY}).next_batch()

@@ -14,12 +14,13 @@ from queuety.db import slots, workflows
 from queuety.db.backends.base import PRIMARY, Database, Lock, placeholders
 from queuety.db.jobs import OF_WORKFLOW
 from queuety.db.records import Row
-from queuety.db.tables import EVENTS, JOBS, SLOTS, WAITS, WORKFLOWS, table_name
-from queuety.statuses import WorkflowStatus
+from queuety.db.tables import EVENTS, JOBS, SLOTS, STEPS, WAITS, WORKFLOWS, table_name
+from queuety.statuses import Event, Role, WorkflowStatus
 
 JOBS_AT_ONCE = 1000
 WORKFLOWS_AT_ONCE = 200
 ROWS_AT_ONCE = 3000
+ROUNDS_AT_ONCE = 20
 
 
 def descendants(db: Database, ids: Collection[int], *, only_steps: bool) -> dict[int, int]:
@@ -47,8 +48,8 @@ def stop_workflows(db: Database, ids: Collection[int], memo: str | None, now: da
     db.execute(
         f"UPDATE {WORKFLOWS.name} {db.index_hint(PRIMARY)} SET memo = %s, status = CASE WHEN "
         f"finished_at IS NULL THEN '{WorkflowStatus.CANCELLED}' ELSE status END, finished_at = "
-        "COALESCE(finished_at, %s), wake_at = NULL, overdue_at = NULL, risk = NULL "
-        f"WHERE id {db.among(ids)}",
+        "COALESCE(finished_at, %s), wake_at = NULL, overdue_at = NULL, risk = NULL, "
+        f"sla_check_at = NULL WHERE id {db.among(ids)}",
         [memo, db.instant(now)],
     )
     owned = f"WHERE workflow_id {db.among(ids)}"
@@ -113,6 +114,27 @@ def delete_jobs(db: Database, ids: Collection[int], now: datetime) -> int:
     db.delete_ids(EVENTS.name, db.fetch_by_id("id", source))
     db.delete_ids(JOBS.name, found)
     return len(found)
+
+
+def delete_early_history(db: Database, workflow_id: int, by: datetime) -> None:
+    """Delete the steps, jobs and log from before a time, of a locked run that is continuing as new.
+
+    Only the oldest rows are read, so the cost does not grow with the history that stays.
+    """
+    for table, at, order, only in (
+        (STEPS, "finished_at", "visit", "TRUE"),
+        (JOBS, "finished_at", "visit", f"role = '{Role.STEP}' AND worker_id IS NULL"),
+        (EVENTS, "created_at", "id", f"event <> '{Event.WORKFLOW_STARTED}'"),
+    ):
+        oldest = (
+            f"(SELECT id, {at} FROM {table.name} WHERE workflow_id = %s AND {only} "
+            f"ORDER BY {order} LIMIT {ROWS_AT_ONCE}) oldest WHERE {at} <= %s"
+        )
+        for _ in range(ROUNDS_AT_ONCE):
+            ids = db.fetch_by_id("id", oldest, [workflow_id, db.instant(by)])
+            db.delete_ids(table.name, ids)
+            if len(ids) < ROWS_AT_ONCE:
+                break
 
 
 def _delete(db: Database, table: str, key: str, rows: Sequence[Row], owned: str) -> None:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from django.db import IntegrityError
 
 from queuety import codec
+from queuety.batched import batched
 from queuety.db import Database, catalogue, database, run_keys, unique_keys
 from queuety.db.backends.base import Lock
 from queuety.db.records import JobRecord
@@ -15,6 +16,7 @@ from queuety.db.tables import JOBS
 from queuety.durations import positive, valid_moment
 from queuety.engine import limits
 from queuety.engine.debounce import merge_into_waiting
+from queuety.engine.erasure import unless_erased
 from queuety.engine.launch import Launched, NewRun, Origin
 from queuety.engine.log_events import log_failed_starts
 from queuety.engine.unit_of_work import start_in_one_statement, start_runs
@@ -23,7 +25,7 @@ from queuety.jobs import lifecycle
 from queuety.jobs.debounce import is_debounced
 from queuety.jobs.keys import KEY_SHOWN, as_text, valid_key
 from queuety.jobs.middleware import captured_context
-from queuety.jobs.tenants import active_labels, active_tenant, key_digest
+from queuety.jobs.tenants import Labels, active_labels, active_tenant, key_digest
 from queuety.subjects import Subject
 from queuety.text import brief, printable
 from queuety.workflows.context import Position
@@ -46,8 +48,13 @@ def dispatch(
     unique_key: object,
 ) -> int:
     origin = _origin(deadline, run_at, None if subject is None else Subject.of(subject))
-    run, db = (origin, encode_state(state, "the state")), database()
-    insert = partial(_insert, db, definitions, [run])
+    run = (origin, encode_state(state, "the state"))
+    start = partial(_start, definitions, run, key, unique_key)
+    return unless_erased("Workflow", origin.labels, lambda: [start()])[0]
+
+
+def _start(definitions: Sequence[Definition], run: NewRun, key: object, unique_key: object) -> int:
+    insert = partial(_insert, db := database(), definitions, [run])
     if unique_key is not None:
         insert = partial(_insert_unique, db, definitions, run, valid_key(unique_key, "unique_key"))
     elif key is None and (new_id := start_in_one_statement(db, definitions, run)):
@@ -56,9 +63,8 @@ def dispatch(
         return ids_of(db.transact(insert, batched=True))[0]
     if not isinstance(key, str):
         raise InvalidValue(f"idempotency_key must be a string, not {brief(key)}.")
-    return _dispatch_once(
-        db, key_digest(origin.labels.tenant, definitions[0].name, key), key, insert
-    )
+    digest = key_digest(run[0].labels.tenant, definitions[0].name, key)
+    return _dispatch_once(db, digest, key, insert)
 
 
 def find(name: str, key: object) -> int | None:
@@ -83,10 +89,12 @@ def dispatch_many(
     origin = _origin(deadline, run_at)
     encoded = (encode_state(state, f"states[{n}]") for n, state in enumerate(states))
     runs = [(origin, state) for state in within_bulk_limit(encoded, len)]
-    db = database()
+    insert = partial(_insert, db := database(), definitions, runs)
     if not runs:
         return []
-    return ids_of(db.transact(lambda: _insert(db, definitions, runs), batched=True))
+    return unless_erased(
+        "Workflow", origin.labels, lambda: ids_of(db.transact(insert, batched=True))
+    )
 
 
 def within_bulk_limit(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[T]:
@@ -180,8 +188,10 @@ def _valid_override(deadline: object) -> datetime | timedelta | None:
 
 def dispatch_jobs(jobs: Sequence[JobRecord]) -> list[int]:
     """Insert calls of one function, all or none. Return the id of the job that runs each."""
-    if not jobs:
-        return []
+    return unless_erased("Job", Labels.of(jobs[0]), lambda: _write_jobs(jobs)) if jobs else []
+
+
+def _write_jobs(jobs: Sequence[JobRecord]) -> list[int]:
     db = database()
     for job in jobs:
         if job.limits or job.run_at > job.created_at:
@@ -204,9 +214,8 @@ def _insert_jobs(db: Database, jobs: Sequence[JobRecord]) -> list[int]:
 
 def _insert_unless_held(db: Database, jobs: Sequence[JobRecord]) -> list[int]:
     firsts = {job.unique_digest: job for job in reversed(jobs) if job.unique_digest}
-    digests, holders = sorted(firsts), dict[str, int]()
-    for start in range(0, len(digests), KEYS_AT_ONCE):
-        some = digests[start : start + KEYS_AT_ONCE]
+    holders: dict[str, int] = {}
+    for some in batched(sorted(firsts), KEYS_AT_ONCE):
         # The first read takes no lock, so callers who only find a holder do not wait in turn.
         holders |= unique_keys.holders(db, some)
         if free := [digest for digest in some if digest not in holders]:
@@ -220,9 +229,9 @@ def _insert_unless_held(db: Database, jobs: Sequence[JobRecord]) -> list[int]:
 
 def _insert_or_merge(db: Database, jobs: Sequence[JobRecord]) -> list[int]:
     lasts = {job.unique_digest or "": job for job in jobs}
-    digests, ids = sorted(lasts), dict[str, int]()
-    for start in range(0, len(digests), KEYS_AT_ONCE):
-        ids |= merge_into_waiting(db, {d: lasts[d] for d in digests[start : start + KEYS_AT_ONCE]})
+    ids: dict[str, int] = {}
+    for some in batched(sorted(lasts), KEYS_AT_ONCE):
+        ids |= merge_into_waiting(db, {digest: lasts[digest] for digest in some})
     new = {digest: job for digest, job in lasts.items() if digest not in ids}
     _insert_jobs(db, [*new.values()])
     unique_keys.hand_over(db, new_ids := {digest: job.id for digest, job in new.items()})

@@ -96,8 +96,10 @@ class Erasure:
             yield from self._delete_definitions()
 
     def _find(self, name: str, **more: object) -> list[Any]:
+        if name not in self._models:
+            return []
         rows = self._db.rows(name).filter(**self._where, **more)
-        return sorted(rows.values_list("pk", flat=True)) if name in self._models else []
+        return sorted(rows.values_list("pk", flat=True))
 
     def _job_ids(self) -> list[int]:
         return self._find("Job", workflow=None)

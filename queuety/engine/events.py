@@ -16,6 +16,7 @@ from queuety.db import Database, events, workflows
 from queuety.db.backends.base import Lock
 from queuety.db.tables import EVENT_WAITS
 from queuety.engine.complete import why_unreadable
+from queuety.engine.erasure import unless_erased
 from queuety.engine.unit_of_work import UnitOfWork, run_isolating_failures
 from queuety.jobs.tenants import Labels
 from queuety.workflows import transitions
@@ -31,9 +32,14 @@ def publish(db: Database, labels: Labels, key: str, data: str) -> bool:
     digest, now, is_callers = event_digest(labels.tenant, key), clock.now(), db.in_transaction
     # A plain insert finds a repeat at every isolation level, even one that the snapshot hides.
     insert = partial(events.insert, db, digest, key, labels, now, data)
-    try:
+
+    def write() -> list[str]:
         with db.inserting_key(digest) if is_callers else nullcontext():
             db.transact(insert, batched=True)
+        return [digest]
+
+    try:
+        unless_erased("PublishedEvent", labels, write)
     except IntegrityError:
         return False
 

@@ -6,16 +6,17 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cached_property, partial
 
 from queuety import clock, codec
+from queuety.batched import batched
 from queuety.conf import settings
-from queuety.db import Database, catalogue, events, pruning, workflows
+from queuety.db import Database, catalogue, deleting, events, pruning, workflows
 from queuety.db.backends.base import Lock
 from queuety.db.tables import JOBS, WORKFLOWS
+from queuety.engine import erasure
 from queuety.engine.definitions import family_of
-from queuety.engine.unit_of_work import UnitOfWork, transact
 from queuety.jobs import artifacts
 from queuety.statuses import ENDED, JobStatus
 from queuety.workflows.definition import DefinitionNode
@@ -50,6 +51,8 @@ class Pruning:
         self._batches = self._each_batch()
         #: By kind and status, such as "completed jobs".
         self.deleted: Counter[str] = Counter()
+        #: In a dry run, the workflows that would be gone by now.
+        self._counted: set[int] = set()
 
     def next_batch(self) -> bool:
         """Do one batch. Return False once the pass is over. An error ends the pass too."""
@@ -66,9 +69,9 @@ class Pruning:
         for status, cutoff in self._cutoffs.items():
             if status in (JobStatus.COMPLETED, JobStatus.BURIED):
                 for ids in pruning.finished(db, JOBS, status, cutoff):
-                    if not self._dry_run:
-                        ids = db.transact(partial(pruning.delete_jobs, db, ids, status, cutoff))
-                    self.deleted[f"{status} jobs"] += len(ids)
+                    delete = partial(self._delete_jobs, ids, status, cutoff)
+                    count = len(ids) if self._dry_run else db.transact(delete)
+                    self.deleted[f"{status} jobs"] += count
                     yield True
             delete_events = partial(events.delete_old, db, cutoff, dry_run=self._dry_run)
             while status == "events" and (count := db.transact(delete_events)):
@@ -78,33 +81,56 @@ class Pruning:
                     break
             if status in ENDED:
                 for ids in pruning.finished(db, WORKFLOWS, status, cutoff):
-                    ids = [i for i in pruning.unneeded(db, ids) if i not in self._awaited]
-                    if self._dry_run:
-                        self.deleted[f"{status} workflows"] += len(ids)
-                    while ids and not self._dry_run:
-                        gone, ids = transact(db, partial(self._delete_workflows, ids, status))
-                        self.deleted[f"{status} workflows"] += gone
-                        yield True
+                    yield from self._delete_workflows(ids, status, cutoff)
                     yield True
 
-    def _delete_workflows(
-        self, ids: list[int], status: str, unit: UnitOfWork
-    ) -> tuple[int, list[int]]:
-        """Delete workflows. Return how many went, and those that need another transaction."""
-        cutoff = self._cutoffs[status]
-        contexts = unit.lock(ids, Lock.SKIP)
-        old = [
-            i
-            for i, ctx in contexts.items()
-            if ctx.run.status == status and (ctx.run.finished_at or unit.now) <= cutoff
-        ]
-        ids = pruning.unneeded(self._db, old)
-        if pruning.delete_workflows(self._db, ids):
-            unit.contexts.clear()  # There is nothing left to write.
-            return len(ids), []
-        for workflow_id in ids:
-            contexts[workflow_id].memo.is_half_pruned = True
-        return 0, ids
+    def _delete_jobs(self, ids: list[int], status: str, cutoff: datetime) -> int:
+        old = pruning.lock_finished(self._db, JOBS, ids, status, cutoff)
+        return deleting.delete_jobs(self._db, old, clock.now())
+
+    def _delete_workflows(self, ids: list[int], status: str, cutoff: datetime) -> Iterator[bool]:
+        db, going = self._db, self._unneeded(ids) - self._counted
+
+        def begin() -> tuple[set[int], bool]:
+            """Return what is to go, and whether one transaction has been enough."""
+            old = pruning.lock_finished(db, WORKFLOWS, [*going.intersection(ids)], status, cutoff)
+            locked = self._unneeded(old, lock=True)
+            if len(locked) == len(old) and deleting.delete_workflows(db, locked):
+                return locked, True
+            erasure.stop_workflows(db, locked)
+            return locked, False
+
+        is_done = self._dry_run or not going
+        if is_done:
+            self._counted |= going
+        else:
+            going, is_done = db.transact(begin)
+        self.deleted[f"{status} workflows"] += len(going.intersection(ids))
+        self.deleted["child workflows"] += len(going.difference(ids))
+        if not is_done:
+            yield True
+            yield from (True for _ in erasure.delete_stopped(db, going))
+
+    def _unneeded(self, ids: list[int], *, lock: bool = False) -> set[int]:
+        """Return the workflows that may go, with the children that they ran as steps.
+
+        A child that is still needed keeps its parent. With `lock`, so does one that is locked.
+        """
+        db = self._db
+        parents = deleting.descendants(db, ids, only_steps=True)
+        kept = set(parents) if lock else set()
+        for some in batched(sorted(kept), deleting.WORKFLOWS_AT_ONCE):
+            kept.difference_update(deleting.lock_workflows(db, some, Lock.SKIP))
+        family = {*ids, *parents}
+        kept.update(pruning.needed(db, family), family & self._awaited)
+        for child in sorted(parents, reverse=True):  # A child has a higher id than its parent.
+            if child in kept:
+                kept.add(parents[child])
+        going = set(ids).difference(kept, pruning.with_unfinished_parent(db, ids))
+        for child in sorted(parents):
+            if parents[child] in going:
+                going.add(child)
+        return going
 
     def begin_sweep(self) -> bool:
         """Return whether this pass is to sweep."""
@@ -125,14 +151,7 @@ class Pruning:
             if not unused:
                 return
             yield True
-        # Deleting a parent frees its children for the next round.
-        while free := unused - catalogue.child_digests(db):
-            unused -= free
-            ids = [row_id for row_id, digest in stored.items() if digest in free]
-            for start in range(0, len(ids), catalogue.DEFINITIONS_AT_ONCE):
-                some = ids[start : start + catalogue.DEFINITIONS_AT_ONCE]
-                db.transact(partial(catalogue.delete_unused, db, some, newest))
-                yield True
+        yield from erasure.delete_definitions(db, unused, stored, newest)
 
     def orphaned_files(self) -> Iterator[bool]:
         """Delete the files of artifacts that were never recorded, and empty folders."""
