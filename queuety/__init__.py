@@ -8,6 +8,7 @@ from queuety.builders.batches import JobGroup, batch, chain
 from queuety.builders.jobs import JobCall, JobFunction, job
 from queuety.builders.machines import MachineBuilder, machine
 from queuety.builders.registry import adispatch, dispatch
+from queuety.builders.slas import Sla
 from queuety.builders.workflows import WorkflowBuilder, workflow
 from queuety.control.copies import afork_workflow, arewind_workflow, fork_workflow, rewind_workflow
 from queuety.control.erasure import aerase, erase
@@ -60,6 +61,7 @@ from queuety.control.workflows import (
     aresume_workflow,
     aretry_compensation,
     aretry_workflow,
+    aset_deadline,
     asignal,
     asubmit_input,
     cancel_workflow,
@@ -70,6 +72,7 @@ from queuety.control.workflows import (
     resume_workflow,
     retry_compensation,
     retry_workflow,
+    set_deadline,
     signal,
     submit_input,
 )
@@ -99,6 +102,7 @@ from queuety.jobs.tenants import subject, tenant
 from queuety.reports.progress import Progress
 from queuety.reports.status import (
     JobSnapshot,
+    SlaSnapshot,
     WorkflowSnapshot,
     ajob_status,
     aworkflow_status,
@@ -107,7 +111,8 @@ from queuety.reports.status import (
 )
 from queuety.reports.timeline import TimelineEntry, aworkflow_timeline, workflow_timeline
 from queuety.schedules.declared import schedule
-from queuety.statuses import JobStatus, WorkflowStatus
+from queuety.statuses import JobStatus, SlaStatus, WorkflowStatus
+from queuety.workflows.calendars import BusinessHours
 from queuety.workflows.steps.base import END
 
 if TYPE_CHECKING:
@@ -127,6 +132,7 @@ else:
 __all__ = [
     "END",
     "ArtifactNotFound",
+    "BusinessHours",
     "Concurrency",
     "Current",
     "Debounce",
@@ -150,6 +156,9 @@ __all__ = [
     "Rate",
     "RetryLater",
     "Run",
+    "Sla",
+    "SlaSnapshot",
+    "SlaStatus",
     "StreamChunk",
     "TimelineEntry",
     "WorkflowBuilder",
@@ -186,6 +195,7 @@ __all__ = [
     "aretry_workflow",
     "arewind_workflow",
     "arun_schedule",
+    "aset_deadline",
     "aset_schedule",
     "asignal",
     "astream",
@@ -230,6 +240,7 @@ __all__ = [
     "rewind_workflow",
     "run_schedule",
     "schedule",
+    "set_deadline",
     "set_schedule",
     "signal",
     "signals",

@@ -19,6 +19,8 @@ workflow_overdue = Signal()
 """Sent when a workflow has passed its soft deadline."""
 workflow_at_risk = Signal()
 """Sent when a workflow is forecast to miss its deadline, or waits past it."""
+sla_missed = Signal()
+"""Sent when an SLA of a workflow is missed. It also has `sla`, which is the SLA's name."""
 
 job_started = Signal()
 """Sent in the handler's thread as each attempt starts."""
@@ -37,6 +39,7 @@ OUTCOMES = {
     "workflow.deadline_exceeded": workflow_deadline_exceeded,
     "workflow.overdue": workflow_overdue,
     "workflow.at_risk": workflow_at_risk,
+    "sla.missed": sla_missed,
     "job.completed": job_completed,
     "job.failed": job_failed,
     "job.buried": job_buried,

@@ -15,6 +15,7 @@ from django.dispatch import Signal
 
 from queuety.builders.awaitable import Awaitable
 from queuety.builders.dispatchable import WorkflowCall
+from queuety.builders.slas import Slas
 from queuety.builders.triggers import Reader, Trigger
 from queuety.builders.workflows import WorkflowBuilder
 from queuety.durations import Seconds
@@ -25,7 +26,8 @@ from queuety.jobs.options import check_option_names
 from queuety.jobs.requests import Request
 from queuety.make_async import make_async
 from queuety.text import brief
-from queuety.validation import valid_name
+from queuety.validation import valid_flag, valid_name
+from queuety.workflows.calendars import BusinessHours
 from queuety.workflows.definition import Definition, JobSpec
 from queuety.workflows.steps.function import Function
 
@@ -38,9 +40,11 @@ class WorkflowOptions(TypedDict, total=False):
 
     name: str
     version: str
-    must_complete_within: Seconds
+    must_complete_within: Seconds | Mapping[str, float]
     even_while_waiting: bool
-    should_complete_within: Seconds
+    should_complete_within: Seconds | Mapping[str, float]
+    calendar: BusinessHours
+    sla: Slas
     on_deadline: Handler
     on_overdue: Handler
     on_at_risk: Handler
@@ -64,7 +68,7 @@ class DispatchOptions(TypedDict, total=False):
     run_at: datetime | None
 
 
-_METHODS = {"queue": "on_queue", "priority": "with_priority"}
+_METHODS = {"queue": "on_queue", "priority": "with_priority", "sla": "with_sla"}
 
 
 @overload
@@ -78,6 +82,8 @@ def workflow(function: Any = None, /, **options: Unpack[WorkflowOptions]) -> Any
 
     The options are `name`, `queue`, `priority`, `even_while_waiting`, and the builder's methods for
     versions, deadlines, hooks and budgets, such as `must_complete_within` and `on_deadline`.
+    `sla` is one SLA or a list. With a `calendar`, the deadlines count working time. Give them as
+    the parts of a duration then, as in `must_complete_within={"days": 3}`.
     """
     check_option_names(options, WorkflowOptions.__annotations__)
 
@@ -113,11 +119,17 @@ def _builder_for(function: Callable[..., Any], options: dict[str, Any]) -> "Func
     task = JobSpec(f"{function.__module__}.{function.__qualname__}", None, "{}")
     builder = FunctionBuilder(Definition(name), function=function)
     builder = builder.with_step(Function(name, task), None)
-    even_while_waiting = options.pop("even_while_waiting", False)
-    if (within := options.pop("must_complete_within", None)) is not None:
-        builder = builder.must_complete_within(within, even_while_waiting=even_while_waiting)
-    elif even_while_waiting:
-        builder = builder._with(even_while_waiting=True)  # For a deadline given at dispatch.
+    calendar = options.pop("calendar", None)
+    for method in ("must_complete_within", "should_complete_within"):
+        if (within := options.pop(method, None)) is not None:
+            parts = within if isinstance(within, Mapping) else {"seconds": within}
+            check_option_names(parts, ("seconds", "minutes", "hours", "days"))
+            builder = getattr(builder, method)(**parts, calendar=calendar)
+    if calendar and not (builder.draft.deadline or builder.draft.soft_deadline):
+        raise InvalidDefinition("calendar= is for deadlines. Give an SLA its calendar in Sla().")
+    # This also holds for a deadline that is given at dispatch.
+    waits = valid_flag(options.pop("even_while_waiting", False), "even_while_waiting")
+    builder = builder._with(even_while_waiting=waits)
     if options.pop("compensate_on_failure", False):
         builder = builder.compensate_on_failure()
     for option, value in options.items():

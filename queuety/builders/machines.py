@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Self, Unpack
 
 from queuety.builders import compiler
+from queuety.builders.slas import Slas, timed
 from queuety.builders.workflows import WorkflowBuilder
 from queuety.exceptions import InvalidDefinition
 from queuety.handlers.paths import Handler
@@ -29,11 +30,14 @@ class MachineBuilder(WorkflowBuilder):
         action: Handler | None = None,
         *,
         final: bool = False,
+        sla: Slas = (),
+        pauses: Slas = (),
         **options: Unpack[StepOptions],
     ) -> Self:
         """Add a state. Its `action` runs on entry, and may return `{"_event": name}` to move on.
 
         The machine completes when it enters a `final` state. `options` are those of a step.
+        `sla` times each stay in the state, and `pauses` stops other SLAs meanwhile.
         """
         name, final = valid_name(name, "A state's name"), valid_flag(final, "final")
         if action is None:
@@ -42,9 +46,14 @@ class MachineBuilder(WorkflowBuilder):
                     f"The state {name!r} has no action, so {next(iter(options))}= would have no "
                     "effect. Remove it, or pass action=."
                 )
-            return self.with_step(AwaitEvent(name, name, final), name)
-        entered = self.with_step(Action(name, compiler.task(action, options)), name)
-        return entered.with_step(AwaitEvent(f"in {name}"[:NAME_LENGTH], name, final), None)
+            return self.with_step(
+                timed(AwaitEvent(name, name, final), sla=sla, pauses=pauses), name
+            )
+        entered = self.with_step(
+            timed(Action(name, compiler.task(action, options)), sla=sla, pauses=pauses), name
+        )
+        waiting = AwaitEvent(f"in {name}"[:NAME_LENGTH], name, final)
+        return entered.with_step(timed(waiting, sla=sla, pauses=pauses), None)
 
     def on(self, event: str, target: str, guard: Handler | None = None) -> Self:
         """Add a transition from the latest state. The first one whose guard holds is taken.

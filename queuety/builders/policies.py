@@ -6,11 +6,13 @@ from typing import Self
 from queuety.builders import compiler
 from queuety.builders.compiler import Backoff
 from queuety.builders.dispatchable import Dispatchable
-from queuety.durations import Seconds, duration
+from queuety.builders.slas import Sla, Slas, specs_of
+from queuety.durations import Seconds
 from queuety.handlers.paths import Handler
 from queuety.jobs.options import valid_options
 from queuety.statuses import Role
 from queuety.validation import valid_count, valid_flag, valid_name
+from queuety.workflows.calendars import BusinessHours, length_of, write_calendar
 from queuety.workflows.definition import JobSpec
 from queuety.workflows.hooks import HOOK_TIMEOUT
 
@@ -59,25 +61,44 @@ class PolicyBuilder(Dispatchable):
         days: float = 0,
         *,
         even_while_waiting: bool = False,
+        calendar: BusinessHours | None = None,
     ) -> Self:
         """Fail a run that is still running this long after its dispatch, or its `run_at`.
 
         The parts of the duration add up. The deadline does not end a wait for a signal or for other
         workflows, unless `even_while_waiting` is true. It never expires a paused run.
+        With a `calendar`, only working time counts, and `days` are working days.
         """
         return self._with(
-            deadline=duration(seconds, minutes, hours, days).total_seconds(),
+            deadline_calendar=write_calendar(calendar),
+            deadline=length_of(calendar, seconds, minutes, hours, days).total_seconds(),
             even_while_waiting=valid_flag(even_while_waiting, "even_while_waiting"),
         )
 
     def should_complete_within(
-        self, seconds: Seconds = 0, minutes: float = 0, hours: float = 0, days: float = 0
+        self,
+        seconds: Seconds = 0,
+        minutes: float = 0,
+        hours: float = 0,
+        days: float = 0,
+        *,
+        calendar: BusinessHours | None = None,
     ) -> Self:
         """Log a run as overdue after this long, and let it carry on.
 
         The parts of the duration add up. Add `on_overdue` to have a handler told.
+        With a `calendar`, only working time counts, and `days` are working days.
         """
-        return self._with(soft_deadline=duration(seconds, minutes, hours, days).total_seconds())
+        return self._with(
+            soft_deadline_calendar=write_calendar(calendar),
+            soft_deadline=length_of(calendar, seconds, minutes, hours, days).total_seconds(),
+        )
+
+    def with_sla(self, sla: Slas, *more: Sla) -> Self:
+        """Add SLAs that start with each run, or at its tick, and are met when it completes."""
+        added = specs_of([sla, *more] if more else sla, "with_sla()")
+        by_name = {spec.name: spec for spec in (*(self._outline.slas or ()), *added)}
+        return self._with(slas=tuple(by_name.values()) or None)
 
     def on_deadline(
         self,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
 from queuety.builders import compiler
 from queuety.builders.policies import PolicyBuilder
+from queuety.builders.slas import Slas, Timing, timed
 from queuety.durations import Seconds, duration
 from queuety.exceptions import InvalidDefinition
 from queuety.handlers.paths import Handler
@@ -39,6 +40,9 @@ class WorkflowBuilder(PolicyBuilder):
     Every method that adds a step takes `name` and `when`. Jumps, upgrades and the admin know a step
     by its `name`. `when` skips the step unless a condition holds: a key of the state whose value is
     true, or a handler that returns a bool.
+
+    Each also takes `sla`, which times every visit to the step, and `pauses`, which stops other SLAs
+    meanwhile. Both are one SLA or a list. A wait that jumps to its `on_timeout` cancels its `sla`.
     """
 
     # Running handlers
@@ -49,6 +53,8 @@ class WorkflowBuilder(PolicyBuilder):
         name: str | None = None,
         *,
         when: Handler | None = None,
+        sla: Slas = (),
+        pauses: Slas = (),
         **options: Unpack[StepOptions],
     ) -> Self:
         """Run `handler(state)`, and merge the dict that it returns into the state.
@@ -57,7 +63,9 @@ class WorkflowBuilder(PolicyBuilder):
         name. `options`, such as `queue`, `max_attempts` and `timeout`, win over the handler's own.
         """
         task = compiler.task(handler, options)
-        return self._append(Call(compiler.name_of(task), task), name, when, options)
+        return self._append(
+            Call(compiler.name_of(task), task), name, when, options, sla=sla, pauses=pauses
+        )
 
     def parallel(
         self,
@@ -67,6 +75,8 @@ class WorkflowBuilder(PolicyBuilder):
         mode: Mode = "all",
         quorum: int | None = None,
         when: Handler | None = None,
+        sla: Slas = (),
+        pauses: Slas = (),
         **options: Unpack[StepOptions],
     ) -> Self:
         """Run handlers at once on the same state, and merge their results in this order.
@@ -76,7 +86,9 @@ class WorkflowBuilder(PolicyBuilder):
         """
         tasks = [compiler.task(each, options) for each in compiler.several(handlers, "handlers")]
         rule = Quorum.of(mode, quorum, len(tasks))
-        return self._append(Parallel(Parallel.kind, tasks, quorum=rule), name, when, options)
+        return self._append(
+            Parallel(Parallel.kind, tasks, quorum=rule), name, when, options, sla=sla, pauses=pauses
+        )
 
     def for_each(
         self,
@@ -91,6 +103,8 @@ class WorkflowBuilder(PolicyBuilder):
         reducer: Handler | None = None,
         name: str | None = None,
         when: Handler | None = None,
+        sla: Slas = (),
+        pauses: Slas = (),
         **options: Unpack[StepOptions],
     ) -> Self:
         """Call `handler(state, item, index)` for each item of the list `state[items_key]`.
@@ -125,7 +139,7 @@ class WorkflowBuilder(PolicyBuilder):
             limit,
             quorum=rule,
         )
-        return self._append(step, name, when, options)
+        return self._append(step, name, when, options, sla=sla, pauses=pauses)
 
     def compensate_with(self, handler: Handler, **options: Unpack[StepOptions]) -> Self:
         """Set the handler that undoes the previous step when the workflow is compensated.
@@ -149,6 +163,7 @@ class WorkflowBuilder(PolicyBuilder):
         *,
         name: str | None = None,
         when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Go back to the earlier step `step_name` until the condition holds.
 
@@ -156,7 +171,7 @@ class WorkflowBuilder(PolicyBuilder):
         loop is not done after `max_iterations` rounds.
         """
         loop = compiler.loop(self._steps, "until", step_name, condition, max_iterations)
-        return self._append(loop, name, when)
+        return self._append(loop, name, when, **timing)
 
     def repeat_while(
         self,
@@ -166,13 +181,14 @@ class WorkflowBuilder(PolicyBuilder):
         *,
         name: str | None = None,
         when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Go back to the earlier step `step_name` while the condition holds.
 
         `condition` and `max_iterations` are as for `repeat_until`.
         """
         loop = compiler.loop(self._steps, "while", step_name, condition, max_iterations)
-        return self._append(loop, name, when)
+        return self._append(loop, name, when, **timing)
 
     # Waiting
 
@@ -186,6 +202,7 @@ class WorkflowBuilder(PolicyBuilder):
         until: str | None = None,
         name: str | None = None,
         when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Sleep durably, holding no thread or job. The time counts towards the deadline.
 
@@ -195,7 +212,7 @@ class WorkflowBuilder(PolicyBuilder):
         """
         if until is None:
             length = duration(seconds, minutes, hours, days).total_seconds()
-            return self._append(waits.Delay(waits.Delay.kind, length), name, when)
+            return self._append(waits.Delay(waits.Delay.kind, length), name, when, **timing)
         if seconds or minutes or hours or days:
             raise InvalidDefinition("A delay takes a duration or until=, not both.")
         if not isinstance(until, str):
@@ -204,7 +221,7 @@ class WorkflowBuilder(PolicyBuilder):
                 "so that each run has its own."
             )
         step = waits.DelayUntil(waits.Delay.kind, 0, valid_name(until, "until"))
-        return self._append(step, name, when)
+        return self._append(step, name, when, **timing)
 
     def wait_for_signal(
         self,
@@ -217,6 +234,7 @@ class WorkflowBuilder(PolicyBuilder):
         on_timeout: str | None = None,
         name: str | None = None,
         when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Wait for `queuety.signal(id, signal, data)`. A signal that was sent early is kept.
 
@@ -230,7 +248,7 @@ class WorkflowBuilder(PolicyBuilder):
         given = compiler.waiting(result_key, timeout, on_timeout)
         given |= compiler.matching(match, correlate)
         step = waits.WaitForSignal(f"wait_for_{awaited}"[:NAME_LENGTH], [awaited], **given)
-        return self._append(step, None if signal is None else name, when)
+        return self._append(step, None if signal is None else name, when, **timing)
 
     def wait_for_signals(
         self,
@@ -245,6 +263,7 @@ class WorkflowBuilder(PolicyBuilder):
         on_timeout: str | None = None,
         name: str | None = None,
         when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Wait until enough of these signals arrive. Their data is keyed by their names.
 
@@ -257,7 +276,7 @@ class WorkflowBuilder(PolicyBuilder):
         given |= compiler.matching(match, correlate)
         rule = Quorum.of(mode, quorum, len(signals))
         step = waits.WaitForSignals(waits.WaitForSignals.kind, signals, quorum=rule, **given)
-        return self._append(step, name, when)
+        return self._append(step, name, when, **timing)
 
     def wait_for_event(
         self,
@@ -268,6 +287,7 @@ class WorkflowBuilder(PolicyBuilder):
         on_timeout: str | None = None,
         name: str | None = None,
         when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Wait for `queuety.publish(state[state_key], data)`. It may have been published before.
 
@@ -275,7 +295,7 @@ class WorkflowBuilder(PolicyBuilder):
         """
         given = compiler.waiting(result_key, timeout, on_timeout)
         step = waits.WaitForEvent("wait_for_event", valid_name(state_key, "state_key"), **given)
-        return self._append(step, name, when)
+        return self._append(step, name, when, **timing)
 
     def wait_for_approval(
         self,
@@ -285,6 +305,7 @@ class WorkflowBuilder(PolicyBuilder):
         on_timeout: str | None = None,
         name: str | None = None,
         when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Wait for `queuety.approve(id, data)`, and put the data under `result_key`.
 
@@ -292,7 +313,7 @@ class WorkflowBuilder(PolicyBuilder):
         `timeout` and `on_timeout` are as for `wait_for_signal`.
         """
         given = compiler.waiting(result_key, timeout, on_timeout)
-        return self._append(waits.WaitForApproval.of(**given), name, when)
+        return self._append(waits.WaitForApproval.of(**given), name, when, **timing)
 
     def wait_for_decision(
         self,
@@ -302,6 +323,7 @@ class WorkflowBuilder(PolicyBuilder):
         on_timeout: str | None = None,
         name: str | None = None,
         when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Wait for `queuety.approve` or `queuety.reject`, and go on either way.
 
@@ -309,7 +331,7 @@ class WorkflowBuilder(PolicyBuilder):
         `timeout` and `on_timeout` are as for `wait_for_signal`.
         """
         given = compiler.waiting(result_key, timeout, on_timeout)
-        return self._append(waits.WaitForDecision.of(**given), name, when)
+        return self._append(waits.WaitForDecision.of(**given), name, when, **timing)
 
     def wait_for_input(
         self,
@@ -319,13 +341,20 @@ class WorkflowBuilder(PolicyBuilder):
         on_timeout: str | None = None,
         name: str | None = None,
         when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Wait for `queuety.submit_input(id, data)`, and put the data under `result_key`.
 
         `timeout` and `on_timeout` are as for `wait_for_signal`.
         """
         return self.wait_for_signal(
-            waits.INPUT, result_key, timeout=timeout, on_timeout=on_timeout, name=name, when=when
+            waits.INPUT,
+            result_key,
+            timeout=timeout,
+            on_timeout=on_timeout,
+            name=name,
+            when=when,
+            **timing,
         )
 
     def wait_for_workflow(
@@ -337,6 +366,7 @@ class WorkflowBuilder(PolicyBuilder):
         on_timeout: str | None = None,
         name: str | None = None,
         when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Wait until another workflow completes, given its id or the state's key for its id.
 
@@ -349,7 +379,7 @@ class WorkflowBuilder(PolicyBuilder):
         )
         given = compiler.waiting(result_key, timeout, on_timeout)
         step = waits.WaitForWorkflow(waits.WaitForWorkflow.kind, targets, **given)
-        return self._append(step, name, when)
+        return self._append(step, name, when, **timing)
 
     def wait_for_workflows(
         self,
@@ -362,6 +392,7 @@ class WorkflowBuilder(PolicyBuilder):
         on_timeout: str | None = None,
         name: str | None = None,
         when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Wait until enough other workflows complete, given their ids or the state's key for them.
 
@@ -373,19 +404,26 @@ class WorkflowBuilder(PolicyBuilder):
         rule = Quorum.of(mode, quorum, None if isinstance(targets, str) else len(set(targets)))
         given = compiler.waiting(result_key, timeout, on_timeout)
         step = waits.WaitForWorkflows(waits.WaitForWorkflows.kind, targets, quorum=rule, **given)
-        return self._append(step, name, when)
+        return self._append(step, name, when, **timing)
 
     # Other workflows
 
     def run_workflow(
-        self, child: ChildWorkflow, *, name: str | None = None, when: Handler | None = None
+        self,
+        child: ChildWorkflow,
+        *,
+        name: str | None = None,
+        when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Run a child on the public state as one step, and merge its final public state.
 
         The child is a builder or a durable function. It is paused, resumed, retried and cancelled
         with this run, and its failure fails this run.
         """
-        return self._append_starter(RunWorkflow(_valid_child(child).name, ""), child, name, when)
+        return self._append_starter(
+            RunWorkflow(_valid_child(child).name, ""), child, name, when, **timing
+        )
 
     def start_workflows(
         self,
@@ -397,6 +435,7 @@ class WorkflowBuilder(PolicyBuilder):
         inherit_state: bool = True,
         name: str | None = None,
         when: Handler | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Start an independent run of `child` for each item of the list `state[items_key]`.
 
@@ -412,10 +451,15 @@ class WorkflowBuilder(PolicyBuilder):
             valid_name(payload_key, "payload_key"),
             valid_flag(inherit_state, "inherit_state"),
         )
-        return self._append_starter(step, child, name, when)
+        return self._append_starter(step, child, name, when, **timing)
 
     def _append_starter(
-        self, step: Starter, given: ChildWorkflow, name: str | None, when: Handler | None
+        self,
+        step: Starter,
+        given: ChildWorkflow,
+        name: str | None,
+        when: Handler | None,
+        **timing: Unpack[Timing],
     ) -> Self:
         child = _valid_child(given)
         if child._nesting >= MAX_NESTING:
@@ -423,7 +467,7 @@ class WorkflowBuilder(PolicyBuilder):
                 f"The children of {self.name} would be nested more than {MAX_NESTING} levels deep. "
                 "Run them one after another, or use a loop."
             )
-        longer = self._append(replace(step, child=child.draft.digest), name, when)
+        longer = self._append(replace(step, child=child.draft.digest), name, when, **timing)
         return replace(
             longer,
             _children=(*self._children, (longer._steps[-1].name, child)),
@@ -436,11 +480,12 @@ class WorkflowBuilder(PolicyBuilder):
         name: str | None,
         when: Handler | None,
         options: Mapping[str, object] | None = None,
+        **timing: Unpack[Timing],
     ) -> Self:
         """Append a step. A condition's job has the queue and priority in the step's `options`."""
         if when is not None:
             step = replace(step, when=compiler.condition(when, options or {}))
-        return self.with_step(step, name)
+        return self.with_step(timed(step, **timing), name)
 
 
 def _valid_child(child: object) -> WorkflowBuilder:

@@ -9,7 +9,7 @@ from queuety.db import database, workflows
 from queuety.db.records import UNSAVED, EventRecord
 from queuety.db.tables import EVENTS, STEPS
 from queuety.durations import Seconds, positive
-from queuety.engine import dispatch
+from queuety.engine import dispatch, launch
 from queuety.engine.launch import Launched, Origin
 from queuety.engine.unit_of_work import apply, start_runs
 from queuety.exceptions import InvalidTransition
@@ -77,6 +77,7 @@ def fork_workflow(
             _position(ctx, index, last_visit),
             _time_allowed(ctx),
             start_times.run_at_in(run.memo),
+            is_fork=True,
         )
         copy = (origin, codec.merge(copied, more))
         launched = start_runs(db, ctx.definition, [copy])
@@ -128,7 +129,10 @@ def _time_allowed(ctx: WorkflowContext) -> timedelta | None:
     run, seconds = ctx.run, ctx.memo.allowed_seconds
     if seconds is None and run.deadline_at:
         seconds = (run.deadline_at - start_times.start_of(run)).total_seconds()
-    return timedelta(seconds=seconds) if seconds and seconds > 0 else None
+    start, definition = start_times.start_of(run), ctx.definition
+    usual = launch.after(start, definition.deadline, definition.deadline_calendar)
+    is_own = seconds and seconds > 0 and start + timedelta(seconds=seconds) != usual
+    return timedelta(seconds=seconds) if seconds and is_own else None
 
 
 arewind_workflow = make_async(rewind_workflow)

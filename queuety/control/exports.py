@@ -15,7 +15,7 @@ from typing import Any
 from queuety import clock, codec
 from queuety.db import catalogue, database, run_keys, workflows
 from queuety.db.records import UNSAVED, EventRecord, WorkflowRecord
-from queuety.db.tables import EVENTS, SIGNALS, STEPS, WORKFLOWS, Kind, R, Table
+from queuety.db.tables import CLOCKS, EVENTS, SIGNALS, STEPS, WORKFLOWS, Kind, R, Table
 from queuety.durations import valid_moment
 from queuety.engine.definitions import family_of
 from queuety.engine.unit_of_work import UnitOfWork, apply, transact
@@ -42,13 +42,20 @@ _COLUMNS: dict[Table[Any], str] = {
     EVENTS: "event step_name created_at message traceback error_type visit started_at "
     "encoded_state",
     SIGNALS: "name encoded_data sent_at",
+    CLOCKS: "name spec status is_latest started_at ended_at counting_since used_microseconds "
+    "due_at warn_at is_warned pauses visit paused_on_visit",
 }
-_PARTS: dict[str, Table[Any]] = {"steps": STEPS, "events": EVENTS, "signals": SIGNALS}
+_PARTS: dict[str, Table[Any]] = {
+    "steps": STEPS,
+    "events": EVENTS,
+    "signals": SIGNALS,
+    "slas": CLOCKS,
+}
 _PORTABLE_MEMO = (
     "rounds workflows_started allowed_seconds payload_keys recent_keys undone_from_visit "
     "awaited_step signature location patches began_at first_own_visit was_rewound "
     "imported_at_visit condition_held_at_visit run_at has_late_output seed restarts "
-    "accepts_before missed_answers first_visit has_set_state"
+    "accepts_before missed_answers deferred_sla_calls sla_calls_made first_visit has_set_state"
 )
 _NUMBERS = (Kind.INTEGER, Kind.BOOLEAN)
 _STATES = ("encoded_state", "encoded_output", "encoded_data", "undo_state")
@@ -145,9 +152,11 @@ def replay_workflow(data: dict[str, Any] | str | bytes) -> int:
         active_labels().give_to(run := _read(WORKFLOWS, document["workflow"], state_size=0))
         run.tenant = run.tenant or valid_tenant(document.get("tenant"))
         parts = {
-            table: [_read(table, row, workflow_id=0) for row in document[part]]
+            table: [_read(table, row, workflow_id=0) for row in document.get(part, ())]
             for part, table in _PARTS.items()
         }
+        for row in parts[CLOCKS]:
+            row.tenant, run.has_slas = run.tenant, True
         definition = definitions[run.definition_digest]
         _prepare_import(run, definition, len(parts[SIGNALS]))
         signal_keys = [valid_key(key, "A key") for key in document.get("signal_keys", ())]
@@ -222,6 +231,8 @@ def _read(table: Table[R], row: dict[str, Any], **others: object) -> R:
             codec.decode(codec.within_limit(value, "a state of the export"))
     if table is EVENTS:
         others["job_id"] = None
+    elif table is CLOCKS:
+        others["tenant"] = ""
     record: Callable[..., R] = table.record
     return record(id=UNSAVED, **values, **others)
 

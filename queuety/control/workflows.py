@@ -1,11 +1,12 @@
 """The public functions that change or signal workflows. They work in the caller's transaction."""
 
 from collections.abc import Callable
+from datetime import datetime
 from uuid import UUID
 
 from queuety import codec
 from queuety.db import database, run_keys
-from queuety.durations import Seconds, duration, positive
+from queuety.durations import Seconds, duration, positive, valid_moment
 from queuety.engine import events
 from queuety.engine.unit_of_work import apply
 from queuety.exceptions import InvalidState
@@ -163,6 +164,15 @@ def extend_deadline(
     apply(id, lambda ctx: deadlines.extend(ctx, more))
 
 
+def set_deadline(id: int, moment: datetime | None) -> None:
+    """Move a workflow's deadline to an aware datetime, which may be earlier. None removes it.
+
+    A workflow that has completed or been cancelled raises `InvalidTransition`.
+    """
+    deadline_at = None if moment is None else valid_moment(moment, "A deadline")
+    apply(id, lambda ctx: deadlines.set_to(ctx, deadline_at))
+
+
 apause_workflow = make_async(pause_workflow)
 aresume_workflow = make_async(resume_workflow)
 acancel_workflow = make_async(cancel_workflow)
@@ -170,6 +180,7 @@ aretry_workflow = make_async(retry_workflow)
 asignal = make_async(signal)
 apublish = make_async(publish)
 aextend_deadline = make_async(extend_deadline)
+aset_deadline = make_async(set_deadline)
 aapprove = make_async(approve)
 areject = make_async(reject)
 asubmit_input = make_async(submit_input)

@@ -9,14 +9,17 @@ from typing import NamedTuple
 from queuety.db.backends.base import PRIMARY, Database, Lock
 from queuety.db.jobs import EXPIRES, PAST_EXPIRY
 from queuety.db.metrics import ALWAYS
-from queuety.db.records import DeadlineResultRecord, WorkflowRecord
+from queuety.db.records import WorkflowRecord
 from queuety.db.tables import (
     DEADLINE_RESULTS,
     EVENTS,
     JOBS,
+    SLA_RESULTS,
     STATELESS_WORKFLOWS,
     STEPS,
     WORKFLOWS,
+    R,
+    Table,
     read_instant,
     table_name,
 )
@@ -63,6 +66,7 @@ def sources(db: Database) -> list[str]:
     first_watched = f"SELECT id FROM {workflows} WHERE {of_its_name} LIMIT 1"
     return [
         f"{DEADLINE_RESULTS.name} result ORDER BY result.id",
+        f"{SLA_RESULTS.name} result ORDER BY result.id",
         _marked(db, Risk.CERTAIN),
         f"{table_name('Forecast')} f WHERE horizon > 0 AND ({first_watched}) IS NOT NULL",
         f"{JOBS.name} {db.index_hint(EXPIRES)} WHERE {PAST_EXPIRY} ORDER BY expires_at",
@@ -72,10 +76,10 @@ def sources(db: Database) -> list[str]:
 
 def next_due(db: Database, now: datetime) -> datetime | None:
     """Return the first time at which a check could have anything to do here."""
-    results, certain, forecast, watched, at_risk, *spared = (
+    results, of_slas, certain, forecast, watched, at_risk, *spared = (
         f"(SELECT 1 FROM {each} LIMIT 1)"
         for each in (
-            *sources(db)[:3],
+            *sources(db)[:4],
             _marked(db, Risk.WATCHED),
             _marked(db, Risk.AT_RISK),
             *_by_deadline(db, _SPARED, "deadline_at IS NOT NULL"),
@@ -86,7 +90,7 @@ def next_due(db: Database, now: datetime) -> datetime | None:
         f"(SELECT expires_at FROM {JOBS.name} {db.index_hint(EXPIRES)} WHERE {waiting} LIMIT 1)"
     )
     [(is_due, has_groups, may_warn, expires_at)] = db.fetch(
-        f"SELECT COALESCE({results}, {certain}), COALESCE({watched}, {at_risk}), "
+        f"SELECT COALESCE({results}, {of_slas}, {certain}), COALESCE({watched}, {at_risk}), "
         f"COALESCE({forecast}, {', '.join(spared)}), {db.INSTANT_AS_TEXT.format(expiry)}"
     )
     times = [now if is_due else None, expires_at and read_instant(expires_at)]
@@ -175,9 +179,9 @@ def save_recent_runs(db: Database, name: str, runs: str, horizon: float) -> None
     db.execute(sql, [runs, horizon, name])
 
 
-def lock_results(db: Database, last_id: int) -> list[DeadlineResultRecord]:
+def lock_results(db: Database, table: Table[R], last_id: int) -> list[R]:
     where = f"id <= {last_id:d} ORDER BY id LIMIT {BATCH}"
-    return db.select(DEADLINE_RESULTS, PRIMARY, where, (), Lock.SKIP)
+    return db.select(table, PRIMARY, where, (), Lock.SKIP)
 
 
 def first_completions(db: Database, workflow_ids: Collection[int]) -> dict[int, int]:

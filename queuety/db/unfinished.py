@@ -1,13 +1,13 @@
 """Counting unfinished work in groups, each of which needs the same code."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from queuety.db import workflows
 from queuety.db.backends.base import Database
 from queuety.db.records import JobRecord, StepRecord, WorkflowRecord
-from queuety.db.tables import JOBS, WHOLE_JOBS, WORKFLOWS
-from queuety.statuses import ACTIVE, ENDED, Role, WorkflowStatus
+from queuety.db.tables import JOBS, WHOLE_JOBS, WORKFLOWS, table_name
+from queuety.statuses import ACTIVE, ENDED, Role, SlaStatus, WorkflowStatus
 
 
 def _words(statuses: frozenset[WorkflowStatus]) -> str:
@@ -60,6 +60,13 @@ def job_groups(db: Database) -> list[Jobs]:
         f"WHERE finished_at IS NULL AND role <> '{Role.STEP}' GROUP BY {kind}"
     )
     return [Jobs(*row) for row in db.fetch(sql)]
+
+
+def open_slas(db: Database) -> Sequence[Sequence[Any]]:
+    """Return each spec of the clocks that could still be missed, with a count and a workflow."""
+    where = f"open_status IN ('{SlaStatus.RUNNING}', '{SlaStatus.PAUSED}')"
+    source = f"{table_name('SlaClock')} WHERE {where} GROUP BY {db.group_key('spec')}"
+    return db.fetch(f"SELECT MAX(spec), COUNT(*), MAX(workflow_id) FROM {source}")
 
 
 def runs_of(db: Database, digest: str) -> Iterator[list[WorkflowRecord]]:

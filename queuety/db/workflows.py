@@ -8,8 +8,16 @@ from queuety.codec import with_changes
 from queuety.db import risks
 from queuety.db.backends.base import PRIMARY, Database, Lock, placeholders
 from queuety.db.jobs import HOOKS_OWED, NEAREST_DEADLINE
-from queuety.db.records import SignalRecord, StepRecord, WaitRecord, WorkflowOutcome, WorkflowRecord
+from queuety.db.records import (
+    ClockRecord,
+    SignalRecord,
+    StepRecord,
+    WaitRecord,
+    WorkflowOutcome,
+    WorkflowRecord,
+)
 from queuety.db.tables import (
+    CLOCKS,
     EVENTS,
     JOBS,
     JOINS,
@@ -102,7 +110,7 @@ def past_a_deadline_sql(db: Database, now: datetime, most: int) -> tuple[str, li
 
 
 def next_deadline(db: Database) -> datetime | None:
-    """Return the earliest deadline, hard or soft, that a check would act on."""
+    """Return the earliest deadline or SLA that a check would act on."""
     probes = [
         db.INSTANT_AS_TEXT.format(
             f"(SELECT {at} FROM {source} AND {at} IS NOT NULL ORDER BY {at} LIMIT 1)"
@@ -117,7 +125,7 @@ def nearest_deadlines(db: Database, by: datetime, count: int) -> list[int]:
     """Return some workflows that a check at that time would expire, including the soonest."""
     parts = [
         f"SELECT * FROM (SELECT id FROM {source} AND {at} <= %s ORDER BY {at} LIMIT {count:d}) p{n}"
-        for n, (source, at) in enumerate(_deadline_ranges(db)[:-1])
+        for n, (source, at) in enumerate(_deadline_ranges(db)[:-2])
     ]
     return [i for (i,) in db.fetch(" UNION ALL ".join(parts), [db.instant(by)] * len(parts))]
 
@@ -131,7 +139,11 @@ def _deadline_ranges(db: Database) -> list[tuple[str, str]]:
         (f"{hard} WHERE status = '{status}' AND expires_while_waiting = {flag}", "deadline_at")
         for status, flag in expirable
     ]
-    return [*ranges, (f"{soft} WHERE status IN {tuple(map(str, sorted(ACTIVE)))}", "overdue_at")]
+    return [
+        *ranges,
+        (f"{soft} WHERE status IN {tuple(map(str, sorted(ACTIVE)))}", "overdue_at"),
+        (f"{WORKFLOWS.name} {db.index_hint('queuety_workflow_sla')} WHERE TRUE", "sla_check_at"),
+    ]
 
 
 def done_sleeping(db: Database, now: datetime) -> Sizes:
@@ -205,10 +217,17 @@ def visit_record(db: Database, workflow_id: int, visit: int) -> StepRecord | Non
 
 
 def rows_of(db: Database, table: Table[R], workflow_id: int) -> list[R]:
-    """Return a workflow's steps, events or signals."""
-    index = {STEPS.name: "step", EVENTS.name: "event", SIGNALS.name: "signal"}[table.name]
+    """Return a workflow's steps, events, signals or clocks."""
+    names = {STEPS.name: "step", EVENTS.name: "event", SIGNALS.name: "signal", CLOCKS.name: "clock"}
     where = "workflow_id = %s ORDER BY id"
-    return db.select(table, f"queuety_{index}_workflow", where, [workflow_id], Lock.LATEST)
+    return db.select(
+        table, f"queuety_{names[table.name]}_workflow", where, [workflow_id], Lock.LATEST
+    )
+
+
+def latest_clocks(db: Database, ids: Collection[int], lock: Lock) -> list[ClockRecord]:
+    where = f"workflow_id {db.among(ids)} AND is_latest = TRUE"
+    return db.select(CLOCKS, "queuety_clock_workflow", where, (), lock)
 
 
 def visits(db: Database, workflow_id: int, first: int = 0) -> list[StepRecord]:

@@ -10,8 +10,8 @@ from queuety import clock
 from queuety.db import Database, metrics, workflows
 from queuety.db.backends.base import Lock
 from queuety.engine.unit_of_work import UnitOfWork, log_and_skip, run_isolating_failures
-from queuety.statuses import ENDED
-from queuety.workflows import deadlines, urgency
+from queuety.statuses import ACTIVE, ENDED
+from queuety.workflows import catching_up, deadlines, transitions, urgency
 from queuety.workflows.context import WorkflowContext
 
 #: Most locks are held for milliseconds, so this many retries of locked workflows are not delayed.
@@ -164,8 +164,24 @@ class DeadlineCheck:
         contexts = unit.lock(ids, Lock.SKIP)
         half_locked = unit.lock_unfinished_jobs([c.run for c in contexts.values()], Lock.SKIP)
         expired = sum(deadlines.check(c) for i, c in contexts.items() if i not in half_locked)
+        for ctx in contexts.values():
+            if _has_sla_due(ctx) and ctx.run.id not in half_locked:
+                _end_wait_that_is_over(ctx)
         self._before_writing(unit)
-        return expired, workflows.sizes_of(unit.db, (set(ids) - contexts.keys()) | half_locked)
+        unit.write()  # This tells of the SLAs that are due, except in runs that must catch up.
+        done = {i for i, ctx in contexts.items() if not _has_sla_due(ctx)} - half_locked
+        return expired, workflows.sizes_of(unit.db, set(ids) - done)
+
+
+def _end_wait_that_is_over(ctx: WorkflowContext) -> None:
+    """Do what a worker would, since that could stop a clock and there may be no worker."""
+    is_able = ctx.run.status in ACTIVE and not ctx.definition.problem
+    if is_able and (ends_at := catching_up.ends_by_itself_at(ctx)) and ends_at <= ctx.now:
+        transitions.wake(ctx)
+
+
+def _has_sla_due(ctx: WorkflowContext) -> bool:
+    return ctx.run.sla_check_at is not None and ctx.run.sla_check_at <= ctx.now
 
 
 def _come_back(workflow_id: int, error: Exception) -> list[tuple[int, workflows.Sizes]]:

@@ -10,9 +10,10 @@ from queuety.db import workflows
 from queuety.db.new_workflows import NewWorkflowRecord
 from queuety.db.records import UNSAVED, JobRecord
 from queuety.engine.isolating import isolate_failures
+from queuety.jobs.context import tick_in
 from queuety.jobs.tenants import Labels
 from queuety.statuses import ENDED, WorkflowStatus
-from queuety.workflows import start_times, transitions, workload
+from queuety.workflows import calendars, slas, start_times, transitions, workload
 from queuety.workflows.context import ChildRequest, Position, Started, WorkflowContext
 from queuety.workflows.definition import Definition
 from queuety.workflows.related_rows import RelatedRows
@@ -36,6 +37,7 @@ class Origin:
     run_at: datetime | None = None
     parent_id: int | None = None
     is_awaited: bool = False
+    is_fork: bool = False
 
 
 #: A run to start, with its encoded state.
@@ -86,9 +88,9 @@ def start_in_memory(
         now,
         state,
         len(state),
-        deadline_at or _after(start, definition.deadline),
+        deadline_at or after(start, definition.deadline, definition.deadline_calendar),
         definition.even_while_waiting,
-        _after(start, definition.soft_deadline),
+        after(start, definition.soft_deadline, definition.soft_deadline_calendar),
         origin.context,
         *origin.labels,
     )
@@ -99,13 +101,19 @@ def start_in_memory(
         run.memo = start_times.with_run_at(run.memo, start)
     ctx = WorkflowContext(run, definition, rows, now)
     ctx.moment = (origin.is_awaited and start_times.time_in(run.memo, "began_at")) or now
+    run.sla_due_at = start_times.time_in(run.memo, "parents_sla_at")
+    if definition.slas:  # Children and forks have a tick in their context too, but start anew.
+        tick = None if origin.parent_id or origin.is_fork else tick_in(run.context)
+        slas.start_with_run(ctx, tick or (start if start > now else ctx.own_time))
     transitions.start(ctx)
     run.awaited = origin.is_awaited and run.status not in ENDED
     return ctx
 
 
-def _after(now: datetime, seconds: float | None) -> datetime | None:
-    return None if seconds is None else now + timedelta(seconds=seconds)
+def after(start: datetime, seconds: float | None, calendar: str | None) -> datetime | None:
+    if seconds is None:
+        return None
+    return calendars.after(calendars.read_calendar(calendar), start, timedelta(seconds=seconds))
 
 
 def new_jobs(contexts: Iterable[WorkflowContext]) -> int:

@@ -21,6 +21,9 @@ _LEVELS = {
     Event.HOOK_FAILED: logging.ERROR,
     Event.WORKFLOW_OVERDUE: logging.WARNING,
     Event.WORKFLOW_AT_RISK: logging.WARNING,
+    Event.SLA_WARNING: logging.WARNING,
+    Event.SLA_MISSED: logging.WARNING,
+    Event.SLA_CALL_DROPPED: logging.ERROR,
 }
 
 

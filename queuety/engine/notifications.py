@@ -33,6 +33,7 @@ _OF_WORKFLOWS = {
     Event.WORKFLOW_DEADLINE_EXCEEDED: "workflow.deadline_exceeded",
     Event.WORKFLOW_OVERDUE: "workflow.overdue",
     Event.WORKFLOW_AT_RISK: "workflow.at_risk",
+    Event.SLA_MISSED: "sla.missed",
 }
 _FAILED_ATTEMPTS = (Event.ATTEMPT_FAILED, Event.HOOK_FAILED, Event.COMPENSATION_FAILED)
 _SIGNAL_OPTIONS = write_options({"timeout": 600, "backoff": [0]} | AS_FUNCTION)
@@ -67,6 +68,7 @@ def collect(
             ctx = contexts[event.workflow_id]
             about = {"workflow_id": event.workflow_id, "name": ctx.definition.name}
             about |= {"error_message": ctx.run.error_message, "tenant": ctx.run.tenant or None}
+            about |= {"sla": event.message} if event.event is Event.SLA_MISSED else {}
             yield Notification(name, about, Labels.of(ctx.run))
 
 

@@ -3,16 +3,18 @@
 A worker runs it on another thread than the first part, so that it never delays an expiry.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
+from functools import partial
 
 from queuety import clock, codec
 from queuety.db import Database, jobs, metrics, risks
 from queuety.db.backends.base import Lock
-from queuety.db.metrics import ALWAYS, OVER, Cell, Series
+from queuety.db.metrics import ALWAYS, OVER, Amounts, Cell, Series
 from queuety.db.records import DeadlineResultRecord, WorkflowRecord
-from queuety.db.tables import DEADLINE_RESULTS, STATELESS_WORKFLOWS
+from queuety.db.tables import DEADLINE_RESULTS, SLA_RESULTS, STATELESS_WORKFLOWS
 from queuety.engine.definitions import read_definition
 from queuety.engine.unit_of_work import UnitOfWork, run_isolating_failures, transact
 from queuety.jobs import lifecycle
@@ -22,6 +24,8 @@ from queuety.workflows.forecast import History, Sample
 
 #: One transaction reads the times of about this many visits.
 VISITS_AT_ONCE = 20_000
+#: So the times in one bucket of `SLA_TIMES` differ by less than a fifth.
+BUCKETS_PER_DOUBLING = 4
 
 _HOUR = timedelta(hours=1)
 
@@ -113,14 +117,34 @@ class RiskCheck:
     # Counting
 
     def _count_all(self) -> Iterator[bool]:
-        last_id = self._db.newest_id(DEADLINE_RESULTS)
-        while last_id and self._db.transact(lambda: self._count_results(last_id)):
-            yield True
+        db = self._db
+        for last_id, count in (
+            (db.newest_id(DEADLINE_RESULTS), self._count_results),
+            (db.newest_id(SLA_RESULTS), self._count_slas),
+        ):
+            while last_id and db.transact(partial(count, last_id)):
+                yield True
+
+    def _count_slas(self, last_id: int) -> bool:
+        """Count a miss when it is told, as its clock may never end, and the time used later."""
+        results, amounts = risks.lock_results(self._db, SLA_RESULTS, last_id), Amounts()
+        for each in results:
+            hour, missed = metrics.start_of_period(each.happened_at, _HOUR), bool(each.is_missed)
+            if each.used_microseconds is None or not missed:
+                amounts.count(Cell(Series.SLAS, hour, each.name, missed), 0, each.tenant)
+                amounts.count(Cell(Series.SLA_TOTALS, ALWAYS, each.name, missed))
+            if each.used_microseconds is not None:
+                bucket = int(BUCKETS_PER_DOUBLING * math.log2(1 + each.used_microseconds / 1000))
+                cell = Cell(Series.SLA_TIMES, hour, each.name, bucket=bucket)
+                amounts.count(cell, each.used_microseconds / 10**6, each.tenant)
+        metrics.add(self._db, amounts, clock.now())
+        self._db.delete(SLA_RESULTS, results)
+        return bool(results)
 
     def _count_results(self, last_id: int) -> bool:
         """Count one batch of results, and return whether there was any."""
         db = self._db
-        results = risks.lock_results(db, last_id)
+        results = risks.lock_results(db, DEADLINE_RESULTS, last_id)
         sampled = Counter(self._sampled)  # A copy, since the transaction may be run again.
         completed_at = risks.first_completions(db, {each.workflow_id for each in results})
         taken, examined, counted, size = [], [], [], 0
@@ -185,19 +209,15 @@ def _samples(result: DeadlineResultRecord, visits: list[risks.Visit]) -> list[Sa
 
 def _amounts(
     results: Sequence[DeadlineResultRecord], visits: dict[int, list[risks.Visit]]
-) -> dict[Cell, tuple[float, float]]:
-    amounts = dict[Cell, tuple[float, float]]()
-
-    def add(cell: Cell, seconds: float) -> None:
-        count, total = amounts.get(cell, (0, 0))
-        amounts[cell] = count + 1, total + seconds
-
+) -> Amounts:
+    amounts = Amounts()
     for each in results:
+        add = partial(amounts.count, tenant=each.tenant)
         hour, missed = metrics.start_of_period(each.ended_at, _HOUR), each.is_missed
         took, allowed = each.ended_at - each.created_at, each.deadline_at - each.created_at
         tenth = OVER if missed else min(OVER - 1, max(0, OVER * took // (allowed or _HOUR)))
         add(Cell(Series.DEADLINES, hour, each.name, missed, tenth), took.total_seconds())
-        add(Cell(Series.DEADLINE_TOTALS, ALWAYS, each.name, missed), 0)
+        amounts.count(Cell(Series.DEADLINE_TOTALS, ALWAYS, each.name, missed))
         if missed and (spent := _seconds_by_step(each, visits[each.workflow_id])):
             step = max(spent, key=spent.__getitem__)
             add(Cell(Series.LONGEST_STEPS, hour, f"{each.name}\n{step}", True), spent[step])

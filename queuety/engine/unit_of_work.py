@@ -21,6 +21,7 @@ from queuety.db.backends.postgresql import PostgreSQL
 from queuety.db.new_workflows import NEW_WORKFLOWS
 from queuety.db.records import EventRecord, JobRecord, WorkflowRecord
 from queuety.db.tables import (
+    CLOCKS,
     DEADLINE_RESULTS,
     EVENT_WAITS,
     EVENTS,
@@ -28,6 +29,7 @@ from queuety.db.tables import (
     JOINS,
     PAGES,
     SIGNALS,
+    SLA_RESULTS,
     SLIM_WORKFLOWS,
     STEPS,
     WAITS,
@@ -43,7 +45,7 @@ from queuety.engine.notifications import Notification
 from queuety.jobs.lifecycle import describe, ignoring_deadlines
 from queuety.statuses import ENDED, JobStatus, WorkflowStatus
 from queuety.validation import as_id, no_workflow
-from queuety.workflows import large_states, urgency, workload
+from queuety.workflows import large_states, slas, urgency, workload
 from queuety.workflows.context import ChildRequest, Started, WorkflowContext
 from queuety.workflows.definition import Definition
 from queuety.workflows.related_rows import RelatedRows
@@ -62,6 +64,8 @@ _CHILD_TABLES: tuple[Table[Any], ...] = (
     JOINS,
     PAGES,
     DEADLINE_RESULTS,
+    CLOCKS,
+    SLA_RESULTS,
 )
 _STATUS = WORKFLOWS.changing.index("status")
 _STATE = WORKFLOWS.changing.index("encoded_state")
@@ -171,6 +175,8 @@ class UnitOfWork(RelatedRows):
         """Write every change. With `job_ids`, new jobs get their ids, which costs a round trip."""
         self.start_children()
         db, contexts = self.db, self.contexts.values()
+        for ctx in [c for c in contexts if (at := c.run.sla_check_at) and at <= self.now]:
+            slas.check(ctx)
         added, removed = defaultdict[type, list[Any]](list), defaultdict(list)
         added[EventRecord] = self.events
         ended, revived, timers = [], [], False
@@ -198,6 +204,7 @@ class UnitOfWork(RelatedRows):
             db.save(WORKFLOWS, [ctx.run for ctx in contexts if _keeps_large_state(ctx.run)])
             db.save(JOBS, self.jobs.values())
             db.save(JOINS, filter(None, self.joins.values()))
+            db.save(CLOCKS, (row for rows in self.clocks.values() for row in rows))
             for table in _CHILD_TABLES:
                 db.delete(table, removed[table.record])
                 db.insert(table, added[table.record], ids=table is JOBS and job_ids)
@@ -256,7 +263,13 @@ def _prepare_to_write(
             pending[job.workflow_id].append(job)
     for ctx in contexts:
         run = ctx.run
-        if run.deadline_at or run.overdue_at or run.parents_deadline_at:
+        if (
+            run.deadline_at
+            or run.overdue_at
+            or run.parents_deadline_at
+            or run.sla_due_at
+            or ctx.must_rank
+        ):
             urgency.apply_deadlines(ctx, pending.get(run.id, ()))
         if ctx.read_memo:
             run.memo = ctx.read_memo.written()

@@ -11,7 +11,7 @@ from queuety.engine.unit_of_work import apply
 from queuety.exceptions import InvalidTransition
 from queuety.jobs.requests import Request
 from queuety.statuses import ENDED, FINAL, Cancellation, Event, JobStatus, StepStatus
-from queuety.workflows import compensation, functions, start_times, transitions
+from queuety.workflows import compensation, functions, slas, start_times, transitions
 from queuety.workflows.commands import refuse_if
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import Definition, write_node
@@ -126,6 +126,8 @@ def _move(ctx: WorkflowContext, new: Definition) -> None:
         _prepare_changed_step(ctx, step, new.steps[index])
         if is_decided and run.step_started_at:  # A new condition cannot skip a step under way.
             ctx.memo.condition_held_at_visit = run.visit
+    if run.step_started_at and not isinstance(ctx.step, Undecided):
+        slas.replace_step(ctx, step, new.steps[index])
     if new.prune_state_after is not None and old.prune_state_after is None:
         ctx.memo.payload_keys = codec.keys(ctx.state)
     ctx.definition, run.definition_digest, run.step_index = new, new.digest, index
@@ -157,7 +159,7 @@ def _prepare_changed_step(ctx: WorkflowContext, step: Step, new_step: Step) -> N
 
 
 def _work_of(step: Step) -> str:
-    return write_node(replace(step, compensation=None))
+    return write_node(replace(step, compensation=None, timed_by=(), pauses=()))
 
 
 def _label(definition: Definition) -> str:

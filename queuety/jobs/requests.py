@@ -30,12 +30,16 @@ class Request:
     accepted: list[list[Any]] = field(default_factory=list)
     #: The encoded values to merge into the run's state.
     state: str = codec.EMPTY
+    #: Each call of an SLA's method since its latest step, and how many steps it has taken.
+    sla_calls: list[Any] = field(default_factory=list)
+    steps_taken: int = 0
 
     def written(self) -> str:
         """Return it as text. The parts that are JSON already get lines, and are not escaped."""
         small = (self.location, self.failed_visit, self.compensations, self.last_visit)
         more = (self.patches, self.now, self.seed, self.released, self.accepted, self.state)
-        return f"{codec.dump(small + more)}\n{self.step}\n{self.signature}\n{self.value}"
+        last = (self.sla_calls, self.steps_taken)
+        return f"{codec.dump(small + more + last)}\n{self.step}\n{self.signature}\n{self.value}"
 
     @classmethod
     def read(cls, text: str) -> Self:

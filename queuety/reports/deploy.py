@@ -37,7 +37,7 @@ from queuety.workflows.steps.base import Step
 @dataclass(slots=True)
 class Problem:
     count: int
-    #: "workflow", "job" or "schedule".
+    #: "workflow", "job", "SLA" or "schedule".
     of: str
     name: str
     #: The newest workflow or job that has it.
@@ -74,6 +74,9 @@ class DeployCheck:
             self._check_workflows(group)
         for jobs in unfinished.job_groups(db):
             self._check_jobs(jobs)
+        for text, count, workflow_id in unfinished.open_slas(db):
+            spec = read_node(text)
+            self._add("SLA", spec.name, self._of_tasks(tasks_in(spec)), count, workflow_id)
         self._check_typed_arguments()
         self._check_schedules()
         self.problems = sorted(self._problems.values(), key=lambda each: (-each.count, each.reason))

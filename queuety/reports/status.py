@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Self
 
-from queuety import codec
+from queuety import clock, codec
 from queuety.db import Database, database, jobs, workflows
+from queuety.db.backends.base import Lock
 from queuety.db.records import JobRecord
 from queuety.db.tables import WHOLE_JOBS
 from queuety.engine.definitions import read_definition
@@ -19,8 +20,30 @@ from queuety.make_async import make_async
 from queuety.reports.current_step import CurrentStep
 from queuety.reports.progress import Progress, reported_by_job
 from queuety.reports.reasons import why_it_waits
-from queuety.statuses import WARNED, JobStatus, Role, WorkflowStatus
+from queuety.statuses import WARNED, JobStatus, Role, SlaStatus, WorkflowStatus
 from queuety.workflows import start_times
+from queuety.workflows.clocks import Clock
+
+
+@dataclass(frozen=True, slots=True)
+class SlaSnapshot:
+    """The latest measurement of one SLA of a workflow, as it stood when it was read."""
+
+    status: SlaStatus
+    """Whether it is running or paused, or has been met, missed or cancelled."""
+    due_at: datetime | None
+    """When its goal is or was to be used up. It is None while it is paused."""
+    used: timedelta
+    """The time that it has counted, which leaves out pauses and closed hours."""
+    goal: timedelta
+    """The time that it is allowed."""
+    ended_at: datetime | None
+    """When it was met or cancelled, even after a miss. It is None until then."""
+
+    @classmethod
+    def of(cls, measured: Clock) -> Self:
+        row = measured.row
+        return cls(row.status, row.due_at, measured.used(clock.now()), measured.goal, row.ended_at)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +97,8 @@ class WorkflowSnapshot:
     """The `run_at` that it was dispatched with, or None."""
     result: Any
     """What a durable function returned, as it is annotated. It is None until that has completed."""
+    slas: dict[str, SlaSnapshot]
+    """The latest measurement of each SLA that it has started, by the SLA's name."""
 
 
 def workflow_status(id: int) -> WorkflowSnapshot:
@@ -100,6 +125,7 @@ def read_workflow(db: Database, id: int, *, as_stored: bool = False) -> Workflow
     current, result = CurrentStep(db, run, step), None
     if definition.function and run.status is WorkflowStatus.COMPLETED:
         result = _result(definition.function.handler, state.get("result"), as_stored=as_stored)
+    clocks = workflows.latest_clocks(db, [run.id], Lock.NONE) if run.has_slas else []
     return WorkflowSnapshot(
         id=run.id,
         name=definition.name,
@@ -123,6 +149,7 @@ def read_workflow(db: Database, id: int, *, as_stored: bool = False) -> Workflow
         version=definition.version or None,
         run_at=start_times.run_at_in(run.memo),
         result=result,
+        slas={row.name: SlaSnapshot.of(Clock(row)) for row in clocks},
     )
 
 

@@ -83,7 +83,7 @@ def read_calendar(text: str | None) -> BusinessHours | None:
 def write_calendar(given: object) -> str | None:
     if not isinstance(given, BusinessHours | None):
         raise InvalidValue(f"calendar must be a queuety.BusinessHours, not {brief(given)}.")
-    return given and given._written
+    return given._written if given else None
 
 
 # In this arithmetic, all time counts if there is no calendar.
@@ -180,8 +180,8 @@ def _week_of(hours: object) -> list[list[Period]]:
     every = [(n * _DAY + a, n * _DAY + b) for n in range(8) for a, b in week[n % 7]]
     for (_, closes), (opens, _) in pairwise(every):
         if opens < closes:
-            day = _DAYS[opens.days % 7].capitalize()
-            raise InvalidDefinition(f"Two periods overlap on {day}, in {brief(hours)}.")
+            name = _DAYS[opens.days % 7].capitalize()
+            raise InvalidDefinition(f"Two periods overlap on {name}, in {brief(hours)}.")
     return week
 
 

@@ -9,7 +9,7 @@ from queuety.db.tables import SIGNALS
 from queuety.exceptions import InvalidTransition
 from queuety.statuses import ENDED, FINAL, Cancellation, Event, StepStatus, WorkflowStatus
 from queuety.text import brief
-from queuety.workflows import compensation
+from queuety.workflows import compensation, slas
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.history import Checkpoint, rewind_mark
 from queuety.workflows.steps.base import StepFailed
@@ -50,6 +50,7 @@ def resume(ctx: WorkflowContext) -> None:
     if ctx.run.status is WorkflowStatus.PAUSED:
         ctx.run.status, ctx.catches_up = RUNNING, False
         ctx.log(Event.WORKFLOW_RESUMED)
+        slas.refresh(ctx)  # The clocks of a run that was made from an export count from here.
         ctx.step.unpause(ctx)
         proceed(ctx)
 
@@ -88,6 +89,7 @@ def retry(ctx: WorkflowContext) -> None:
     run.finished_at = run.error_message = None
     run.deadline_exceeded = False
     ctx.log(Event.WORKFLOW_RETRIED)
+    slas.refresh(ctx)
     ctx.definition.steps[run.step_index].note_restart(ctx)
     visit = ctx.reopen_visit()
     late = visit.encoded_output if visit and visit.status is StepStatus.LATE else None
@@ -234,6 +236,7 @@ def rewind(ctx: WorkflowContext, checkpoint: Checkpoint) -> None:
         run.visit += 1
     elif ctx.visit_record(run.visit):
         run.visit += 1
+    slas.rewind(ctx, checkpoint.visit.visit)
     memo.forget_awaited_step()
     memo.retried_visit, memo.was_rewound = None, bool(ctx.definition.function)
     # An approval that was meant for the work being discarded must not count for the new.

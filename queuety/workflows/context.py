@@ -20,13 +20,14 @@ from queuety.db.records import (
 from queuety.db.tables import STEPS
 from queuety.exceptions import Mismatch
 from queuety.jobs import lifecycle
-from queuety.statuses import ENDED, Event, JobStatus, Lane, Role, StepStatus, WorkflowStatus
+from queuety.statuses import ENDED, FINAL, Event, JobStatus, Lane, Role, StepStatus, WorkflowStatus
 from queuety.workflows import hooks
 from queuety.workflows.definition import Definition, JobSpec
 from queuety.workflows.engine_state import EngineState
 from queuety.workflows.history import with_signature
 
 if TYPE_CHECKING:
+    from queuety.workflows.clocks import Clock
     from queuety.workflows.related_rows import RelatedRows
     from queuety.workflows.steps.base import Step
 
@@ -77,6 +78,9 @@ class WorkflowContext:
     added: list[Any] = field(default_factory=list)
     removed: list[Any] = field(default_factory=list)
     read_memo: EngineState | None = None
+    read_clocks: "dict[str, Clock] | None" = None
+    #: Whether its pending jobs need new ranks, even if it has no deadline left.
+    must_rank: bool = False
     #: The children for the engine to start before it writes this transaction.
     child_request: ChildRequest | None = None
     #: Whether the run fails for a cause that an earlier transaction logged as an error.
@@ -156,6 +160,13 @@ class WorkflowContext:
         if self.read_memo is None:
             self.read_memo = EngineState.read(self.run.memo)
         return self.read_memo
+
+    @property
+    def clocks(self) -> "dict[str, Clock]":
+        """The latest measurement of each of its SLAs, by name."""
+        if self.read_clocks is None:
+            self.read_clocks = self.rows.read_clocks(self.run) if self.run.has_slas else {}
+        return self.read_clocks
 
     def discard_damaged_memo(self) -> None:
         """Let an unfinished workflow be ended although its memo cannot be read."""
@@ -265,15 +276,26 @@ class WorkflowContext:
     def enqueue_hook(self, role: Role) -> bool:
         """Queue the definition's hook for this role, if it has one, on the state as it is now."""
         if hook := self.definition.hook(role):
-            job = self.add_job(hook)
-            job.role = role
-            if not hook.call:
-                hooks.put_in_lane(job)
-                job.payload = self.state
-            elif role is Role.ON_DEADLINE:  # Other calls keep their own queue and limits.
-                hooks.make_call_a_hook(job)
-                lifecycle.enqueue(job, self.now)
+            self.add_hook(role, hook)
         return hook is not None
+
+    def add_hook(self, role: Role, hook: JobSpec) -> JobRecord:
+        job = self.add_job(hook)
+        job.role = role
+        if not hook.call:
+            hooks.put_in_lane(job)
+            job.payload = self.state
+        elif role is Role.ON_DEADLINE:  # Other calls keep their own queue and limits.
+            hooks.make_call_a_hook(job)
+            lifecycle.enqueue(job, self.now)
+        return job
+
+    def rank_again(self) -> Iterable["WorkflowContext"]:
+        """Have its pending jobs ranked again. Return its own children, which need the same."""
+        self.must_rank = True
+        self.unfinished_jobs()  # Only the jobs that a transaction has read are ranked.
+        children = self.step.own_children(self) if self.run.status not in FINAL else []
+        return self.rows.lock_others(children).values()
 
     def input_of(self, job: JobRecord) -> str:
         """Return the state that a job of this workflow is to be given."""

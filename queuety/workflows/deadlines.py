@@ -61,23 +61,29 @@ def alert(ctx: WorkflowContext) -> None:
 
 def extend(ctx: WorkflowContext, more: timedelta) -> None:
     refuse_if(ctx, FINAL, "extend the deadline of")
+    deadline_at = valid_moment(max(ctx.now, ctx.run.deadline_at or ctx.now) + more, "A deadline")
+    _move(ctx, deadline_at, Event.WORKFLOW_DEADLINE_EXTENDED)
+
+
+def set_to(ctx: WorkflowContext, deadline_at: datetime | None) -> None:
+    refuse_if(ctx, FINAL, "set the deadline of")
+    if deadline_at != ctx.run.deadline_at:
+        _move(ctx, deadline_at, Event.WORKFLOW_DEADLINE_SET)
+
+
+def _move(ctx: WorkflowContext, deadline_at: datetime | None, event: Event) -> None:
     run = ctx.run
     before = run.deadline_at
     if before and ctx.memo.allowed_seconds is None:
         ctx.memo.allowed_seconds = (before - start_times.start_of(run)).total_seconds()
-    run.deadline_at = valid_moment(max(ctx.now, before or ctx.now) + more, "A deadline")
-    ctx.log(
-        Event.WORKFLOW_DEADLINE_EXTENDED,
-        f"From {show_time(before)} to {show_time(run.deadline_at)}",
-    )
+    run.deadline_at = deadline_at
+    ctx.log(event, f"From {show_time(before)} to {show_time(deadline_at)}")
     run.risk = None  # It is judged again, against the new deadline.
     _pass_on_deadline(ctx)
 
 
 def _pass_on_deadline(ctx: WorkflowContext) -> None:
     """Apply a changed deadline to the run's jobs and children."""
-    ctx.unfinished_jobs()  # Every pending job that a transaction has read is ranked again.
-    children = ctx.step.own_children(ctx) if ctx.run.status not in FINAL else []
-    for child in ctx.rows.lock_others(children).values():
+    for child in ctx.rank_again():
         child.run.parents_deadline_at = ctx.run.nearest_deadline_at
         _pass_on_deadline(child)

@@ -51,6 +51,14 @@ class EngineState:
     #: The digest of its `unique_key`, which it must take again if it is revived.
     unique_digest: str = ""
 
+    # For SLAs
+    #: When the nearest running SLA is due, among the workflows that it is part of.
+    parents_sla_at: str = ""
+    #: The calls from outside that wait until the run has caught up, oldest first.
+    deferred_sla_calls = _Empty(list[Any])
+    #: How many steps its function had taken, and how many of its calls after those have been made.
+    sla_calls_made = _Empty(list[int])
+
     #: Retention has deleted part of its history, and is coming back for the rest.
     is_half_pruned: bool = False
 
@@ -161,7 +169,7 @@ class EngineState:
     def start_anew(self, visit: int, began_at: str) -> None:
         """Forget all that only the replay of a function's earlier steps needs."""
         self.first_visit, self.began_at, self.seed, self.was_rewound = visit, began_at, "", False
-        self.patches, self.restarts, self.logged_failures = [], [], []
+        self.patches, self.restarts, self.logged_failures, self.sla_calls_made = [], [], [], []
 
     def written(self) -> str | None:
         notes = {name: value for name, value in vars(self).items() if value != _USUAL[name]}

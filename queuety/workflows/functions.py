@@ -9,7 +9,7 @@ from queuety.exceptions import Mismatch
 from queuety.jobs import lifecycle
 from queuety.jobs.requests import Request
 from queuety.statuses import ENDED, Cancellation, Event, JobStatus, Role, StepStatus, WorkflowStatus
-from queuety.workflows import compensation, transitions
+from queuety.workflows import compensation, slas, transitions
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import read_node
 from queuety.workflows.history import Signature, has_signature, signature_in, with_arguments
@@ -151,6 +151,9 @@ def _keep_last_state(ctx: WorkflowContext, request: Request) -> None:
 
 
 def _take_time(ctx: WorkflowContext, request: Request) -> None:
+    """Move the run to the function's own time, and make the calls of SLAs that it has made."""
+    if request.sla_calls or ctx.run.has_slas:
+        slas.apply_functions(ctx, request.sla_calls, request.steps_taken)
     if request.now:
         times = [request.now, *(each[1] for each in ctx.memo.restarts[-1:])]
         ctx.moment = max(map(datetime.fromisoformat, times))

@@ -11,6 +11,7 @@ from queuety.db.backends.base import Lock
 from queuety.db.records import (
     UNSAVED,
     BranchResult,
+    ClockRecord,
     EventWaitRecord,
     JobRecord,
     JoinRecord,
@@ -21,6 +22,7 @@ from queuety.db.records import (
 )
 from queuety.db.tables import JOBS, STATELESS_WORKFLOWS, WHOLE_JOBS, WORKFLOWS
 from queuety.statuses import JobStatus
+from queuety.workflows.clocks import Clock
 from queuety.workflows.context import ChildRequest, Started, WorkflowContext
 from queuety.workflows.engine_state import first_visit_in
 from queuety.workflows.start_times import time_in
@@ -45,6 +47,7 @@ class RelatedRows(ABC):
         #: The stored waits for events that this transaction has read, and is not deleting.
         self.event_waits: dict[int | None, list[EventWaitRecord]] = {UNSAVED: []}
         self._events: dict[str, events.Published | None] = {}
+        self.clocks: dict[int, list[ClockRecord]] = {}
         self._unfinished: dict[tuple[int, int], list[JobRecord]] = {}
         self._pages: dict[int, tuple[int, list[str]]] = {}
 
@@ -108,6 +111,15 @@ class RelatedRows(ABC):
         """Fill in a large state that was left unread, given the whole state as it is stored."""
         run.encoded_state = codec.without_changes(state, run.state_changes)
         WORKFLOWS.note_stored(run, "encoded_state")
+
+    def read_clocks(self, run: WorkflowRecord) -> dict[str, Clock]:
+        """Return a run's latest clocks. One statement reads those of all the locked runs."""
+        if run.id not in self.clocks:
+            ids = {i for i, ctx in self.contexts.items() if ctx.run.has_slas} - self.clocks.keys()
+            self.clocks |= {i: [] for i in ids}
+            for row in workflows.latest_clocks(self.db, ids, Lock.LATEST):
+                self.clocks[row.workflow_id].append(row)
+        return {row.name: Clock(row) for row in self.clocks[run.id]}
 
     def unfinished_jobs(self, run: WorkflowRecord) -> list[JobRecord]:
         if run.id == UNSAVED:

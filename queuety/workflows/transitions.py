@@ -7,7 +7,7 @@ from queuety.exceptions import InvalidState
 from queuety.jobs.lifecycle import MESSAGE_LENGTH, describe
 from queuety.statuses import ACTIVE, FINAL, Cancellation, Event, Role, StepStatus, WorkflowStatus
 from queuety.text import printable
-from queuety.workflows import compensation, large_states, start_times, undo_states, urgency
+from queuety.workflows import compensation, large_states, slas, start_times, undo_states, urgency
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.steps.base import (
     NEXT_STEP,
@@ -126,7 +126,7 @@ def leave_step(ctx: WorkflowContext, output: str) -> None:
         ctx.rows.db.check_storable(output)
         leave_awaited_step(ctx, StepStatus.COMPLETED, output)
         return
-    position, status = run.step_index + 1, StepStatus.COMPLETED
+    position, status, returned = run.step_index + 1, StepStatus.COMPLETED, output
     if output is SKIPPED:
         output, status = codec.EMPTY, StepStatus.SKIPPED
     elif _MAY_JUMP in output:
@@ -143,6 +143,8 @@ def leave_step(ctx: WorkflowContext, output: str) -> None:
     record = ctx.record_visit(status, output, codec.only_public(ctx.state) if undoable else None)
     if step.waits:
         record.finished_at = max(ctx.moment, record.started_at)
+    if run.has_slas and status is StepStatus.COMPLETED and (step.timed_by or step.pauses):
+        step.end_clocks(ctx, position, has_jumped=output != returned)
     step.leave(ctx)
     run.visit += 1
     run.step_index = position
@@ -204,6 +206,8 @@ def end(ctx: WorkflowContext, status: WorkflowStatus) -> None:
         ctx.log(Event.SIGNALS_UNREAD, f"No wait has read {run.unread_signals:,} of its signals")
     if status in FINAL:
         run.overdue_at = None
+        if run.has_slas:
+            slas.end_with_run(ctx)
 
 
 def abandon_step(

@@ -37,11 +37,14 @@ def rank_of_step(run: WorkflowRecord, due_at: datetime, now: datetime) -> dateti
 
 
 def _deadline_to_meet(run: WorkflowRecord, start_at: datetime) -> datetime | None:
-    """Return the nearest deadline, soft or hard. One that is lost gives no advantage."""
-    hard, soft = run.nearest_deadline_at, run.overdue_at
+    """Return the nearest deadline, soft or hard, or SLA. One that is lost gives no advantage."""
+    hard = run.nearest_deadline_at
     if hard and hard <= start_at:
         return None
-    return min(soft, hard or soft) if soft and soft > start_at else hard
+    for soft in (run.overdue_at, run.sla_due_at):
+        if soft and soft > start_at:
+            hard = min(soft, hard or soft)
+    return hard
 
 
 def apply_deadlines(ctx: WorkflowContext, stored_jobs: Iterable[JobRecord]) -> None:
@@ -93,7 +96,7 @@ def note_result(ctx: WorkflowContext) -> None:
     completed = run.status is WorkflowStatus.COMPLETED
     times = (start_times.start_of(run), deadline_at, ctx.now)
     result = DeadlineResultRecord(
-        UNSAVED, run.id, ctx.definition.name, *times, run.visit, completed
+        UNSAVED, run.id, ctx.definition.name, *times, run.visit, completed, run.tenant
     )
     if result.is_missed:
         ctx.memo.missed = deadline_at.isoformat()

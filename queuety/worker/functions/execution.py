@@ -28,6 +28,7 @@ from queuety.jobs.requests import Request
 from queuety.worker.functions import source, stalls
 from queuety.worker.functions.guards import OTHER_AWAIT, Guard, Surroundings
 from queuety.worker.functions.recorded import Comparison, Recorded, describe, signature_of
+from queuety.workflows import slas
 from queuety.workflows.definition import write_node
 from queuety.workflows.history import EXACT, Signature
 from queuety.workflows.steps.function import FunctionInput
@@ -114,12 +115,22 @@ class Execution:
         scope.now = max(scope.now, step.ended_at) if is_exact else step.ended_at
         scope.undos, scope.released = Undos(step.visit), []
         self._apply_restarts(step.visit, next_visit)
+        self._forget_sla_calls(step.visit, next_visit)
         self._bytes_given += step.size
         self._comparison.number += 1
         if failure := _failure_in(awaitable, output):
             self._resume(self._coroutine.throw, _of_visit(failure, step.visit))
         else:
             self._resume(self._coroutine.send, _result_in(awaitable, output, step.visit))
+
+    def _forget_sla_calls(self, last_visit: int, next_visit: int) -> None:
+        """Drop the calls that were made with a step. A new fork has yet to make the open ones."""
+        scope, own = self.scope, self.given.accepts_before
+        scope.sla_calls_before_exception = None
+        if last_visit >= own or all(each[0] != own for each in self.given.restarts):
+            scope.sla_calls = []
+        elif next_visit >= own:
+            scope.sla_calls = slas.still_open(scope.sla_calls)
 
     def _apply_restarts(self, last_visit: int, next_visit: int) -> None:
         for visit, at, salt, *end in self.given.restarts:
@@ -202,6 +213,9 @@ class Execution:
         request = Request(last_visit=scope.undos.visit, seed=scope.seed, state=scope.state)
         request.now = "" if self.awaited_kind == "job" else scope.now.isoformat()
         request.patches = [name for name, is_on in scope.patches.items() if is_on]
+        # A retry goes on inside the blocks that a failure has left, so their clocks stay open.
+        last = scope.sla_calls_before_exception if self._raised else None
+        request.sla_calls, request.steps_taken = scope.sla_calls[:last], self.steps_taken
         request.compensations = self._calls_in(scope.undos)
         earlier = (each for each in scope.released if each is not scope.undos)
         request.released = [[u.visit, self._calls_in(u)] for u in earlier if u.visit is not None]

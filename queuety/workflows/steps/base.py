@@ -13,8 +13,9 @@ from queuety.exceptions import Mismatch
 from queuety.jobs import lifecycle
 from queuety.statuses import WAITING, JobStatus, WorkflowStatus
 from queuety.text import brief
+from queuety.workflows import slas
 from queuety.workflows.context import WorkflowContext
-from queuety.workflows.definition import DefinitionNode, JobSpec
+from queuety.workflows.definition import DefinitionNode, JobSpec, SlaSpec
 from queuety.workflows.engine_state import EngineState
 
 NEXT_STEP = "_next_step"
@@ -77,6 +78,8 @@ class Step(DefinitionNode, ABC):
     waits: ClassVar[bool] = False
     #: Whether the step is one handler call, so that the job's result is enough to compensate it.
     is_one_call: ClassVar[bool] = False
+    #: Whether it waits only for its durable function's next request.
+    runs_function: ClassVar[bool] = False
     #: Whether it runs many jobs at once.
     fans_out: ClassVar[bool] = False
     #: Whether it names other workflows by id. Retention keeps those, and an export warns of them.
@@ -90,6 +93,9 @@ class Step(DefinitionNode, ABC):
     compensation: JobSpec | None = field(default=None, kw_only=True)
     #: A key of the state or a handler. The step is skipped unless it gives a true value.
     when: str | JobSpec | None = field(default=None, kw_only=True)
+    #: The SLAs that time each visit, and the names of those that stand still meanwhile.
+    timed_by: Sequence[SlaSpec] = field(default=(), kw_only=True)
+    pauses: Sequence[str] = field(default=(), kw_only=True)
 
     @cached_property
     def undecided(self) -> "Undecided | None":
@@ -111,7 +117,13 @@ class Step(DefinitionNode, ABC):
         """Begin a visit, or skip the step if its condition is a key whose value is false."""
         if isinstance(self.when, str) and not holds(ctx, self.when):
             return SKIPPED
+        if self.timed_by or self.pauses:
+            slas.enter_step(ctx, self.timed_by, self.pauses)
         return self.begin(ctx)
+
+    def end_clocks(self, ctx: WorkflowContext, next_index: int, *, has_jumped: bool) -> None:
+        """Stop timing a visit that has ended, and let the SLAs that it paused go on."""
+        slas.leave_step(ctx, self.timed_by, self.pauses, is_met=True)
 
     @abstractmethod
     def begin(self, ctx: WorkflowContext) -> str | None:
@@ -312,7 +324,7 @@ class Undecided(Step):
         if offer_pending(ctx, ctx.unfinished_jobs()):
             return None
         if answer := ctx.rows.results(ctx.run).get(HELPER_ITEM):
-            return self.step.begin(ctx) if answer.result == TRUE else SKIPPED
+            return self.step.enter(ctx) if answer.result == TRUE else SKIPPED
         return self.begin(ctx)
 
     def job_succeeded(self, ctx: WorkflowContext, job: JobRecord, result: str) -> str | None:

@@ -32,9 +32,11 @@ def request_for(
     if (most := ctx.definition.max_started_workflows) and started > most:
         raise OverBudget(f"{started:,} workflows are more than max_started_workflows({most})")
     ctx.rows.workload.add_step(count, size)
-    memo = EngineState(depth=depth, began_at=ctx.own_time.isoformat()).written() if depth else None
+    memo = EngineState(depth=depth, began_at=ctx.own_time.isoformat()) if depth else EngineState()
+    if depth is not None and ctx.run.sla_due_at:
+        memo.parents_sla_at = ctx.run.sla_due_at.isoformat()
     deadline_at = None if depth is None else ctx.run.nearest_deadline_at
-    position = Position(memo=memo, parents_deadline_at=deadline_at)
+    position = Position(memo=memo.written(), parents_deadline_at=deadline_at)
     return ChildRequest(digest, count, states, position, are_owned=depth is not None)
 
 

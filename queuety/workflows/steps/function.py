@@ -103,6 +103,8 @@ def make_current(ctx: WorkflowContext, step: Step) -> None:
 class RunsFunction(Step):
     """A step that waits for the function's next request."""
 
+    runs_function = True
+
     def begin(self, ctx: WorkflowContext) -> str | None:
         add_function_job(ctx)
         return None

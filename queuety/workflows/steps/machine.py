@@ -49,6 +49,10 @@ class Action(Call):
             )
         return result
 
+    def end_clocks(self, ctx: WorkflowContext, next_index: int, *, has_jumped: bool) -> None:
+        if next_index != ctx.run.step_index + 1:  # Otherwise the machine stays in its state.
+            super().end_clocks(ctx, next_index, has_jumped=has_jumped)
+
 
 @dataclass(frozen=True)
 class AwaitEvent(Step):
@@ -100,6 +104,10 @@ class AwaitEvent(Step):
     def job_succeeded(self, ctx: WorkflowContext, job: JobRecord, result: str) -> str | None:
         job.result = result
         return self.begin(ctx) if ctx.is_running else None
+
+    def end_clocks(self, ctx: WorkflowContext, next_index: int, *, has_jumped: bool) -> None:
+        if next_index != ctx.run.step_index:  # Otherwise the machine stays in its state.
+            super().end_clocks(ctx, next_index, has_jumped=has_jumped)
 
     def accepts(self, ctx: WorkflowContext, name: str, data: str) -> bool:
         return True

@@ -11,7 +11,7 @@ from queuety import codec
 from queuety.db.records import UNSAVED, JobRecord, JoinRecord, WorkflowRecord
 from queuety.jobs import lifecycle
 from queuety.statuses import ACTIVE, ENDED, FINAL, Cancellation, JobStatus, WorkflowStatus
-from queuety.workflows import commands
+from queuety.workflows import catching_up, commands
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.steps import children
 from queuety.workflows.steps.awaited import (
@@ -23,7 +23,7 @@ from queuety.workflows.steps.awaited import (
     RaceTimedOut,
 )
 from queuety.workflows.steps.base import Step, StepFailed, after_start, offer_pending
-from queuety.workflows.steps.function import FailedEarlier, RunsFunction, ask_again, make_current
+from queuety.workflows.steps.function import FailedEarlier, ask_again, make_current
 
 #: The shortest and the longest pause before a race looks again at a child that is behind.
 _PAUSES = timedelta(milliseconds=50), timedelta(seconds=5)
@@ -209,7 +209,7 @@ class RaceOfCalls(Race):
             ctx.wait_for(ids, owns=True)
 
     def _must_wait_for_children(self, ctx: WorkflowContext, at: datetime) -> bool:
-        return _may_yet_end_by(ctx, self.own_children(ctx), at)
+        return catching_up.children_are_behind(ctx, self.own_children(ctx), at, [])
 
     def _stop_losers(self, ctx: WorkflowContext, winner: int | None, at: datetime) -> None:
         super()._stop_losers(ctx, winner, at)
@@ -257,26 +257,3 @@ class RaceOfCalls(Race):
         if (join := ctx.join) and join.id == UNSAVED:
             ctx.added.remove(join)
         ctx.rows.drop_join(ctx.run)
-
-
-def _may_yet_end_by(ctx: WorkflowContext, ids: list[int], at: datetime) -> bool:
-    """Return whether one of these children is locked, or has yet to catch up with this time.
-
-    A child that only workers have kept waiting ends by its own clock, so it may still win.
-    """
-    locked = ctx.rows.lock_others(ids)
-    if ctx.rows.outcomes_of([i for i in ids if i not in locked]):
-        return True
-    return any(c.run.status in ACTIVE and _is_behind(c, at) for c in locked.values())
-
-
-def _is_behind(child: WorkflowContext, at: datetime) -> bool:
-    run, step = child.run, child.step
-    if isinstance(step, RunsFunction):
-        last = child.visit_record(run.visit - 1)
-        is_due = any(job.ready or job.worker_id for job in child.function_jobs())
-        return is_due and not (last and last.finished_at > at)
-    if (ends_at := step.ends_at(child) or run.wake_at) and ends_at <= at:
-        return True
-    is_told = any(wait.due for wait in child.rows.free_waits(run))
-    return is_told or _may_yet_end_by(child, step.own_children(child), at)

@@ -16,6 +16,7 @@ from queuety.jobs.tenants import key_digest
 from queuety.statuses import ENDED, Event, WorkflowStatus
 from queuety.text import brief
 from queuety.validation import as_id
+from queuety.workflows import slas
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.steps.base import (
     Step,
@@ -139,6 +140,9 @@ class Wait(Step):
     def retry(self, ctx: WorkflowContext) -> None:
         if self._times_out(ctx):
             ctx.run.step_started_at = ctx.now  # Otherwise it would time out again at once.
+
+    def end_clocks(self, ctx: WorkflowContext, next_index: int, *, has_jumped: bool) -> None:
+        slas.leave_step(ctx, self.timed_by, self.pauses, is_met=not has_jumped)  # It timed out.
 
     def destinations(self) -> list[str]:
         return [] if self.on_timeout is None else [self.on_timeout]

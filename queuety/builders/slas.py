@@ -1,0 +1,220 @@
+"""`Sla`: a named clock, and its use from a function, a handler or anywhere else."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from types import EllipsisType
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+from queuety.builders import compiler
+from queuety.builders.awaitable import running_scope
+from queuety.durations import Seconds, span
+from queuety.engine.unit_of_work import apply
+from queuety.exceptions import InvalidContext, InvalidDefinition, InvalidValue
+from queuety.handlers.paths import Handler
+from queuety.jobs.context import running_claim
+from queuety.jobs.options import check_option_names
+from queuety.make_async import make_async
+from queuety.statuses import Role
+from queuety.text import brief
+from queuety.validation import valid_name
+from queuety.workflows import slas
+from queuety.workflows.calendars import BusinessHours, length_of, read_calendar, write_calendar
+from queuety.workflows.definition import SlaSpec
+from queuety.workflows.hooks import HOOK_TIMEOUT
+from queuety.workflows.slas import SAME_CALENDAR, Call, Verb
+from queuety.workflows.steps.base import Step
+
+DEFAULT_WARN_AT = 0.8
+
+#: One SLA or several.
+Slas: TypeAlias = "Sla | list[Sla] | tuple[Sla, ...]"
+
+
+class Sla:
+    """A named clock with a goal. It can be paused, and a miss never fails its run.
+
+    The parts of the goal add up. With a `calendar`, only working time counts. `on_missed` runs once
+    for a miss, and `on_warning` once the share `warn_at` of the goal is used, which is 0.8 by
+    default. Both are hooks: they get the public state, and `timeout`, `max_attempts` and `backoff`
+    are as for `on_deadline`.
+
+    `with sla:` starts the clock and meets it. An exception that leaves the block cancels it, unless
+    that exception fails the run. In a durable function or a handler, methods take no workflow's id.
+    Elsewhere they work in the caller's transaction. A call that is repeated changes nothing.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        seconds: Seconds = 0,
+        minutes: float = 0,
+        hours: float = 0,
+        days: float = 0,
+        *,
+        calendar: BusinessHours | None = None,
+        warn_at: float | None = None,
+        on_warning: Handler | None = None,
+        on_missed: Handler | None = None,
+        timeout: Seconds | None = HOOK_TIMEOUT,
+        max_attempts: int = 1,
+        backoff: compiler.Backoff | None = None,
+    ) -> None:
+        self.name = valid_name(name, "An SLA's name")
+        """The name by which a run's status and the reports know it."""
+        if warn_at is not None and not (isinstance(warn_at, float) and 0 < warn_at < 1):
+            raise InvalidDefinition(
+                f"warn_at must be a share between 0 and 1, such as 0.75, not {brief(warn_at)}."
+            )
+        self._parts = seconds, minutes, hours, days
+        written, goal = write_calendar(calendar), length_of(calendar, *self._parts)
+        handlers = {Role.ON_SLA_WARNING: on_warning, Role.ON_SLA_MISSED: on_missed}
+        hooks = {
+            str(role): compiler.hook(handler, timeout, max_attempts, backoff)
+            for role, handler in handlers.items()
+            if handler is not None
+        }
+        share = warn_at or (DEFAULT_WARN_AT if on_warning else None)
+        self._draft = SlaSpec(self.name, goal.total_seconds(), written, share, hooks or None)
+
+    def __repr__(self) -> str:
+        return f"<SLA {self.name}>"
+
+    def __enter__(self) -> None:
+        self.start()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._call(Verb.CANCEL if error else Verb.MEET, None, by_exception=bool(error))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop the clock for the length of a `with` block."""
+        self.pause()
+        try:
+            yield
+        except BaseException:
+            self._call(Verb.RESUME, None, by_exception=True)
+            raise
+        self.resume()
+
+    def start(
+        self,
+        id: int | None = None,
+        *,
+        seconds: Seconds = 0,
+        minutes: float = 0,
+        hours: float = 0,
+        days: float = 0,
+        calendar: BusinessHours | EllipsisType | None = ...,
+    ) -> None:
+        """Begin a measurement, unless one is open. A duration or a calendar replaces the SLA's own.
+
+        With `calendar=None` all time counts. A run that has completed or been cancelled raises
+        `InvalidTransition`.
+        """
+        spec, parts = self._spec, (seconds, minutes, hours, days)
+        if calendar is not ...:
+            spec = replace(spec, calendar=write_calendar(calendar))
+        if any(parts) or calendar is not ...:
+            goal = length_of(read_calendar(spec.calendar), *(parts if any(parts) else self._parts))
+            spec = replace(spec, seconds=goal.total_seconds())
+        self._call(Verb.START, id, spec.written)
+
+    def change(
+        self,
+        id: int | None = None,
+        *,
+        seconds: Seconds = 0,
+        minutes: float = 0,
+        hours: float = 0,
+        days: float = 0,
+        calendar: BusinessHours | EllipsisType | None = ...,
+    ) -> None:
+        """Give the open measurement another goal or calendar. The time that it has used counts.
+
+        If the run has never started this SLA, a call from outside raises `InvalidTransition`.
+        """
+        written = SAME_CALENDAR if calendar is ... else write_calendar(calendar)
+        if any((seconds, minutes, hours, days)):
+            likely = read_calendar(self._draft.calendar if calendar is ... else written)
+            length_of(likely, seconds, minutes, hours, days)  # A mistake is refused at the call.
+        elif calendar is ...:
+            raise InvalidValue("change() needs a duration or a calendar, such as hours=4.")
+        parts = [span(seconds, "seconds").total_seconds(), *map(float, (minutes, hours, days))]
+        self._call(Verb.CHANGE, id, [parts, written])
+
+    def pause(self, id: int | None = None) -> None:
+        """Stop the clock until it is resumed."""
+        self._call(Verb.PAUSE, id)
+
+    def resume(self, id: int | None = None) -> None:
+        """Let a paused clock count again."""
+        self._call(Verb.RESUME, id)
+
+    def meet(self, id: int | None = None) -> None:
+        """End the measurement, because the promised thing is done. A miss stays a miss."""
+        self._call(Verb.MEET, id)
+
+    def cancel(self, id: int | None = None) -> None:
+        """End the measurement, and leave it out of the reports unless it has been missed."""
+        self._call(Verb.CANCEL, id)
+
+    astart = make_async(start)
+    achange = make_async(change)
+    apause = make_async(pause)
+    aresume = make_async(resume)
+    ameet = make_async(meet)
+    acancel = make_async(cancel)
+
+    @cached_property
+    def _spec(self) -> SlaSpec:
+        spec: SlaSpec = compiler.finished(self._draft, {})
+        return spec
+
+    def _call(
+        self, verb: Verb, id: int | None, detail: Any = None, *, by_exception: bool = False
+    ) -> None:
+        if id is None and (scope := running_scope.get()):
+            if by_exception and scope.sla_calls_before_exception is None:
+                scope.sla_calls_before_exception = len(scope.sla_calls)
+            scope.sla_calls.append(Call(verb, self.name, scope.now.isoformat(), detail))
+            return
+        call, claim = Call(verb, self.name, "", detail), running_claim.get(None)
+        job = claim.job if claim and not running_scope.get() else None
+        if job and job.workflow_id and id in (None, job.workflow_id):
+            # A retry may give a step another job, but it keeps its visit.
+            work = f"{job.visit} {job.item}" if job.role is Role.STEP else job.id
+            id, call = job.workflow_id, call._replace(handler=f"{work} {job.token}")
+        elif id is None:
+            raise InvalidContext(
+                f"Outside a workflow, an SLA needs the workflow's id, as in {verb}(workflow_id)."
+            )
+        apply(id, lambda ctx: slas.apply_from_outside(ctx, call))
+
+
+class Timing(TypedDict, total=False):
+    sla: Slas
+    pauses: Slas
+
+
+def timed(step: Step, **given: Unpack[Timing]) -> Step:
+    """Return a step with the SLAs that time it, and those that it pauses."""
+    check_option_names(given, Timing.__annotations__)
+    timed_by = specs_of(given.get("sla"), "sla=")
+    pauses = tuple(spec.name for spec in specs_of(given.get("pauses"), "pauses="))
+    if both := [spec.name for spec in timed_by if spec.name in pauses]:
+        raise InvalidDefinition(f"A step cannot pause {both[0]!r}, which is to time it.")
+    return replace(step, timed_by=timed_by, pauses=pauses)
+
+
+def specs_of(given: Any, label: str) -> tuple[SlaSpec, ...]:
+    """Return the drafts of the SLAs that a builder's method was given."""
+    listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    if not all(isinstance(each, Sla) for each in listed):
+        raise InvalidDefinition(
+            f"{label} takes a queuety.Sla or a list of them, not {brief(given)}."
+        )
+    if len({each.name for each in listed}) < len(listed):
+        raise InvalidDefinition(f"{label} was given two SLAs with one name: {brief(given)}.")
+    return tuple(each._draft for each in listed)

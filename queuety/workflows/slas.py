@@ -1,0 +1,308 @@
+"""The rules that tie SLAs' clocks to a run: who moves them, and when a miss is told.
+
+A run that is behind, such as a function that has not seen its signal yet, may still stop a clock at
+an earlier time. So no miss is told for it, and a call from outside may have to wait in its memo.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from enum import StrEnum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from queuety import codec
+from queuety.db.records import JobRecord, SlaResultRecord
+from queuety.exceptions import InvalidTransition, InvalidValue, Mismatch
+from queuety.jobs import lifecycle
+from queuety.jobs.context import SLA_KEY
+from queuety.statuses import (
+    FINAL,
+    Event,
+    JobStatus,
+    Lane,
+    Role,
+    SlaStatus,
+    WorkflowStatus,
+)
+from queuety.text import spell_span
+from queuety.workflows import calendars, catching_up, hooks
+from queuety.workflows.clocks import Clock, read_spec
+from queuety.workflows.context import WorkflowContext
+from queuety.workflows.definition import SlaSpec
+from queuety.workflows.start_times import time_in
+
+if TYPE_CHECKING:
+    from queuety.workflows.steps.base import Step
+
+#: A function that catches up in the lane for hooks goes after the hooks, and before signals.
+CATCH_UP_PRIORITY = -99
+#: As the calendar of a change, this leaves the clock's calendar as it is.
+SAME_CALENDAR = ""
+
+_ROLES = {Event.SLA_WARNING: Role.ON_SLA_WARNING, Event.SLA_MISSED: Role.ON_SLA_MISSED}
+
+
+class Verb(StrEnum):
+    START = auto()
+    PAUSE = auto()
+    RESUME = auto()
+    MEET = auto()
+    CANCEL = auto()
+    CHANGE = auto()
+
+
+class Call(NamedTuple):
+    """One call of an SLA's method, in JSON's types so that it can be stored."""
+
+    verb: str
+    name: str
+    at: str
+    #: For a start, the `SlaSpec`. For a change, the parts of the duration and the calendar.
+    detail: Any = None
+    #: The visit on which the run's own step or function made it. A rewind takes those back.
+    visit: int | None = None
+    #: For a handler's call, what its job does for the run, and then its attempt's token.
+    handler: str = ""
+
+
+def apply(ctx: WorkflowContext, call: Call) -> None:
+    """Make a call at its recorded time, after telling of what had fallen due by then."""
+    at, clock = datetime.fromisoformat(call.at), ctx.clocks.get(call.name)
+    if not clock or clock.row.ended_at:
+        if call.verb == Verb.START:
+            _start(ctx, call, at, clock)
+    elif call.verb in (Verb.MEET, Verb.CANCEL):
+        _end(ctx, clock, SlaStatus.MET if call.verb == Verb.MEET else SlaStatus.CANCELLED, at)
+    elif call.verb != Verb.START:
+        _settle(ctx, clock, at)
+        if call.verb == Verb.CHANGE:
+            _change(ctx, clock, at, *call.detail)
+        elif call.verb == Verb.RESUME:
+            clock.resume(at)
+        elif clock.pause(at):
+            clock.row.paused_on_visit = call.visit
+    refresh(ctx)
+
+
+def _start(ctx: WorkflowContext, call: Call, at: datetime, last: Clock | None) -> None:
+    if last and last.row.ended_at and at < last.row.ended_at:
+        return  # A function is catching up, and the clock was still open at that time.
+    if last and _is_retry(call.handler, last.row.started_by or ""):
+        if last.row.status is SlaStatus.CANCELLED:
+            last.reopen()
+        return
+    if last:
+        last.row.is_latest = False
+    clock = Clock.start(read_spec(call.detail), at, ctx.run.id, ctx.run.tenant)
+    clock.row.visit, clock.row.started_by = call.visit, call.handler or None
+    ctx.clocks[call.name], ctx.run.has_slas = clock, True
+    ctx.added.append(clock.row)
+
+
+def _is_retry(attempt: str, earlier: str) -> bool:
+    return attempt != earlier and attempt.rpartition(" ")[0] == earlier.rpartition(" ")[0]
+
+
+def _change(
+    ctx: WorkflowContext, clock: Clock, at: datetime, parts: list[float], calendar: str | None
+) -> None:
+    before, calendar = clock.goal, clock.spec.calendar if calendar == SAME_CALENDAR else calendar
+    goal = calendars.length_of(calendars.read_calendar(calendar), *parts) if any(parts) else before
+    if clock.change(goal.total_seconds(), calendar, at):
+        ctx.log(Event.SLA_CHANGED, f"{clock.row.name}: {spell_span(before)} to {spell_span(goal)}")
+        _settle(ctx, clock, at)
+
+
+def _end(ctx: WorkflowContext, clock: Clock, status: SlaStatus, at: datetime) -> None:
+    _settle(ctx, clock, at - timedelta.resolution)  # One that ends as it is due is in time.
+    clock.end(status, at)
+    if (row := clock.row).status is not SlaStatus.CANCELLED:
+        ctx.added.append(SlaResultRecord.of(row, at, row.used_microseconds))
+
+
+def _settle(ctx: WorkflowContext, clock: Clock, by: datetime) -> None:
+    row = clock.row
+    for event in clock.settle(by):
+        ctx.log(event, row.name)
+        if event is Event.SLA_MISSED:
+            ctx.added.append(SlaResultRecord.of(row, row.due_at or by, None))
+        if hook := (clock.spec.hooks or {}).get(_ROLES[event]):
+            job = ctx.add_hook(_ROLES[event], hook)
+            job.context = codec.merge(job.context or codec.EMPTY, codec.encode({SLA_KEY: row.name}))
+
+
+def refresh(ctx: WorkflowContext) -> None:
+    """Note on the run's row when a check must look at it, and when its nearest SLA is due."""
+    run, rows = ctx.run, [clock.row for clock in ctx.clocks.values()]
+    due = [row.due_at for row in rows if row.status is SlaStatus.RUNNING]
+    calls = [datetime.fromisoformat(call.at) for call in _deferred(ctx)]
+    run.sla_check_at = min(filter(None, [*due, *calls, *(r.warn_at for r in rows)]), default=None)
+    run.sla_due_at = min(filter(None, [*due, time_in(run.memo, "parents_sla_at")]), default=None)
+
+
+def _pass_on(ctx: WorkflowContext, before: datetime | None) -> None:
+    """Apply a change in the run's urgency to its jobs and children."""
+    if (due_at := ctx.run.sla_due_at) != before and ctx.run.status not in FINAL:
+        for child in ctx.rank_again():
+            child.memo.parents_sla_at = due_at.isoformat() if due_at else ""
+            child.run.memo, childs_before = child.memo.written(), child.run.sla_due_at
+            refresh(child)
+            _pass_on(child, childs_before)
+
+
+# A run's own calls
+
+
+def apply_own(ctx: WorkflowContext, call: Call) -> None:
+    """Make a call of the run itself, after the calls from outside that came before it."""
+    _apply_deferred(ctx, datetime.fromisoformat(call.at))
+    _apply_or_drop(ctx, call._replace(visit=ctx.run.visit))
+
+
+def apply_functions(ctx: WorkflowContext, calls: list[list[Any]], steps_taken: int) -> None:
+    """Make the calls that a function has made since its latest step, unless they have been made.
+
+    A retry, or a step that has to be asked for again, has the function report the same calls.
+    """
+    made_after, made = ctx.memo.sla_calls_made or (0, 0)
+    first = 0 if steps_taken > made_after else made if steps_taken == made_after else len(calls)
+    ctx.memo.sla_calls_made = [steps_taken, max(first, len(calls))]
+    for call in (Call(*each) for each in calls[first:]):
+        if ctx.memo.first_own_visit:  # A fork starts afresh the clocks that were open.
+            at = max(datetime.fromisoformat(call.at), ctx.run.created_at)
+            call = call._replace(at=at.isoformat())
+        apply_own(ctx, call)
+
+
+def still_open(calls: list[Call]) -> list[Call]:
+    """Return the calls that concern the measurements which these calls leave open."""
+    ends = {call.name: n for n, call in enumerate(calls) if call.verb in (Verb.MEET, Verb.CANCEL)}
+    return [call for n, call in enumerate(calls) if n > ends.get(call.name, -1)]
+
+
+def start_with_run(ctx: WorkflowContext, at: datetime) -> None:
+    for spec in ctx.definition.slas or ():
+        apply(ctx, Call(Verb.START, spec.name, at.isoformat(), spec.written))
+
+
+def enter_step(ctx: WorkflowContext, timed: Sequence[SlaSpec], paused: Sequence[str]) -> None:
+    at = min(ctx.own_time, ctx.now).isoformat()
+    for spec in timed:
+        apply_own(ctx, Call(Verb.START, spec.name, at, spec.written))
+    for name in paused:
+        apply_own(ctx, Call(Verb.PAUSE, name, at))
+
+
+def leave_step(
+    ctx: WorkflowContext, timed: Sequence[SlaSpec], paused: Sequence[str], *, is_met: bool
+) -> None:
+    at = min(ctx.own_time, ctx.now).isoformat()
+    for name in paused:
+        apply_own(ctx, Call(Verb.RESUME, name, at))
+    for spec in timed:
+        apply_own(ctx, Call(Verb.MEET if is_met else Verb.CANCEL, spec.name, at))
+
+
+def replace_step(ctx: WorkflowContext, old: "Step", new: "Step") -> None:
+    """Give a visit that is under way the SLAs of an upgrade. Those that it keeps count on."""
+    kept = {spec.name for spec in new.timed_by}
+    gone = [spec for spec in old.timed_by if spec.name not in kept]
+    leave_step(ctx, gone, [name for name in old.pauses if name not in new.pauses], is_met=False)
+    enter_step(ctx, new.timed_by, new.pauses)
+
+
+def end_with_run(ctx: WorkflowContext) -> None:
+    """Meet the SLAs of a run that has completed, and cancel every other clock."""
+    completed = ctx.run.status is WorkflowStatus.COMPLETED
+    at = ctx.own_time if completed else ctx.now
+    _apply_deferred(ctx, at + timedelta.resolution)
+    if _deferred(ctx):
+        ctx.memo.deferred_sla_calls = []
+    own = [spec.name for spec in ctx.definition.slas or ()] if completed else []
+    for name, clock in ctx.clocks.items():
+        if not clock.row.ended_at:
+            _end(ctx, clock, SlaStatus.MET if name in own else SlaStatus.CANCELLED, at)
+    refresh(ctx)
+
+
+def rewind(ctx: WorkflowContext, last_visit: int) -> None:
+    """Cancel the clocks that the discarded visits started, and end the pauses that they began."""
+    ctx.memo.sla_calls_made = []
+    for name, clock in list(ctx.clocks.items()):
+        for verb, visit in (Verb.CANCEL, clock.row.visit), (Verb.RESUME, clock.row.paused_on_visit):
+            if visit is not None and visit > last_visit:
+                apply_own(ctx, Call(verb, name, ctx.now.isoformat()))
+
+
+# Calls from outside, and the check
+
+
+def apply_from_outside(ctx: WorkflowContext, call: Call) -> None:
+    run, clock = ctx.run, ctx.clocks.get(call.name)
+    if call.verb == Verb.START and run.status in FINAL:
+        raise InvalidTransition(f"Cannot start an SLA of workflow {run.id}: it is {run.status}.")
+    before, call = run.sla_due_at, call._replace(at=ctx.now.isoformat())
+    is_open = clock and not clock.row.ended_at
+    is_due = run.sla_check_at and run.sla_check_at <= ctx.now
+    # A start that follows a signal must come after whatever the function does about that signal.
+    depends_on_order = is_due or (call.verb == Verb.START) == bool(is_open)
+    if depends_on_order and _is_behind(ctx, ctx.now, []):
+        ctx.memo.deferred_sla_calls.append(call)
+        run.has_slas = True
+        refresh(ctx)
+        return
+    _apply_deferred(ctx)
+    if call.verb == Verb.CHANGE and call.name not in ctx.clocks:
+        raise InvalidTransition(f"Workflow {run.id} has not started the SLA {call.name!r}.")
+    apply(ctx, call)
+    _pass_on(ctx, before)
+
+
+def check(ctx: WorkflowContext) -> None:
+    """Tell of the warnings and misses that are due, as far as the run has caught up.
+
+    A function that has yet to catch up leaves its queue. It has no effects, so any worker may run
+    it. Otherwise a backlog would keep back the very alarm that is meant to report that backlog.
+    """
+    before, jobs = ctx.run.sla_due_at, list[JobRecord]()
+    while (at := ctx.run.sla_check_at) and at <= ctx.now and not _is_behind(ctx, at, jobs):
+        _apply_deferred(ctx, at + timedelta.resolution)
+        for clock in ctx.clocks.values():
+            _settle(ctx, clock, at)
+        refresh(ctx)
+        jobs.clear()
+    for job in jobs:
+        if job.status is JobStatus.PENDING and job.lane is Lane.SHARED:
+            hooks.put_in_lane(job)
+            job.priority = CATCH_UP_PRIORITY
+            lifecycle.enqueue(job, ctx.now)
+    _pass_on(ctx, before)
+
+
+def _is_behind(ctx: WorkflowContext, at: datetime, jobs: list[JobRecord]) -> bool:
+    with suppress(Mismatch):  # A run that cannot be read does not move.
+        return catching_up.is_behind(ctx, at, jobs)
+    return False
+
+
+def _deferred(ctx: WorkflowContext) -> list[Call]:
+    with suppress(Mismatch):  # A damaged memo is reported when the run moves.
+        if ctx.run.memo or ctx.read_memo:
+            return [Call(*each) for each in ctx.memo.deferred_sla_calls]
+    return []
+
+
+def _apply_deferred(ctx: WorkflowContext, before: datetime | None = None) -> None:
+    for call in _deferred(ctx):
+        if before and datetime.fromisoformat(call.at) >= before:
+            return
+        del ctx.memo.deferred_sla_calls[0]
+        _apply_or_drop(ctx, call)
+
+
+def _apply_or_drop(ctx: WorkflowContext, call: Call) -> None:
+    """Make a call that has no caller left to refuse, since an SLA never fails a run."""
+    try:
+        apply(ctx, call)
+    except InvalidValue as refusal:
+        ctx.log(Event.SLA_CALL_DROPPED, f"{call.name}.{call.verb}(): {refusal}")
