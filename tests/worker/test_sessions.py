@@ -206,7 +206,7 @@ def test_a_session_is_reset_without_a_new_connection(workers, request):
 
 
 @only_on("postgresql")
-@pytest.mark.parametrize(("block", "needed"), [(nullcontext, 1), (transaction.atomic, 3)])
+@pytest.mark.parametrize(("block", "needed"), [(nullcontext, 1), (transaction.atomic, 2)])
 def test_the_reset_costs_a_quick_job_no_round_trip(
     transactional_db, block, needed, request, monkeypatch, tmp_path
 ):
@@ -318,3 +318,26 @@ def test_async_handlers_get_the_same_clean_up_as_sync_ones(workers):
     flow(*steps, *[look_at_the_query_log_from_a_loop] * 4, max_attempts=1).dispatch()
     workers.drain(settings={"DEBUG": True})
     assert (all_completed(), [entry.count for entry in trail.read("logged")]) == (True, [0] * 5)
+
+
+@only_on("postgresql")
+@pytest.mark.parametrize("first", ["SELECT 1", "SELECT 1 / 0", "SELEC", "VACUUM"])
+def test_a_transaction_that_begins_with_the_reset_is_still_rolled_back(transactional_db, first):
+    def run_job(own):
+        own.begin("write")
+        with suppress(Error, ZeroDivisionError), transaction.atomic():
+            run(first)
+            Write.objects.create(workflow_id=0)
+            raise ZeroDivisionError
+        Write.objects.create(workflow_id=1)
+        assert not own.clean_up()
+
+    def run_jobs():
+        own = HandlerConnections.for_this_thread()
+        for _ in range(4):
+            run_job(own)
+        own.close()
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(run_jobs).result()
+    assert [write.workflow_id for write in Write.objects.all()] == [1] * 4

@@ -190,7 +190,14 @@ def test_a_pool_gets_some_threads_in_place_of_stuck_ones(lane, stuck, limit):
 
 @pytest.mark.parametrize(
     ("seconds", "overlap", "prefetch"),
-    [(0.1, 4, 0), (0.01, 1, 2), (0.01, 4, 10), (0.001, 1, 25), (1e-6, 1, MAX_PREFETCHED)],
+    [
+        (0.1, 4, 0),
+        (0.04, 4, 2),
+        (0.01, 1, 2),
+        (0.01, 4, 10),
+        (0.001, 1, 25),
+        (1e-6, 1, MAX_PREFETCHED),
+    ],
 )
 def test_the_prefetch_settles_at_a_fixed_time_of_work(seconds, overlap, prefetch):
     pace = Pace()

@@ -148,11 +148,17 @@ class Database(Connection):
     def _insert_one(self, table: Table[R], record: R, ids: bool, row: dict[str, Any]) -> None:
         for name, value in zip(table.columns, table.row_of(record), strict=True):
             if value is not None and name != "id":
-                stored = str(value) if name in table.words else value
-                row[name] = self.instant(value) if name in table.instants else stored
-        self.check_storable("".join([value for value in row.values() if type(value) is str]))
+                row[name] = value
+        self._to_parameters(table, row)
         sql = f"INSERT INTO {table.name} ({', '.join(row)}) VALUES {placeholders(row)}"
         record.id = self._insert_row(sql, [*row.values()], ids)
+
+    def _to_parameters(self, table: Table[R], row: dict[str, Any]) -> None:
+        for name in row.keys() & table.words:
+            row[name] = str(row[name])
+        for name in row.keys() & table.instants:
+            row[name] = row[name] and self.instant(row[name])
+        self.check_storable("".join([value for value in row.values() if type(value) is str]))
 
     def _insert_row(self, sql: str, params: list[Any], ids: bool) -> int:
         with self._run(sql, params) as cursor:
@@ -178,9 +184,16 @@ class Database(Connection):
     def save(self, table: Table[R], records: Iterable[R]) -> None:
         """Write what has changed since the records were read."""
         changing = table.changing_of
-        changed = [(row, r.stored) for r in records if (row := changing(r)) != r.stored]
-        if not changed:
-            return
+        changed = [(new, r.stored) for r in records if (new := changing(r)) != r.stored]
+        if len(changed) == 1:
+            values = zip(table.changing, *changed[0], strict=True)
+            row = {name: after for name, after, before in values if after != before}
+            self._to_parameters(table, row)
+            self._set(table, row, changed[0][0][:1])
+        elif changed:
+            self._save_many(table, changed)
+
+    def _save_many(self, table: Table[R], changed: list[tuple[Row, Row]]) -> None:
         new, old = (list(zip(*rows, strict=True)) for rows in zip(*changed, strict=True))
         columns = [
             self._column(table, name, after)

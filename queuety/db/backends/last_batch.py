@@ -5,7 +5,7 @@ them and fails if they have changed, then its writes, and then COMMIT, all in on
 statement fails, the server skips the rest, and a savepoint keeps the handler's writes.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, cast
 
@@ -14,7 +14,6 @@ from django.db import Error, transaction
 from queuety.db.backends.base import Database, Lock
 from queuety.db.backends.postgresql import PostgreSQL
 from queuety.db.backends.prepared import Statement
-from queuety.db.jobs import LIVE_TOKEN
 from queuety.db.records import JobRecord, WorkflowRecord
 from queuety.db.tables import JOBS, SLIM_WORKFLOWS, WORKFLOWS, R, Table
 
@@ -24,6 +23,7 @@ _FAILED_CAST = "22P02"
 _SAVEPOINT: Statement = ("SAVEPOINT handler", ())
 #: Some columns never change, and the state changes only together with `visit`.
 _UNCOMPARED = "id created_at context tenant subject_type subject_id encoded_state state_changes"
+_LITERALS = {(bool, True): "TRUE", (bool, False): "FALSE", (int, False): "0", (str, False): "''"}
 _COMPARED = [name for name in WORKFLOWS.columns if name not in _UNCOMPARED.split()]
 
 
@@ -73,6 +73,14 @@ class LastBatch(PostgreSQL):
         for action in actions:
             transaction.on_commit(action, self.alias)
 
+    def execute(self, sql: str, params: Sequence[Any] = ()) -> None:
+        """Write flags and empty values in the SQL, which psycopg caches up to 50 parameters."""
+        if params:
+            marks = [_LITERALS.get((type(v), bool(v)), "%s") for v in params]
+            sql %= tuple(marks)
+            params = [value for value, mark in zip(params, marks, strict=True) if mark == "%s"]
+        super().execute(sql, params)
+
     def get(self, table: Table[R], ids: Iterable[int], lock: Lock = Lock.NONE) -> list[R]:
         """Return the known workflow without a query. `expect` must follow, to lock and check it."""
         if table is SLIM_WORKFLOWS and self._known and ids == [self._known.id]:
@@ -84,18 +92,18 @@ class LastBatch(PostgreSQL):
 
         The statement never waits for a lock, so the time of the transition stays right.
         """
-        tables, params = f"{JOBS.name} job", list[Any]([job.id, job.token, job.attempts])
-        tests = [f"{LIVE_TOKEN} = %s", "attempts = %s"]
-        run, self._known = self._known, None
-        if run:
-            tables += f" JOIN {WORKFLOWS.name} run ON run.id = job.workflow_id"
-            for name in _COMPARED:
-                if (value := getattr(run, name)) is None:
-                    tests.append(f"run.{name} IS NULL")
-                else:
-                    tests.append(f"run.{name} = %s")
-                    params.append(self.instant(value) if name in WORKFLOWS.instants else value)
-        # IS TRUE keeps the planner to the primary keys, whatever its statistics say.
-        where = f"job.id = %s AND ({' AND '.join(tests)}) IS TRUE"
-        found = f"SELECT '1' FROM {tables} WHERE {where} FOR UPDATE SKIP LOCKED"
-        self.execute(f"SELECT COALESCE(({found}), '{_CHANGED}')::int", params)
+        if run := self._known:
+            self._known = None
+            self._expect(WORKFLOWS, run, _COMPARED)
+        self._expect(JOBS, job, ("status", "token", "attempts"))
+
+    def _expect(self, table: Table[R], record: R, names: Sequence[str]) -> None:
+        values = {name: value for name in names if (value := getattr(record, name)) is not None}
+        self._to_parameters(table, values)
+        tests = " AND ".join(f"{name} {'= %s' if name in values else 'IS NULL'}" for name in names)
+        # In a WHERE, the planner would spend longer on these tests than the whole batch takes.
+        found = f"SELECT CASE WHEN {tests} THEN '1' END FROM {table.name} WHERE id = %s"
+        self.execute(
+            f"SELECT COALESCE(({found} FOR UPDATE SKIP LOCKED), '{_CHANGED}')::int",
+            [*values.values(), record.id],
+        )

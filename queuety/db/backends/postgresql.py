@@ -39,7 +39,9 @@ class PostgreSQL(Pipeline, Database):
         return f"= ANY('{{{','.join(map(int.__repr__, ids))}}}'::bigint[])"
 
     def among_bound(self, ids: Iterable[int]) -> tuple[str, list[str]]:
-        return "= ANY(%s::bigint[])", [f"{{{','.join(map(int.__repr__, ids))}}}"]
+        if len(listed := [*map(int.__repr__, ids)]) == 1:
+            return "= %s", listed
+        return "= ANY(%s::bigint[])", [f"{{{','.join(listed)}}}"]
 
     def fetch_each(self, column: str, source: str, groups: Sequence[Row]) -> list[Any]:
         if not groups:

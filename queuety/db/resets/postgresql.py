@@ -178,33 +178,38 @@ class PostgreSQLReset(Reset):
         """Run a cursor's statement, after the reset if that is due."""
         if self._must_reset_now:
             is_plain = isinstance(cursor, psycopg.ClientCursor) and type(sql) is str and not options
-            if not self.driver.autocommit:
-                self._reset_before(self.driver._get_tx_start_command().decode())
-            elif is_plain and self._execute_joined(cursor, run, sql, params):
+            begin = "" if self.driver.autocommit else self.driver._get_tx_start_command().decode()
+            if is_plain and self._execute_joined(cursor, run, begin, sql, params):
                 return
+            if begin:
+                self._reset_before(begin)
         run(sql, params, **options)
         if self._is_recording and cursor.statusmessage not in _NOT_REPEATED:
             with psycopg.ClientCursor(self.driver) as binder:
                 self._set_up.append(binder.mogrify(sql, params))
 
-    def _execute_joined(self, cursor: Any, run: Any, sql: str, params: Any) -> bool:
+    def _execute_joined(self, cursor: Any, run: Any, begin: str, sql: str, params: Any) -> bool:
         """Return False, with nothing done, if the statement needs a message to itself."""
         reset = self._sql if params is None else self._sql.replace("%", "%%")
-        self._is_due = False
+        results = self._results + bool(begin)
+        self._is_due, self.driver._autocommit = False, True  # Or it would send a BEGIN first.
         try:
-            run(f"{reset}\n{sql}", params)
+            run(f"{reset}{begin};\n{sql}", params)
         except (ActiveSqlTransaction, InvalidTransactionTermination):  # VACUUM is one of these.
+            if begin:
+                raise
             return False
         except BaseException:
             self._is_due = True  # After a syntax error, none of the message has run.
             raise
         finally:
+            self.driver._autocommit = not begin
             self._is_due |= self._checks_each_transaction
         if hasattr(cursor, "set_result"):  # It is new in psycopg 3.3, and quicker.
             with suppress(IndexError):  # An empty statement has no result.
-                cursor.set_result(self._results)
+                cursor.set_result(results)
         else:
-            for _ in range(self._results):
+            for _ in range(results):
                 cursor.nextset()
         return True
 

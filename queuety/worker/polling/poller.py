@@ -43,7 +43,7 @@ class Poller:
         self._selector = QueueSelector()
         self._backlog = BacklogWatch(db, pool)
         self._busy_queues: list[str] = []
-        self._poll_at = self._watch_at = 0.0
+        self._poll_at = self._watch_at = self._collect_at = 0.0
         self._notified_at = -math.inf
         self._may_have_work = False
         self.poll_interval = db.POLL_INTERVAL
@@ -54,7 +54,7 @@ class Poller:
 
     @property
     def may_claim_more(self) -> bool:
-        return self._may_have_work and self._pool.room() > 0
+        return self._may_have_work and self._pool.room() > 0 and not self._pool.has_waiting
 
     def notify(self) -> None:
         """Note that there may be new work. Any thread may call this."""
@@ -65,6 +65,8 @@ class Poller:
         """Do whatever is due, and return the monotonic time at which to call this again."""
         now, pool = time.monotonic(), self._pool
         pool.give_back(stale_at=now)
+        if pool.has_waiting and now < self._collect_at:  # A later cycle will have a fuller batch.
+            return self._collect_at
         self.unblocker.note(finished := self.finished.collect())
         if finished or now >= self._poll_at or (max_claims and self.may_claim_more):
             has_freed_slots = any(o.job.limits and frees_a_slot(o.job.limits) for o in finished)
@@ -78,7 +80,8 @@ class Poller:
                 refresh_claims(self._db, long_running)
         self.finished.save_statistics(if_due=True)
         if pool.has_waiting:
-            return time.monotonic() + COLLECT_INTERVAL
+            self._collect_at = time.monotonic() + COLLECT_INTERVAL
+            return self._collect_at
         watch_at = self._watch_at if pool.uncollected else math.inf
         return min(self._poll_at, watch_at, self.unblocker.look_at if max_claims else math.inf)
 

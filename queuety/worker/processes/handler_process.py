@@ -124,8 +124,7 @@ class HandlerProcess:
         while not self._jobs.has_ended:
             for message in self._jobs.receive(IDLE_SECONDS):
                 if isinstance(message, Run):  # Anything else was meant for an earlier job.
-                    if time.monotonic() > waiting_since + 0.002:
-                        own.check_before_next_use()
+                    own.check_before_next_use()
                     clock.offset = message.clock_offset
                     return message.claim()
             if time.monotonic() >= waiting_since + IDLE_SECONDS:

@@ -17,6 +17,8 @@ IDLE_SECONDS = 1.0
 #: After and before a job that is slower than this, a reset is sent at once. It could otherwise
 #: wait long for a statement to travel with, while the session keeps a lock that a job has left.
 QUICK_SECONDS = 0.1
+#: A pause between jobs that is shorter than this only waits for a work cycle, so it is no idleness.
+BUSY_SECONDS = 0.01
 LEFT_OPEN = "The handler left a transaction open, so its writes were rolled back"
 
 _this_thread = threading.local()
@@ -29,8 +31,8 @@ class HandlerConnections:
         self._sessions = own
         self._returns_to_pools = returns_to_pools
         self._callers_loop = undocumented.running_loop()
-        #: The handler that is running and when it began, and those whose last jobs were quick.
-        self._handler, self._began = "", 0.0
+        #: The last handler, when it began and ended, and the handlers whose last jobs were quick.
+        self._handler, self._began, self._ended = "", 0.0, 0.0
         self._quick: set[str] = set()
         _this_thread.connections = self
 
@@ -96,7 +98,8 @@ class HandlerConnections:
         for session in self._sessions:
             connections[session.connection.alias] = session.connection  # A handler may assign.
             left_open |= session.clean_up(self._returns_to_pools)
-        if time.monotonic() < self._began + QUICK_SECONDS:
+        self._ended = time.monotonic()
+        if self._ended < self._began + QUICK_SECONDS:
             self._quick.add(self._handler)
         else:
             self._quick.discard(self._handler)
@@ -113,7 +116,9 @@ class HandlerConnections:
         return all(session.is_shareable() for session in self._sessions)
 
     def check_before_next_use(self) -> None:
-        """Have Django test each connection at its next use: the server may have dropped it."""
+        """Have Django test connections that have been idle, which the server may have dropped."""
+        if time.monotonic() < self._ended + BUSY_SECONDS:
+            return
         for session in self._sessions:
             open_connections.check_before_next_use(session.connection)
         open_connections.clean_up_untracked(closes_own=False)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 #: Prefetch about this many seconds of work, which is well inside the life of a claim.
 PREFETCH_SECONDS = 0.025
+#: A prefetched job may wait for a whole handler, so behind slower ones its claim would run out.
+QUICK_SECONDS = 0.05
 #: A job that is dispatched meanwhile waits for the cycle that records and replaces these.
 MAX_PREFETCHED = 300
 #: An estimate rises at once, and falls by at most this factor, so the prefetch grows slowly.
@@ -18,13 +20,13 @@ MAX_FALL = 4
 class Pace:
     """What recent handlers have taken. The default prefetches nothing."""
 
-    handler_seconds: float = 2 * PREFETCH_SECONDS
+    handler_seconds: float = 2 * QUICK_SECONDS
     #: The pool's time for each job, which is less than a handler's when several overlap.
     seconds_per_job: float = 2 * PREFETCH_SECONDS
 
     @property
     def prefetch(self) -> int:
-        if self.handler_seconds > PREFETCH_SECONDS:
+        if self.handler_seconds > QUICK_SECONDS:
             return 0
         return min(MAX_PREFETCHED, int(PREFETCH_SECONDS / self.seconds_per_job))
 
