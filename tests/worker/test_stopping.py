@@ -1,13 +1,23 @@
 """Stopping on a signal, retiring, and reloading."""
 
+import gc
 import signal
 from datetime import timedelta
 
 import pytest
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from queuety.models import Job, Step, Worker
 from tests.support import handlers, trail
-from tests.support.driving import all_completed, error, flow, job_statuses, status, wait_until
+from tests.support.driving import (
+    all_completed,
+    error,
+    flow,
+    job_statuses,
+    state,
+    status,
+    wait_until,
+)
 from tests.support.editable import STEP, editable_app
 from tests.support.handlers import alert, count, gated, nothing
 from tests.support.processes import is_alive
@@ -108,14 +118,26 @@ def test_max_memory_replaces_the_child_which_still_finishes_its_long_handler(wor
     wait_until(lambda: status(slow) == "completed" and not is_alive(first.pid))
 
 
+def count_kept_statements(state):
+    gc.unfreeze()  # The engine's connection is among the objects that the worker has frozen.
+    found = [each for each in gc.get_objects() if issubclass(type(each), BaseDatabaseWrapper)]
+    kept = [query["sql"] for each in found for query in list(each.queries_log)]
+    return {"connections": len(found), "statements": sum("queuety_job" in sql for sql in kept)}
+
+
 def test_memory_is_flat_with_debug_on(workers):
     worker = workers.start_and_wait(settings={"DEBUG": True})
     sizes = []
-    for _ in range(6):  # In the first few, the prefetch and SQLite's page cache are still growing.
+    # A leak grows in every round. The prefetch and SQLite's page cache grow only a few times, but
+    # when they do so depends on the machine's load.
+    while len(sizes) < 3 or sizes[-1] - sizes[-3] >= 10 * 2**20:
+        assert len(sizes) < 8, sizes
         flow(nothing, nothing, nothing).dispatch_many([{"padding": "x" * 1000}] * 2500)
         wait_until(all_completed, seconds=90)
         sizes.append(worker.children()[0].memory_info().rss)
-    assert sizes[-1] - sizes[-3] < 10 * 2**20  # Keeping the statements would take 30 MB.
+    run = flow(count_kept_statements).dispatch()
+    wait_until(all_completed)
+    assert (state(run)["connections"] > 1, state(run)["statements"]) == (True, 0)
 
 
 def test_reload_restarts_the_worker_when_a_handler_changes(workers, tmp_path):
