@@ -30,7 +30,12 @@ _asking = threading.Lock()
 
 
 def can_use(environment):
-    """Return whether a fork would obey these variables. Python reads its own only as it starts."""
+    """Return whether a fork would behave as a new process with these variables does.
+
+    Python reads its own variables only as it starts, and other settings may choose another driver.
+    """
+    if environment["DJANGO_SETTINGS_MODULE"] != "tests.settings":
+        return False
     changed = dict(environment.items() ^ _environment.items())
     return not any(name.startswith(("PYTHON", "LANG", "LC_")) for name in changed)
 
