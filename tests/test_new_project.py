@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from tests.newcomer import assert_only_the_deadline_is_reported
 from tests.support.browser import Browser
 from tests.support.driving import wait_until
-from tests.support.processes import ROOT
+from tests.support.processes import LIKE_WINDOWS, ROOT
 from tests.test_docs import TUTORIAL, examples
 from tests.test_guides import GUIDES
 
@@ -31,11 +31,18 @@ def page(request):
 urlpatterns += [path("page/", page), path("<int:workflow_id>/", views.{view}, name="{view}")]
 """
 
+ADMIN_TEST = """
+def test_the_admin(admin_client):
+    run = invoice.dispatch({"customer": "Acme", "prices": [1]})
+    for page in ("overview/", "workflow/", f"workflow/{run}/change/", "job/"):
+        assert admin_client.get(f"/admin/queuety/{page}", follow=True).status_code == 200
+"""
+
 
 class Project:
-    def __init__(self, folder, workers):
+    def __init__(self, folder, workers, env):
         self.folder, self._workers = folder, workers
-        self._env = {
+        self._env = env | {
             "DJANGO_SETTINGS_MODULE": "mysite.settings",
             "DJANGO_SUPERUSER_PASSWORD": "password",
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
@@ -64,10 +71,11 @@ class Project:
 
 
 @pytest.fixture
-def project(tmp_path, workers):
-    return Project(tmp_path / "project", workers)
+def project(tmp_path, workers, request):
+    return Project(tmp_path / "project", workers, getattr(request, "param", {}))
 
 
+@pytest.mark.parametrize("project", [{}, LIKE_WINDOWS], ids=["posix", "windows"], indirect=True)
 def test_the_tutorial_does_what_it_says(project):
     workflows, _, test = examples(TUTORIAL)
     _, work, succeed, fail, retry, run_the_test, _ = examples(TUTORIAL, "sh")
@@ -85,7 +93,8 @@ def test_the_tutorial_does_what_it_says(project):
     wait_until(lambda: "Dear customer, you owe 12." in worker.output)
 
     project.add("shop/test_invoice.py", "import queuety\nfrom shop.workflows import invoice", test)
-    assert "1 passed" in project.run(run_the_test)
+    project.add("shop/test_invoice.py", ADMIN_TEST)
+    assert "2 passed" in project.run(run_the_test)
 
 
 def test_the_readme_gives_no_warning_on_the_settings_that_startproject_wrote(project):

@@ -28,10 +28,12 @@ from queuety.engine.recovery import RECONNECTION_SECONDS, ProcessExit
 from queuety.exceptions import InvalidContext
 from queuety.jobs.context import Claim
 from queuety.jobs.lifecycle import NEVER_CALLED, Ending, Outcome
+from queuety.statuses import Lane
 from queuety.worker.config import WorkerConfig
 from queuety.worker.functions import running
 from queuety.worker.maintenance.heartbeat_process import heartbeats
 from queuety.worker.processes.child_process import ChildProcess
+from queuety.worker.processes.forking import MAY_FORK_AFTER_CONNECTING
 from queuety.worker.processes.handler_process import start_handler_process
 from queuety.worker.processes.ipc import Link
 from queuety.worker.processes.isolation import Exit, HandlerProcesses
@@ -69,6 +71,8 @@ def recover_dead_workers(db: Database) -> None:
 class InlineWorker:
     """Runs jobs in this thread. One stop signal ends the batch, and a second interrupts the job."""
 
+    LANE: Lane | None = None
+
     def __init__(self, db: Database, queues: Queues = ()) -> None:
         self._queues = queues
         self.id = workers.new_id()
@@ -86,7 +90,7 @@ class InlineWorker:
     @contextmanager
     def alive(self) -> Iterator[None]:
         """Register this worker, with a heartbeat, so that others leave its claims alone."""
-        db, me = self._db, WorkerRecord(self.id, os.getpid(), None, self._queues)
+        db, me = self._db, WorkerRecord(self.id, os.getpid(), self.LANE, self._queues)
         self._keeps_time = not db.in_transaction
         with on_stop_signals(self._stop), ExitStack() as stack:
             recovery.heartbeat(db, [me])
@@ -96,10 +100,19 @@ class InlineWorker:
                 if is_own_process.get():
                     forks.make_paths_absolute()
                     self._directory = WorkingDirectory()
-                    self._processes = HandlerProcesses(self._start_handler_process)
-                stack.enter_context(heartbeats(me))
-                stack.callback(self._end_handler_processes)
+                stack.enter_context(self._maintained(me))
             yield
+
+    @contextmanager
+    def _maintained(self, me: WorkerRecord) -> Iterator[None]:
+        """Keep the heartbeat going, and provide processes for handlers that have a timeout."""
+        if is_own_process.get() and MAY_FORK_AFTER_CONNECTING:
+            self._processes = HandlerProcesses(self._start_handler_process)
+        with heartbeats(me):
+            try:
+                yield
+            finally:
+                self._end_handler_processes()
 
     def _give_back_the_rest(self) -> None:
         with suppress(Error):

@@ -18,6 +18,9 @@ from tests.support.forkserver import MARK, ROOT
 
 MANAGE = ROOT / "manage.py"
 
+#: With these variables, a Python process lacks what Python lacks on Windows.
+LIKE_WINDOWS = {"PYTHONPATH": f"{ROOT / 'tests/support/like_windows'}{os.pathsep}{ROOT}"}
+
 _numbers = count()
 
 

@@ -11,10 +11,12 @@ from queuety.management.base import QueuetyCommand
 from queuety.text import NAME_LENGTH, brief
 from queuety.validation import valid_name
 from queuety.worker.config import WorkerConfig
+from queuety.worker.inline import is_own_process
 from queuety.worker.once import BATCH_SIZE, work_once
-from queuety.worker.processes import reloader
+from queuety.worker.processes import forking, reloader
 from queuety.worker.processes.supervisor import Supervisor
 from queuety.worker.running.reporting import log_to_stderr
+from queuety.worker.simple import SimpleWorker
 
 RANGES = {
     "threads": (1, 1000),
@@ -35,6 +37,7 @@ class Command(QueuetyCommand):
         add("--once", action="store_true", help="Run one batch, check no deadlines, and exit.")
         add("--drain", action="store_true", help="Exit when nothing is due or claimed.")
         add("--reload", action="store_true", help="Restart when code changes. For development.")
+        add("--simple", action="store_true", help="Run one job at a time here. For development.")
         add(
             "--queue",
             action="append",
@@ -56,19 +59,40 @@ class Command(QueuetyCommand):
         add("--max-memory", type=int, metavar="MB", help="Replace a process that grows past this.")
         add("--health-file", metavar="PATH", help="Touch this file each second while healthy.")
 
+    def get_check_kwargs(self, options: dict[str, Any]) -> dict[str, Any]:
+        return {"databases": []}  # Checks of a database's features would connect to it.
+
     def handle(self, *args: Any, **options: Any) -> None:
+        options["simple"] = not options["once"] and (options["simple"] or not forking.CAN_FORK)
         config = self._config(options)
-        self.require_tables()
-        log_to_stderr(config.verbosity)
         if options["once"]:
+            self.require_tables()
+            log_to_stderr(config.verbosity)
             work_once(config.queues, options["batch_size"] or BATCH_SIZE)
             return
-        _require_shared_database()
         _require_real_threads()
+        if is_own_process.get() and not options["simple"]:
+            # On macOS, the children of a process that has connected may crash.
+            forking.call_in_child(self._require_shared_database)
+        else:
+            self._require_shared_database()
+        log_to_stderr(config.verbosity)
         if options["reload"] and not os.environ.pop(reloader.MARK, None):
             reloader.Reloader().run()
+        elif options["simple"]:
+            SimpleWorker(database(), config).work()
         else:
             Supervisor(config).run()
+
+    def _require_shared_database(self) -> None:
+        self.require_tables()
+        db = database()
+        if db.is_private or db.in_transaction:
+            raise CommandError(
+                "A worker's processes cannot see an in-memory database or a test's transaction. "
+                "Use --once."
+            )
+        db.disconnect()
 
     def _config(self, options: dict[str, Any]) -> WorkerConfig:
         if len(modes := [_flag(m) for m in ("once", "drain", "reload") if options[m]]) > 1:
@@ -83,48 +107,39 @@ class Command(QueuetyCommand):
                 raise CommandError(
                     f"{_flag(name)} must be from {least} to {most:,}, not {brief(value)}."
                 )
-            if (name in LOOP_ONLY) == bool(options["once"]):
-                mode = "with" if options["once"] else "without"
-                self.stderr.write(f"{_flag(name)} has no effect {mode} --once.")
+        mode = next((_flag(name) for name in ("once", "simple") if options[name]), None)
+        for name in (*LOOP_ONLY, "health_file") if mode else ():
+            if options[name] is not None:
+                self.stderr.write(f"{_flag(name)} has no effect with {mode}.")
+        if "batch_size" in given and not options["once"]:
+            self.stderr.write("--batch-size has no effect without --once.")
         named = [options["queue"]] if isinstance(options["queue"], str) else options["queue"]
         queues = list(dict.fromkeys(name for each in named or () for name in _queue_names(each)))
         return WorkerConfig(
             queues=queues or None,
             drain=options["drain"],
             verbosity=options["verbosity"],
-            health_file=self._health_file(options),
+            health_file=None if mode else _health_file(options["health_file"]),
             **{name: value for name, value in given.items() if name in LOOP_ONLY},
         )
 
-    def _health_file(self, options: dict[str, Any]) -> Path | None:
-        if (given := options["health_file"]) is None:
-            return None
-        if options["once"]:
-            self.stderr.write("--health-file has no effect with --once.")
-            return None
-        # The file is not touched yet, because a worker that fails to start must not look alive.
-        path = Path(given).absolute()
-        if os.path.isdir(path):
-            raise CommandError(f"--health-file must name a file, and {str(path)!r} is a folder.")
-        if not os.path.isdir(path.parent):
-            raise CommandError(f"--health-file needs the folder {str(path.parent)!r} to exist.")
-        if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-            raise CommandError(f"--health-file needs permission to write {str(path)!r}.")
-        return path
+
+def _health_file(given: str | None) -> Path | None:
+    if given is None:
+        return None
+    # The file is not touched yet, because a worker that fails to start must not look alive.
+    path = Path(given).absolute()
+    if os.path.isdir(path):
+        raise CommandError(f"--health-file must name a file, and {str(path)!r} is a folder.")
+    if not os.path.isdir(path.parent):
+        raise CommandError(f"--health-file needs the folder {str(path.parent)!r} to exist.")
+    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise CommandError(f"--health-file needs permission to write {str(path)!r}.")
+    return path
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def _require_shared_database() -> None:
-    db = database()
-    if db.is_private or db.in_transaction:
-        raise CommandError(
-            "A worker's processes cannot see an in-memory database or a test's transaction. "
-            "Use --once."
-        )
-    db.disconnect()
 
 
 def _queue_names(given: str) -> list[str]:

@@ -1,13 +1,14 @@
 """Heartbeats for a worker that runs handlers in the calling thread, where they can hold the GIL.
 
 A forked process records them. A thread watches that process, and takes over if it dies or freezes.
+Where a fork is not safe, the thread records them from the start.
 """
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from queuety.conf import settings
 from queuety.db import dedicated_database
@@ -15,7 +16,7 @@ from queuety.db.workers import WorkerRecord
 from queuety.engine import recovery
 from queuety.engine.outage import Outage
 from queuety.worker.maintenance.heartbeats import BEATS_PER_TIMEOUT
-from queuety.worker.processes.forking import fork, kill_quietly
+from queuety.worker.processes.forking import MAY_FORK_AFTER_CONNECTING, fork, kill_quietly
 from queuety.worker.processes.ipc import Link, SharedStatus
 from queuety.worker.processes.stop_signals import take_stop_signals
 
@@ -26,7 +27,7 @@ logger = logging.getLogger("queuety.worker")
 def heartbeats(worker: WorkerRecord) -> Iterator[None]:
     """Keep a worker alive whose first heartbeat has just been recorded."""
     interval = settings().worker_timeout / BEATS_PER_TIMEOUT
-    status, (ours, theirs), is_over = SharedStatus(), Link.pair(), threading.Event()
+    status, is_over = SharedStatus(), threading.Event()
     status.deadline = time.monotonic() + 2 * interval
 
     def in_process() -> None:
@@ -40,21 +41,23 @@ def heartbeats(worker: WorkerRecord) -> Iterator[None]:
 
     def in_thread() -> None:
         while not is_over.wait(interval / 2):
-            ours.receive()
-            if ours.has_ended or time.monotonic() > status.deadline:
+            if MAY_FORK_AFTER_CONNECTING:
+                ours.receive()
+                if not ours.has_ended and time.monotonic() <= status.deadline:
+                    continue
                 logger.warning("Process %s records no heartbeats, so a thread takes over.", pid)
-                _keep_beating(worker, is_over.wait, status)
+            _keep_beating(worker, is_over.wait, status)
 
-    pid = fork("queuety-beat", in_process, [theirs])
-    thread = threading.Thread(target=in_thread, name="queuety-heartbeats", daemon=True)
-    thread.start()
-    try:
+    with ExitStack() as stack:
+        if MAY_FORK_AFTER_CONNECTING:
+            ours, theirs = Link.pair()
+            stack.callback(ours.close)
+            stack.callback(kill_quietly, pid := fork("queuety-beat", in_process, [theirs]))
+        thread = threading.Thread(target=in_thread, name="queuety-heartbeats", daemon=True)
+        thread.start()
+        stack.callback(thread.join, interval)  # A late heartbeat would register the worker again.
+        stack.callback(is_over.set)
         yield
-    finally:
-        is_over.set()
-        kill_quietly(pid)
-        thread.join(interval)  # A late heartbeat would register the worker again.
-        ours.close()
 
 
 def _keep_beating(

@@ -20,7 +20,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
 from logging.handlers import QueueListener
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import psutil
 from django.core.cache import caches
@@ -31,6 +31,9 @@ from queuety.worker.processes import ipc, systemd
 from queuety.worker.processes.ipc import Link
 from queuety.worker.running import open_connections
 
+CAN_FORK = hasattr(os, "fork")
+#: On macOS, a child crashes in Kerberos or in a name lookup if its parent has used them.
+MAY_FORK_AFTER_CONNECTING = CAN_FORK and sys.platform != "darwin"
 #: How long a process may take over its exit hooks while the worker is stopping.
 EXIT_SECONDS = 5.0
 #: Prefixes of the names or modules of threads that their libraries restart after a fork.
@@ -72,6 +75,26 @@ def fork(name: str, main: Callable[[], object], links: Collection[Link]) -> int:
         logger.exception("Process %s has failed.", os.getpid())
     finally:
         os._exit(1)
+
+
+def call_in_child(function: Callable[[], object]) -> None:
+    """Call a function in a process that then exits, and raise here whatever it raises."""
+    ours, theirs = Link.pair()
+
+    def main() -> None:
+        try:
+            function()
+        except Exception as error:
+            theirs.send(error)
+
+    pid = fork("queuety-check", main, [theirs])
+    try:
+        while not ours.has_ended:
+            for error in ours.receive(timeout=None):
+                raise cast(Exception, error)
+    finally:
+        kill_quietly(pid)
+        ours.close()
 
 
 def _after_any_fork() -> None:

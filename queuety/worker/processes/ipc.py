@@ -59,7 +59,12 @@ class Link:
         return False
 
     def post(self, message: object) -> None:
-        """Send a message without ever waiting. What does not fit is sent by a later `flush`."""
+        """Send a message without ever waiting. What does not fit is sent by a later `flush`.
+
+        From then on this end cannot `send`, or `receive` without a timeout.
+        """
+        with suppress(OSError):
+            self._socket.setblocking(False)  # macOS ignores MSG_DONTWAIT in a send.
         self._outbox += _frame(message)
         self.flush()
 
@@ -67,7 +72,7 @@ class Link:
         """Send what was posted, as far as there is room. Return whether all of it has gone."""
         with suppress(OSError):
             while self._outbox:
-                del self._outbox[: self._socket.send(self._outbox, socket.MSG_DONTWAIT)]
+                del self._outbox[: self._socket.send(self._outbox)]
         return not self._outbox
 
     def receive(self, timeout: float | None = 0) -> list[object]:

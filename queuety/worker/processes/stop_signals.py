@@ -59,4 +59,5 @@ def _restore_in_forks() -> None:
         _originals.clear()
         unblock()
 
-    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)

@@ -82,8 +82,8 @@ class ProcessTimeout:
 @contextmanager
 def alarm(seconds: float | None) -> Iterator[None]:
     """Raise `TimedOut` in the handler after this long, unless the program uses SIGALRM itself."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not (seconds and is_main and signal.getsignal(signal.SIGALRM) is signal.SIG_DFL):
+    can_ring = hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread()
+    if not (seconds and can_ring and signal.getsignal(signal.SIGALRM) is signal.SIG_DFL):
         yield
         return
     signal.signal(signal.SIGALRM, _raise_in_the_handler)
