@@ -63,9 +63,10 @@ systemd: $(INSTALLED) $(VENV)/.group-example
 
 # The peers need Python 3.13.
 bench: .venv-bench/.peers
-	$(if $(MARIADB),.venv-bench/bin/python -m pip install --quiet mysqlclient)
+	$(if $(MARIADB)$(MYSQL),.venv-bench/bin/python -m pip install --quiet mysqlclient)
 	cd benchmarks && ../.venv-bench/bin/python run.py $(if $(POSTGRES),--postgres $(POSTGRES)) \
-		$(if $(MARIADB),--mariadb $(MARIADB)) $(if $(REDIS),--redis $(REDIS)) $(ARGS)
+		$(if $(MARIADB),--mariadb $(MARIADB)) $(if $(MYSQL),--mysql $(MYSQL)) \
+		$(if $(REDIS),--redis $(REDIS)) $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -36,6 +36,7 @@ TARGETS = [
     ("jobs", ["queuety_tasks"], "sqlite", ["django_tasks_db"], "sqlite", 5),
     ("workflows", OURS, "mariadb", OURS, "postgres", 0.5),
     ("jobs", OURS, "mariadb", OURS, "postgres", 0.5),
+    ("workflows", OURS, "mysql", OURS, "mariadb", 0.8),
     ("enqueue", OURS, "postgres", ON_DJANGOS_CONNECTION, "postgres", 2),
     ("enqueue", OURS, "sqlite", ON_DJANGOS_CONNECTION, "sqlite", 2),
     ("enqueue-workflow", OURS, "postgres", ENGINES, "postgres", 1),

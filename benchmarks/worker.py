@@ -51,17 +51,16 @@ def running_worker() -> Iterator[subprocess.Popen[bytes]]:
 
 
 def server_count() -> int | None:
-    """Statements on MariaDB, and transactions on PostgreSQL, as the server counts them."""
+    """Statements on MySQL or MariaDB, or transactions on PostgreSQL, as the server counts them."""
     sql = {
         "postgresql": "SELECT xact_commit FROM pg_stat_database WHERE datname = current_database()",
-        "mysql": "SELECT variable_value FROM information_schema.global_status "
-        "WHERE variable_name = 'questions'",
+        "mysql": "SHOW GLOBAL STATUS LIKE 'questions'",
     }.get(connection.vendor)
     if not sql:
         return None
     with connection.cursor() as cursor:
         cursor.execute(sql)
-        return int(cursor.fetchone()[0])
+        return int(cursor.fetchone()[-1])
 
 
 def measure_idleness() -> None:

@@ -39,6 +39,7 @@ class Peer(Driver):
         "postgres": DRAINS | REAL_WORK | DISPATCHES,
         "sqlite": DRAINS | DISPATCHES,
         "mariadb": DRAINS,
+        "mysql": DRAINS,
     }
     flow = flow
     queries = {

@@ -24,7 +24,7 @@ PLAN = DRAIN | {name: builder.DISPATCHES[name] for name in ("enqueue-workflow", 
 
 
 class Peer(builder.Peer):
-    plans = {"postgres": PLAN | builder.REAL_WORK, "sqlite": PLAN, "mariadb": DRAIN}
+    plans = {"postgres": PLAN | builder.REAL_WORK, "sqlite": PLAN, "mariadb": DRAIN, "mysql": DRAIN}
 
     def enqueue(self, kind: Kind, ids: range) -> None:
         for i in ids:

@@ -6,4 +6,4 @@ TWO = {"workflows": queuety_function.DRAIN["workflows"] | {"children": 2}}
 
 
 class Peer(queuety_function.Peer):
-    plans = {"postgres": TWO | queuety_tuned.REAL_WORK, "sqlite": TWO, "mariadb": TWO}
+    plans = {"postgres": TWO | queuety_tuned.REAL_WORK, "sqlite": TWO, "mariadb": TWO, "mysql": TWO}

@@ -14,5 +14,6 @@ class Peer(queuety.Peer):
     plans = {
         "postgres": TWO | REAL_WORK | {"enqueue": PREPARED | {"n": 5000}},
         "mariadb": TWO,
+        "mysql": TWO,
         "sqlite": TWO,
     }
