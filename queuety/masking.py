@@ -18,11 +18,12 @@ _HEADER = re.compile(
     r"(?P<before>\b(?:authorization|cookie|x-[\w-]{1,40}-(?:key|token)): *)[^\r\n]+", re.IGNORECASE
 )
 _SCHEME = re.compile(r"(?P<before>\b(?:Bearer|Basic) +)(?![a-z]+\b(?![-.~+/=]))[\w.~+/=-]{8,}")
-# `name=value` in a URL or a connection string, and `"name": "value"` in JSON or Python.
-_NAMED = re.compile(
-    r"""(?P<before>(?<![\w-])(?P<name>[\w-]{1,60})(?:=|["']: *))"""
-    r"""(?:b?"[^"]*"|b?'[^']*'|[^\s&;,"'(){}\[\]]+)"""
-)
+# A name before its value: `"name": ` in JSON or Python, `name=` in a URL, `name = ` and `name: `.
+_LABEL = re.compile(r"""(?<![\w-])(?P<name>[\w-]{1,60})(?P<link>["']: *| = |=|: +)""")
+_VALUE = re.compile(r"""b?"(?:[^"\\]|\\.)*"|b?'(?:[^'\\]|\\.)*'|[^\s&;,"'(){}\[\]]+|[({\[\]})]""")
+#: The start of an error, as in `InvalidToken: ` or `jwt.InvalidToken: `.
+_CLASS = re.compile(r"(?:^|failed: |failed with |\| )[\w.]*[a-z][A-Z]\w*$", re.MULTILINE)
+_CODE = re.compile(r"[\w.]+[(\[]")
 
 
 def is_secret(name: object) -> bool:
@@ -32,18 +33,46 @@ def is_secret(name: object) -> bool:
     return any(_SECRET_WORD.fullmatch(word.lower()) for word in words)
 
 
+def holds_a_secret(name: object, value: object) -> bool:
+    """Return whether to hide a value for its name. A flag or a count of tokens is no secret."""
+    is_count = isinstance(value, int) and str(name).lower().endswith("tokens")
+    return not (isinstance(value, bool | None) or is_count) and is_secret(name)
+
+
 def masked(text: str) -> str:
     """Hide the credentials in free text, such as an error message or a URL."""
     for pattern in (_URL_PASSWORD, _HEADER, _SCHEME):
         text = pattern.sub(lambda found: found["before"] + MASK, text)
-    return _NAMED.sub(_mask_named, text)
+    parts, done = [], 0
+    for label in _LABEL.finditer(text):
+        is_due = label.start() >= done and _labels_a_secret(label)
+        if is_due and (end := _end_of_value(text, label.end())) > label.end():
+            parts += [text[done : label.end()], MASK]
+            done = end
+    return "".join([*parts, text[done:]])
 
 
-def _mask_named(found: re.Match[str]) -> str:
-    name, before = found["name"], found["before"]
-    is_in_url = found.string[found.start() - 1 : found.start()] in ("?", "&")
-    if name == "key" and before.endswith("=") and not is_in_url:  # It is an argument of `sorted`.
-        return found[0]
-    if is_secret(name) or (name.startswith("_") and not before.endswith("=")):
-        return before + MASK
-    return before + masked(found[0][len(before) :])
+def _labels_a_secret(label: re.Match[str]) -> bool:
+    text, name, link = label.string, label["name"], label["link"]
+    if link[0] in "\"'":
+        return name.startswith("_") or is_secret(name)
+    if name.lower() == "key":  # Outside a URL, it is an ordinary word or an argument of `sorted`.
+        return text[label.start() - 1 : label.start()] in ("?", "&")
+    if link == "=":
+        return is_secret(name)
+    if link == " = " and _CODE.match(text, label.end()):  # It is a line of a traceback.
+        return False
+    is_class = link != " = " and _CLASS.search(text, max(0, label.start() - 200), label.end("name"))
+    return not is_class and any(map(is_secret, _WORDS.findall(name)[-1:]))
+
+
+def _end_of_value(text: str, start: int) -> int:
+    """Return where a word, a string or a whole dict or list ends."""
+    depth = 0
+    for token in _VALUE.finditer(text, start):
+        if not depth and (token.start() > start or token[0] in ")]}"):
+            return start
+        depth += (token[0] in "([{") - (token[0] in ")]}")
+        if not depth:
+            return token.end()
+    return len(text) if depth else start

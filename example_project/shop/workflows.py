@@ -136,6 +136,7 @@ def confirm(order_id: int, tracking: list[str]) -> None:
 
 
 def _close(order_id: int, status: Order.Status, message: str) -> None:
-    Order.objects.filter(pk=order_id).update(status=status)
-    order = Order.objects.get(pk=order_id)
-    send_mail(f"Order {order.pk} is {status}", message, None, [order.email])
+    """Tell the customer once, although an order that has failed can also be cancelled."""
+    if order := Order.objects.filter(pk=order_id).exclude(status=status).first():
+        send_mail(f"Order {order.pk} is {status}", message, None, [order.email])
+        Order.objects.filter(pk=order_id).update(status=status)

@@ -33,6 +33,7 @@ class Causes:
     status: str
     advice: str = ""
     preposition: str = "at"
+    kind: str = ""
     causes: Sequence[failures.Cause] = ()
     limit: int | None = LINES
 
@@ -68,7 +69,7 @@ _CAUSES = (
     ),
     Causes("failed_hooks", "Failed hooks", "job", "failed_hook", _UNTIL_DISMISSED, "as"),
     Causes("failed_workflows", "Failed workflows", "workflow", "failed"),
-    Causes("buried_jobs", "Buried jobs", "job", "buried"),
+    Causes("buried_jobs", "Buried jobs", "job", "buried", kind="job"),
 )
 
 
@@ -161,5 +162,6 @@ class WorkerAdmin(OperatorAdmin):
                 self.offers(request, known[line.id]) if line.is_alive and line.id in known else (),
             )
             for line in health.workers()
+            if "queue" not in request.GET or line.serves(request.GET["queue"])
         ]
         return self.page(request, "table", "Workers", table="workers", workers=lines)

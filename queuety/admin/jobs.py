@@ -10,10 +10,13 @@ from django.utils.html import format_html
 from queuety.admin import buttons
 from queuety.admin.lists import CauseFilter, Filter, IdFilter, ListAdmin, error_line, notes_for
 from queuety.admin.tenants import TenantFilter, with_tenant
+from queuety.db import database
+from queuety.db.tables import JOBS
 from queuety.models import Job
 from queuety.reports import failures, listing, queues, search
 from queuety.reports.job import JobReport
 from queuety.reports.listing import Jobs
+from queuety.reports.reasons import limit_holding
 from queuety.statuses import Role
 from queuety.templatetags.queuety_admin import ago, badge, link_html
 from queuety.validation import as_id
@@ -74,7 +77,7 @@ class KindFilter(Filter):
         return [(kind, _KINDS[kind][0]) for kind in [self.value()] if kind in _KINDS]
 
     def queryset(self, request: HttpRequest, queryset: Jobs) -> Jobs:
-        return queryset.filter(_KINDS[self.value() or ""][1])
+        return queryset.filter(_KINDS[kind][1]) if (kind := self.value()) in _KINDS else queryset
 
 
 class JobCauseFilter(CauseFilter):
@@ -136,7 +139,9 @@ class JobAdmin(ListAdmin):
 
     @admin.display(description="Status")
     def state(self, job: Job) -> str:
-        return format_html("{}{}", badge(listing.place_of(job)), error_line(job.error_message))
+        limit = limit_holding(database(), JOBS.record_of(job)) if job.gate else None
+        detail = f"By {limit}" if limit else job.error_message
+        return format_html("{}{}", badge(listing.place_of(job)), error_line(detail))
 
     @admin.display(description="Due")
     def due(self, job: Job) -> str:

@@ -5,7 +5,7 @@ from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin
-from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.contrib.admin import helpers
 from django.contrib.admin.views.main import ChangeList
 from django.core.paginator import Paginator
 from django.db.models import Model, QuerySet
@@ -104,7 +104,15 @@ class CauseFilter(Filter):
         return queryset.filter(pk__in=self._ids) if self.value() else queryset
 
 
+class ActionForm(helpers.ActionForm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # django-unfold shows the button that starts an action only if the menu is bound like this.
+        self.fields["action"].widget.attrs["x-model"] = "action"
+
+
 class ListAdmin(OperatorAdmin):
+    action_form = ActionForm
     change_list_template = "admin/queuety/list.html"
     paginator = ShortPaginator
     list_per_page = 50
@@ -192,7 +200,9 @@ class ListAdmin(OperatorAdmin):
             else:
                 chosen.append(row)
         if request.POST.get("select_across") != "1":
-            for key in set(request.POST.getlist(ACTION_CHECKBOX_NAME)) - {str(r.pk) for r in found}:
+            for key in set(request.POST.getlist(helpers.ACTION_CHECKBOX_NAME)) - {
+                str(r.pk) for r in found
+            }:
                 remark(selection.skipped, f"#{printable(key, 100)}", "it is no longer in this list")
         selection.seen = self.selection_of(chosen).seen
         return self.ask(request, button, selection, chosen, back)

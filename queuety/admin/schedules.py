@@ -7,7 +7,9 @@ from django.http import HttpRequest, HttpResponse
 
 from queuety.admin import buttons
 from queuety.admin.operating import OperatorAdmin
+from queuety.models import Schedule
 from queuety.reports import schedules
+from queuety.reports.counting import rows
 from queuety.validation import as_id
 
 PAGE_SIZE = 50
@@ -35,7 +37,7 @@ class ScheduleAdmin(OperatorAdmin):
             "Schedules",
             table="schedules",
             schedules=list(zip(lines, (self.offers(request, row) for row in shown), strict=True)),
-            has_tenants=any(line.tenant for line in lines),
+            has_tenants=rows(Schedule).filter(tenant__gt="").exists(),
             search=search,
             is_narrowed=number > 1 or any(asked.values()),
             page_number=number,

@@ -7,8 +7,10 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 
 from queuety.extras import extra
+from queuety.jobs.context import running_claim
 from queuety.jobs.lifecycle import RetryLater, decisive, describe
 from queuety.jobs.middleware import Run
+from queuety.jobs.redaction import redacted
 
 with extra("otel"):
     from opentelemetry import context as otel_context
@@ -76,8 +78,8 @@ def _span(run: Run) -> Iterator[None]:
             except BaseException as error:
                 if not isinstance(meant := decisive(error), RetryLater):
                     span.set_attribute("error.type", _class_name(type(meant)))
-                    span.record_exception(error)
-                    span.set_status(trace.StatusCode.ERROR, describe(meant))
+                    span.record_exception(shown := redacted(error, running_claim.get()))
+                    span.set_status(trace.StatusCode.ERROR, describe(decisive(shown)))
                 raise
     finally:
         otel_context.detach(token)

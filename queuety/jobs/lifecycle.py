@@ -190,7 +190,8 @@ def describe(error: BaseException) -> str:
     except BaseException:
         text = "(its text could not be read)"
     name = type(error).__name__
-    return printable(f"{name}: {text}" if text else name, MESSAGE_LENGTH)
+    # A cancellation's code has no colon, so that no exception can pass for one, even by its name.
+    return printable(f"{name}: {text}" if text or not name.isidentifier() else name, MESSAGE_LENGTH)
 
 
 def claim(job: JobRecord, worker_id: int, token: int, now: datetime) -> None:

@@ -10,6 +10,7 @@ from django.db.models import QuerySet
 from django.db.models.functions import Left
 
 from queuety.db import database, jobs
+from queuety.jobs.lifecycle import MESSAGE_LENGTH
 from queuety.masking import masked
 from queuety.models import Job, Workflow
 from queuety.reports import listing
@@ -89,6 +90,7 @@ def of_blocked() -> list[Cause]:
         lambda: jobs.blocked_gates(database())[:MAX_BLOCKED_CAUSES],
         "handler",
         at="run_at",
+        length=MESSAGE_LENGTH,  # The advice is at the end.
     )
     return _grouped([[(i, path, None, *rest) for i, path, *rest in part] for part in parts])  # type: ignore[misc]
 
@@ -115,9 +117,11 @@ def dismissible_warnings(noun: str, causes: Collection[Cause]) -> Iterator[str]:
         )
 
 
-def _read(found: QuerySet[Any], *columns: str, at: str = "finished_at") -> list[Any]:
+def _read(
+    found: QuerySet[Any], *columns: str, at: str = "finished_at", length: int = ERROR_LENGTH
+) -> list[Any]:
     """Read one row more than is used, which shows whether any are left out."""
-    error = Left("error_message", ERROR_LENGTH)
+    error = Left("error_message", length)
     return list(found.values_list("pk", *columns, error, at)[: LATEST + 1])
 
 
@@ -126,12 +130,12 @@ def _read_apart(
     column: str,
     kinds: Callable[[], Iterable[object]],
     *columns: str,
-    **at: str,
+    **how: Any,
 ) -> list[list[Any]]:
     """Read each kind apart if there are many rows, so that a flood of one hides no other."""
-    if len(together := _read(found, *columns, **at)) <= LATEST:
+    if len(together := _read(found, *columns, **how)) <= LATEST:
         return [together]
-    return [_read(found.filter(**{column: kind}), *columns, **at) for kind in kinds()]
+    return [_read(found.filter(**{column: kind}), *columns, **how) for kind in kinds()]
 
 
 def _grouped(parts: Iterable[list[Failure]]) -> list[Cause]:

@@ -31,7 +31,7 @@ class Overview:
         self.failed_compensations = failures.of_compensations()
         self.blocked_jobs = failures.of_blocked()
 
-        self.advice = health.advice()
+        self.advice = health.advice() + queues.pauses(self.queues)
         self.warnings = [
             *health.warnings(self.workers, any_late=bool(self.past_deadline)),
             *queues.warnings(self.queues, longest_wait),

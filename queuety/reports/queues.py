@@ -14,7 +14,7 @@ from queuety.jobs.options import DEFAULT_QUEUE
 from queuety.models import Job, Queue, Tally
 from queuety.reports.counting import Count, rows
 from queuety.reports.worker_lines import WorkerLine
-from queuety.statuses import HOOK_QUEUE
+from queuety.statuses import HOOK_QUEUE, JobStatus
 from queuety.text import spell_span
 
 #: Shared between the queues, so that a page takes no longer for a deeper backlog.
@@ -43,8 +43,8 @@ def names() -> set[str]:
 def queues(workers: Sequence[WorkerLine], *, exact: bool = False) -> list[QueueLine]:
     db, now = database(), clock.now()
     paused = dict(rows(Queue).values_list("name", "paused"))
-    claimed = rows(Job).filter(worker_id__isnull=False).values_list("queue")
-    processing = dict(claimed.annotate(count=CountRows("*")))
+    claimed = rows(Job).filter(worker_id__isnull=False, status=JobStatus.PROCESSING)
+    processing = dict(claimed.values_list("queue").annotate(count=CountRows("*")))
     known = sorted(names())
     most = None if exact else max(1000, MAX_COUNTED // max(1, len(known)) // 1000 * 1000)
     backlogs: dict[str, tuple[int, datetime | None]] = {}
@@ -72,7 +72,16 @@ def warnings(lines: Sequence[QueueLine], longest_wait: timedelta) -> Iterator[st
     for line in (each for each in lines if each.ready and not each.is_paused):
         waited = line.oldest_wait or timedelta(0)
         if not line.workers:
-            jobs = "1 job is" if line.ready == 1 else f"{line.ready} jobs are"
-            yield f"No live worker serves queue {line.name!r}, where {jobs} ready."
+            yield f"No live worker serves queue {line.name!r}, where {_ready(line)}."
         elif waited > longest_wait:
             yield f"A job on queue {line.name!r} has waited {spell_span(waited)}."
+
+
+def pauses(lines: Sequence[QueueLine]) -> list[str]:
+    """Return the pauses that hold jobs up. Someone chose each, so they fail no check."""
+    held = (line for line in lines if line.ready and line.is_paused)
+    return [f"Queue {line.name!r} is paused, and {_ready(line)} on it." for line in held]
+
+
+def _ready(line: QueueLine) -> str:
+    return "1 job is ready" if line.ready == 1 else f"{line.ready} jobs are ready"

@@ -1,5 +1,6 @@
 """Searching for what the lists of workflows and jobs show."""
 
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -37,16 +38,16 @@ class Matches(Generic[Rows]):
 
 
 def workflows(found: Workflows, text: str, tenant: str = NO_TENANT) -> Matches[Workflows]:
-    """Search by id, label, key or subject. Failing those, search by status, name, step or error.
+    """Search by id, label, key or subject. Failing those, by status, name, step, tenant or error.
 
     `tenant` is the one to which `found` is limited, if any.
     """
     first = database().newest_id(WORKFLOWS) - NEWEST_WORKFLOWS
     term, names = _tidy(text), listing.workflow_names()
-    ids = _workflows_labelled(text, term, names, tenant := printable(tenant, 1000))
+    ids = _workflows_labelled(text, term, names, tenant := printable(tenant.strip(), 1000))
     if not tenant:
         ids += _with_any_tenants_key(term, first)
-    if ids:
+    if ids and not term.isdecimal():  # A number alone may also be part of an error.
         return _limited(found, ids, [])
     if (status := term.lower().replace(" ", "_")) in list(WorkflowStatus):
         return Matches(found.filter(status=status), [])
@@ -56,8 +57,10 @@ def workflows(found: Workflows, text: str, tenant: str = NO_TENANT) -> Matches[W
         ids += _newest(listing.named(found, name))
     recent = found.filter(pk__gt=first)
     ids += _with_error(recent, term)
-    if steps := _steps_named(term):
-        ids += _newest(recent.filter(steps))
+    ids += _newest(recent.filter(_steps_named(term) | Q(tenant=term)))
+    # A durable function's step is in its memo, as JSON within JSON.
+    awaiting = recent.filter(memo__contains=json.dumps(json.dumps(term))[1:-1]).order_by("-pk")
+    ids += [each.pk for each in awaiting[: MAX_FOUND + 1] if listing.step_name(each) == term]
     note = f"Only the newest {NEWEST_WORKFLOWS:,} workflows were searched for steps and errors."
     return _limited(found, ids, [note] if first > 0 else [])
 
@@ -97,10 +100,10 @@ def _steps_named(term: str) -> Q:
 
 
 def jobs(found: Jobs, text: str) -> Matches[Jobs]:
-    """Search by id, label or workflow. Failing those, search by status, handler, queue or error."""
+    """Search by id, label or workflow, or else by status, handler, queue, tenant or error."""
     term = _tidy(text)
     name, number = label.groups() if (label := _LABEL.fullmatch(term)) else ("", term)
-    if row_id := as_id(number):
+    if (row_id := as_id(number)) and not term.isdecimal():
         if name.lower() == "workflow":
             return Matches(found.filter(workflow=row_id), [])
         by_id = found.filter(pk=row_id)
@@ -109,10 +112,14 @@ def jobs(found: Jobs, text: str) -> Matches[Jobs]:
     if place := listing.JOB_PLACES.get(term.lower().replace(" ", "_")):
         return Matches(listing.among_the_newest(place(found)), newest_jobs_note())
     recent = listing.among_the_newest(found)
-    named = Q(handler__icontains=term) | Q(queue=term)
+    named = Q(queue=term) | Q(tenant=term)
     by_error = _with_error(recent, term)
     notes = newest_jobs_note() + ([_cut_note()] if len(by_error) > MAX_FOUND else [])
-    return Matches(recent.filter(named | Q(pk__in=by_error[:MAX_FOUND])), notes)
+    if term.isdecimal():  # It may be the id of a job of any age.
+        ids = [row_id or 0, *by_error[:MAX_FOUND], *_newest(recent.filter(named))]
+        return Matches(found.filter(pk__in=ids), notes)
+    named |= Q(handler__icontains=term) | Q(pk__in=by_error[:MAX_FOUND])
+    return Matches(recent.filter(named), notes)
 
 
 def newest_jobs_note() -> list[str]:
@@ -132,7 +139,8 @@ def _with_error(found: QuerySet[Any], term: str) -> list[int]:
     """Find errors by the text that is shown, so that a search cannot guess at a masked part."""
     matches = found.filter(error_message__icontains=term).order_by("-pk")
     errors = matches.values_list("pk", "error_message")[: MAX_FOUND + 1]
-    return [pk for pk, error in errors if term.lower() in masked(error).lower()]
+    shown = re.compile(rf"\b{term}\b" if term.isdecimal() else re.escape(term), re.IGNORECASE)
+    return [pk for pk, error in errors if shown.search(masked(error))]
 
 
 def _limited(found: Workflows, ids: Iterable[int], notes: list[str]) -> Matches[Workflows]:

@@ -5,8 +5,8 @@ from itertools import islice
 
 from queuety import codec
 from queuety.handlers import arguments
-from queuety.masking import MASK, is_secret, masked
-from queuety.reports.signatures import positional_names
+from queuety.handlers.signatures import positional_names
+from queuety.masking import MASK, holds_a_secret, is_secret, masked
 from queuety.text import printable
 
 MAX_ITEMS = 50
@@ -15,13 +15,8 @@ MAX_STRING_LENGTH = 1000
 UNREADABLE = "This value cannot be decoded."
 
 
-def visible(value: object) -> object:
-    """Return what is shown of a value, in JSON's types."""
-    return _Abridger().abridge(value)
-
-
 def show(value: object, indent: int | None = 2) -> str:
-    return json.dumps(visible(value), indent=indent, ensure_ascii=False)
+    return json.dumps(_Abridger().abridge(value), indent=indent, ensure_ascii=False)
 
 
 def show_encoded(encoded: str) -> str:
@@ -81,10 +76,7 @@ class _Abridger:
         return entries | {"…": _more(len(value) - shown)} if len(value) > shown else entries
 
     def _under(self, name: object, value: object) -> object:
-        is_count = isinstance(value, int) and str(name).lower().endswith("tokens")
-        if is_secret(name) and not (value is None or isinstance(value, bool) or is_count):
-            return MASK
-        return self.abridge(value)
+        return MASK if holds_a_secret(name, value) else self.abridge(value)
 
 
 def _is_header_name(name: object) -> bool:

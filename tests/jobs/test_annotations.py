@@ -6,8 +6,8 @@ from types import ModuleType
 import pytest
 
 import queuety
+from queuety.handlers.signatures import positional_names
 from queuety.models import Job
-from queuety.reports.signatures import positional_names
 from tests.support.driving import state
 
 SOURCE = """

@@ -19,6 +19,7 @@ from queuety.jobs.lifecycle import (
     least_delay,
 )
 from queuety.jobs.options import timeout_error
+from queuety.jobs.redaction import redacted
 from queuety.worker.running import loading, main_thread, reporting
 from queuety.worker.running.timeouts import Interrupted, TimedOut
 
@@ -70,6 +71,7 @@ def raised(claim: Claim, error: BaseException) -> Outcome:
         code = error.code if isinstance(error, SystemExit) else 1
         os._exit(code if isinstance(code, int) else int(code is not None))
     if isinstance(error, Mismatch) and _is_about_the_job(claim):
+        error = redacted(error, claim)
         return Outcome.of_block(job, error, error.__cause__)
     if problem := loading.misfit_behind(claim, error):
         return Outcome.of_block(job, problem)
@@ -88,7 +90,7 @@ def raised(claim: Claim, error: BaseException) -> Outcome:
     # A durable function decides the same way each time, so another attempt would only fail too.
     is_final = isinstance(meant, Fail) or job.is_function
     ending = Ending.FAILED_FOR_GOOD if is_final else Ending.FAILED
-    outcome = Outcome.of_error(job, ending, error)
+    outcome = Outcome.of_error(job, ending, shown := redacted(error, claim))
     outcome.delay = least_delay(error)
     if not is_final and main_thread.note_if_needed(job.handler, error):
         outcome.ending = Ending.INTERRUPTED
@@ -96,7 +98,7 @@ def raised(claim: Claim, error: BaseException) -> Outcome:
         return outcome
     if isinstance(wait := vars(error).get("_queuety_retry_after"), timedelta):
         outcome.delay = wait
-    return reporting.failure(claim, outcome, error)
+    return reporting.failure(claim, outcome, shown)
 
 
 def _is_about_the_job(claim: Claim) -> bool:
