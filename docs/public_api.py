@@ -11,6 +11,7 @@ INTERNAL = {
     "JobGroup": ["builder"],
     "JobSnapshot": ["of"],
     "Rate": ["as_rule"],
+    "SlaSnapshot": ["of"],
 }
 
 

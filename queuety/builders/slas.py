@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import lru_cache
 from types import EllipsisType
 from typing import Any, TypeAlias, TypedDict, Unpack
 
@@ -21,7 +21,7 @@ from queuety.text import brief
 from queuety.validation import valid_name
 from queuety.workflows import slas
 from queuety.workflows.calendars import BusinessHours, length_of, read_calendar, write_calendar
-from queuety.workflows.definition import SlaSpec
+from queuety.workflows.definition import SlaSpec, read_node
 from queuety.workflows.hooks import HOOK_TIMEOUT
 from queuety.workflows.slas import SAME_CALENDAR, Call, Verb
 from queuety.workflows.steps.base import Step
@@ -113,7 +113,7 @@ class Sla:
         With `calendar=None` all time counts. A run that has completed or been cancelled raises
         `InvalidTransition`.
         """
-        spec, parts = self._spec, (seconds, minutes, hours, days)
+        spec, parts = self._draft, (seconds, minutes, hours, days)
         if calendar is not ...:
             spec = replace(spec, calendar=write_calendar(calendar))
         if any(parts) or calendar is not ...:
@@ -167,11 +167,6 @@ class Sla:
     ameet = make_async(meet)
     acancel = make_async(cancel)
 
-    @cached_property
-    def _spec(self) -> SlaSpec:
-        spec: SlaSpec = compiler.finished(self._draft, {})
-        return spec
-
     def _call(
         self, verb: Verb, id: int | None, detail: Any = None, *, by_exception: bool = False
     ) -> None:
@@ -180,7 +175,7 @@ class Sla:
                 scope.sla_calls_before_exception = len(scope.sla_calls)
             scope.sla_calls.append(Call(verb, self.name, scope.now.isoformat(), detail))
             return
-        call, claim = Call(verb, self.name, "", detail), running_claim.get(None)
+        call, claim = with_final_hooks(Call(verb, self.name, "", detail)), running_claim.get(None)
         job = claim.job if claim and not running_scope.get() else None
         if job and job.workflow_id and id in (None, job.workflow_id):
             # A retry may give a step another job, but it keeps its visit.
@@ -191,6 +186,17 @@ class Sla:
                 f"Outside a workflow, an SLA needs the workflow's id, as in {verb}(workflow_id)."
             )
         apply(id, lambda ctx: slas.apply_from_outside(ctx, call))
+
+
+def with_final_hooks(call: Call) -> Call:
+    """Give a start its hooks' final options. That imports them, which a function must not do."""
+    return call._replace(detail=_finished(call.detail)) if call.verb == Verb.START else call
+
+
+@lru_cache(maxsize=1024)
+def _finished(draft: str) -> str:
+    spec: SlaSpec = compiler.finished(read_node(draft), {})
+    return spec.written
 
 
 class Timing(TypedDict, total=False):

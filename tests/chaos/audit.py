@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from itertools import chain
 
 from queuety.models import Job, LogEvent, Step, Workflow
-from tests.chaos import functions
+from tests.chaos import functions, slas
 from tests.support import trail
 from tests.support.models import Write
 
@@ -32,6 +32,7 @@ def audit(fates, thaws):
         *_atomic_writes(recorded, signed, roots),
         *_alerts(roots),
         *_lateness(workflows),
+        *slas.audit_slas(workflows),
     ]
 
 

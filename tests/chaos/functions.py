@@ -8,6 +8,7 @@ from uuid import uuid4
 import queuety
 from queuety import durable
 from queuety.models import Step
+from tests.chaos import slas
 from tests.support import trail
 from tests.support.handlers import alert, failure_hook
 from tests.support.models import Write
@@ -58,6 +59,7 @@ async def fourth_power(number):
     name=NAME,
     max_attempts=1000,
     compensate_on_failure=True,
+    sla=slas.whole,
     on_deadline=alert,
     on_failure=failure_hook,
 )
@@ -67,12 +69,15 @@ async def follow(plan):
         if what in SIGNERS:
             path.append(await globals()[what].call(path))
             durable.compensate(undo.call(path[-1]))
-        elif what in ("sleep", "day"):
-            await durable.sleep(0.1 if what == "sleep" else 86_400)
+        elif what == "sleep":
+            with slas.ample, slas.whole.paused():
+                await durable.sleep(0.1)
+        elif what == "day":
+            await durable.sleep(86_400)
         elif what == "signal":
             await durable.wait_for_signal("go")
         elif what == "timeout":
-            with suppress(durable.TimedOut):
+            with suppress(durable.TimedOut), slas.scant:
                 await durable.wait_for_decision(timeout=0.2)
         elif what == "failure":
             with suppress(durable.StepFailed):

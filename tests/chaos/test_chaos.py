@@ -102,7 +102,8 @@ def settle(fleet):
         fleet.restore()
         time.sleep(0.3)
         open_jobs = Job.objects.filter(status__in=["pending", "processing"])
-        left = persist(Workflow.objects.exclude(status__in=ENDED).count), persist(open_jobs.count)
+        open_runs = Workflow.objects.exclude(status__in=ENDED, sla_check_at=None)
+        left = persist(open_runs.count), persist(open_jobs.count)
         if left != last:
             last, changed_at = left, time.monotonic()
 

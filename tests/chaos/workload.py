@@ -10,7 +10,7 @@ from uuid import uuid4
 from django.db import Error, connection
 
 import queuety
-from tests.chaos import functions, jobs
+from tests.chaos import functions, jobs, slas
 from tests.support import trail
 from tests.support.handlers import alert, failure_hook
 from tests.support.models import Write
@@ -84,11 +84,11 @@ side_work = queuety.workflow("side").max_attempts(1000).parallel([branch, atomic
 
 #: What may come between the steps that sign the path.
 INTERLUDES = [
-    lambda built: built.delay(0.1),
-    lambda built: built.wait_for_signal("go"),
+    lambda built: built.delay(0.1, sla=slas.ample),
+    lambda built: built.wait_for_signal("go", pauses=slas.whole),
     lambda built: built.wait_for_signals(["go", "never"], mode="any"),
     lambda built: built.wait_for_approval(
-        timeout=0.2, on_timeout=f"after {len(built.draft.steps)}"
+        timeout=0.2, sla=slas.scant, on_timeout=f"after {len(built.draft.steps)}"
     ).delay(0.01, name=f"after {len(built.draft.steps)}"),
     lambda built: built.parallel([branch, atomic_branch], backoff=0.05),
     lambda built: built.parallel([branch, branch, atomic_branch], mode="quorum", quorum=2),
@@ -115,7 +115,7 @@ def random_definition(chance, interlude):
             built = built.compensate_with(undo, backoff=0.05)
         if number == place:
             built = interlude(built)
-    return built.compensate_on_failure()
+    return built.compensate_on_failure().with_sla(slas.whole)
 
 
 class Producer:

@@ -19,6 +19,7 @@ from queuety.builders.awaitable import Awaitable, Mistake, Scope, Undos
 from queuety.builders.dispatchable import Dispatchable
 from queuety.builders.functions import DurableWorkflow
 from queuety.builders.jobs import JobCall, JobFunction
+from queuety.builders.slas import with_final_hooks
 from queuety.db.records import JobRecord
 from queuety.exceptions import HandlerNotFound, InvalidContext, Mismatch, StepFailed, TimedOut
 from queuety.handlers import paths, typed
@@ -215,7 +216,8 @@ class Execution:
         request.patches = [name for name, is_on in scope.patches.items() if is_on]
         # A retry goes on inside the blocks that a failure has left, so their clocks stay open.
         last = scope.sla_calls_before_exception if self._raised else None
-        request.sla_calls, request.steps_taken = scope.sla_calls[:last], self.steps_taken
+        request.sla_calls = list(map(with_final_hooks, scope.sla_calls[:last]))
+        request.steps_taken = self.steps_taken
         request.compensations = self._calls_in(scope.undos)
         earlier = (each for each in scope.released if each is not scope.undos)
         request.released = [[u.visit, self._calls_in(u)] for u in earlier if u.visit is not None]
