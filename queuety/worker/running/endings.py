@@ -108,7 +108,8 @@ def _is_about_the_job(claim: Claim) -> bool:
 
 def _where_it_was_stuck(error: BaseException) -> TracebackType | None:
     """Return the traceback of what stopped a handler, without the frames that raised it."""
-    if isinstance(cancelled := error.__cause__, asyncio.CancelledError):
+    # In Python 3.11.2, `asyncio.timeout` does not name the cancellation as the cause.
+    if isinstance(cancelled := error.__cause__ or error.__context__, asyncio.CancelledError):
         _start_traceback_at_the_handler(error := cancelled)
     entry = error.__traceback__
     while isinstance(error, TimedOut) and entry and entry.tb_next:
