@@ -34,6 +34,7 @@ nav:
       - getting-started.md
   - How-to guides:
       - how-to/approval.md
+      - how-to/subscriptions.md
       - how-to/business-days.md
       - how-to/fan-out.md
       - how-to/agent.md

@@ -123,3 +123,11 @@ async def gathering(count: int, of_children: bool) -> int:
 async def sleeping() -> None:
     await process_id.call()
     await durable.sleep(86_400)
+
+
+@durable.workflow
+async def endless(left: int) -> None:
+    await tick.call(left)
+    if left:
+        await durable.continue_as_new(left - 1)
+    await durable.wait_for_signal("stop")

@@ -52,8 +52,9 @@ def ids(sim, tmp_path):
     machine, streamed = ticket.dispatch(), flow(handlers.count_out).dispatch()
     queuety.schedule("nightly", jobs.echo, cron="0 2 * * *")
     queuety.set_schedule("weekly", jobs.echo, cron="@weekly", payload={"value": "hidden"})
-    failed, waiting, paused = built.dispatch_many(
-        [{"_hidden": "hidden", "price": Decimal(1)}] * 3, deadline=timedelta(days=9)
+    given = {"_hidden": "hidden", "price": Decimal(1)}
+    failed, waiting, paused = (
+        built.dispatch(given, deadline=timedelta(days=9), unique_key=f"order-{n}") for n in range(3)
     )
     completed, buried = flow(handlers.nothing).dispatch(), jobs.explode.dispatch()
     queuety.approve(failed)
@@ -71,6 +72,8 @@ EXAMPLES = {
     "log": ("--workflow {failed} --event attempt_failed --since 1h", "ValueError: boom"),
     "prune": ("--completed 1d --dry-run", "Would delete: nothing"),
     "erase": ("--tenant acme --dry-run", "nothing"),
+    "publish": ("charge:1 true --tenant acme", "was published"),
+    "workflow find": ("cli order-1", ""),
     "deploy check": ("", "All unfinished work can go on"),
     "workflow upgrade": ("{waiting}", "is waiting_for_signal"),
     "workflow list": ("--status failed --name cli", "explode"),

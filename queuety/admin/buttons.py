@@ -69,6 +69,7 @@ FOR_WORKFLOWS = (
     Button(workflows.approve, "Approve", forms.ApproveForm),
     Button(workflows.reject, "Reject", forms.RejectForm),
     Button(workflows.event, "Send an event", forms.EventForm, needs="signal"),
+    Button(workflows.publish, "Publish its event", forms.PublishForm, needs="signal"),
     Button(workflows.pause, "Pause", ignores=WORKFLOW_FACTS),
     Button(workflows.resume, "Resume", forms.ResumingForm),
     Button(workflows.extend, "Extend the deadline", forms.ExtendForm, _PROGRESS),

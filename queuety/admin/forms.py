@@ -159,6 +159,17 @@ class EventForm(SendingForm):
             self._choose("event", report.step.events if report.step and is_waiting else [])
 
 
+class PublishForm(ResumingForm):
+    cautions = ("Every run that waits for this key gets the data, and it cannot be changed later.",)
+    key = forms.CharField(strip=False)
+    given = _data()
+
+    def adapt(self, rows: Sequence[Workflow], report: WorkflowReport | None) -> None:
+        super().adapt(rows, report)
+        if report:
+            self._choose("key", report.awaited_events)
+
+
 class RewindForm(ResumingForm):
     cautions = ("The steps after this one run again, and nothing that they did is undone.",)
     step = forms.CharField(label="To just after")

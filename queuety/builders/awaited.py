@@ -164,7 +164,7 @@ def first(
     The winner is the one that ended first by the times that `now` gives, and a tie goes to the one
     named first. If it failed, its failure is raised. After `timeout`, TimedOut is raised. A wait
     that loses consumes nothing, and a job or a child that loses is cancelled. No call starts if a
-    wait has ended already. A retry of a race that failed runs the whole race again.
+    wait has ended already. A retry of a race that failed also revives the calls that lost.
     """
     scope = current_scope("durable.first()")
     if not 0 < len(racers) <= MAX_RACERS:

@@ -48,6 +48,8 @@ WATCH_INTERVAL = 0.25
 ID = argument("id", "The workflow's id.")
 DATA = argument("data", "JSON, @file, or - for standard input.", nargs="?")
 MORE_TIME = argument("--extend", f"Move the deadline too. {DURATION}", metavar="DURATION")
+KEY = argument("key", "The key.")
+ONCE = argument("--idempotency-key", "Do nothing if this key has been used.", metavar="KEY")
 STEP = argument("--step", "Only if it is waiting at this step.")
 VISIT = argument("--visit", "Only if it is waiting on this visit, which its status shows.")
 
@@ -124,6 +126,8 @@ def status(terminal: Terminal, id: str) -> None:
         "lateness": ending.lateness,
         "deadline_handler": ending.deadline_handler,
         "decision": report.decision,
+        "continued_at": report.continued_at,
+        "unique_key": report.unique_key,
     }
     tables = {
         "compensations": [
@@ -131,16 +135,19 @@ def status(terminal: Terminal, id: str) -> None:
         ],
         "failed_items": list(branches.failed_items),
         "failed_children": list(branches.failed_children),
+        "unread_signals": list(report.unread_signals),
     }
     left_out = {
         "failed_items": branches.failed_items.more,
         "failed_children": branches.failed_children.more,
+        "unread_signals": report.unread_signals.more,
     }
     terminal.json(
         asdict(snapshot) | more | tables | {"more": left_out, "traceback": report.traceback}
     )
     own = {
         "visit": snapshot.visit,
+        "awaited_events": ", ".join(report.awaited_events) or None,
         "start_time": snapshot.run_at,
         "finished_at": snapshot.finished_at,
     }
@@ -157,18 +164,13 @@ def status(terminal: Terminal, id: str) -> None:
     argument("name", "The name of a workflow that has been registered."),
     argument("state", "A JSON object, @file, or - for standard input.", nargs="?"),
     argument("--deadline", f"Override the deadline. {DURATION}", metavar="DURATION"),
-    argument("--idempotency-key", "Start nothing if this key has been used.", metavar="KEY"),
+    ONCE,
+    argument("--unique-key", "Start nothing while a run with this key is unfinished."),
     argument("--run-at", "Start at this ISO 8601 time, or after this duration.", metavar="WHEN"),
     FOR_TENANT,
 )
 def dispatch(
-    terminal: Terminal,
-    name: str,
-    state: str,
-    deadline: str,
-    idempotency_key: str,
-    run_at: str,
-    tenant: str,
+    terminal: Terminal, name: str, state: str, deadline: str, run_at: str, tenant: str, **keys: Any
 ) -> None:
     """Start a workflow, and print its id."""
     with queuety.tenant(tenant):
@@ -176,10 +178,28 @@ def dispatch(
             name,
             read_json(state, "The state"),
             deadline=read_duration(deadline),
-            idempotency_key=idempotency_key,
             run_at=None if run_at is None else _read_moment(run_at),
+            **keys,
         )
     terminal.made(workflow_id)
+
+
+@verb("workflow find", argument("name", "The workflow's name."), KEY, FOR_TENANT)
+def find(terminal: Terminal, name: str, key: str, tenant: str) -> None:
+    """Print the id of the latest run that has a unique or an idempotency key."""
+    with queuety.tenant(tenant):
+        if not (workflow_id := registry.find(name).find(key)):
+            raise CommandError(f"No run of {name} has the key {brief(key)}.")
+    terminal.made(workflow_id)
+
+
+@verb("publish", KEY, DATA, argument("--tenant", "The tenant that the event is for."))
+def publish(terminal: Terminal, key: str, data: str, tenant: str) -> None:
+    """Publish an event for every run that waits for its key, now or later."""
+    with queuety.tenant(tenant):
+        is_new = queuety.publish(key, read_json(data, "The data"))
+    outcome = "was published" if is_new else "has been published before, so nothing changed"
+    terminal.done(f"The event {brief(key)} {outcome}.", {"published": is_new})
 
 
 def _read_moment(text: str) -> datetime:
@@ -271,7 +291,9 @@ declare(workflows.pause)
 declare(workflows.cancel)
 declare(workflows.extend, argument("duration", DURATION))
 declare(workflows.rewind, argument("step", "The last step to keep."), MORE_TIME)
-declare(workflows.signal, argument("name", "The signal's name."), DATA, STEP, VISIT, MORE_TIME)
+declare(
+    workflows.signal, argument("name", "The signal's name."), DATA, ONCE, STEP, VISIT, MORE_TIME
+)
 declare(workflows.approve, DATA, STEP, VISIT, MORE_TIME)
 declare(workflows.reject, DATA, STEP, VISIT, MORE_TIME)
 

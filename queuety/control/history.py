@@ -10,7 +10,7 @@ from queuety.make_async import make_async
 from queuety.statuses import StepStatus
 from queuety.text import brief
 from queuety.workflows.definition import Definition
-from queuety.workflows.engine_state import first_visit_in
+from queuety.workflows.engine_state import EngineState, first_visit_in
 from queuety.workflows.history import PASSED, Checkpoint, has_signature, line_to, state_after_visit
 
 
@@ -46,6 +46,13 @@ def checkpoint_after(db: Database, run: WorkflowRecord, step: object) -> Checkpo
     if next_index < 0:  # An upgrade has removed the step that came next.
         next_index = index + 1
     return Checkpoint(last, state, next_index, recent)
+
+
+def state_to_copy(db: Database, run: WorkflowRecord) -> codec.State:
+    """Return a run's state without what `set_state` has set, which a copy's replay sets again."""
+    has_set_state = EngineState.read(run.memo).has_set_state
+    state = workflows.first_state(db, run.id, anew=True) if has_set_state else run.whole_state
+    return dict(codec.decode(state))
 
 
 def _awaited_visit(

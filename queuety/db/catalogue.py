@@ -144,19 +144,3 @@ def _wait_for_dispatches(db: Database) -> bool:
         time.sleep(pause)
         users = {name for name, is_prepared in db.fetch(sql, table) if is_prepared or name in users}
     return not users
-
-
-def key_holder(db: Database, digest: str, lock: Lock = Lock.NONE) -> int | None:
-    sql = f"SELECT workflow_id FROM {table_name('IdempotencyKey')} WHERE digest = %s"
-    rows = db.fetch(f"{sql} {db.locking(lock)}", [digest])
-    return rows[0][0] if rows else None
-
-
-def take_key(db: Database, digest: str, text: str, workflow_id: int) -> None:
-    """Give an idempotency key to a workflow, or raise IntegrityError if another has it."""
-    with db.inserting_key(digest):
-        db.execute(
-            f"INSERT INTO {table_name('IdempotencyKey')} (digest, text, workflow_id) "
-            "VALUES (%s, %s, %s)",
-            [digest, text, workflow_id],
-        )

@@ -68,9 +68,13 @@ def _start(definitions: Sequence[Definition], run: NewRun, key: object, unique_k
 
 
 def find(name: str, key: object) -> int | None:
-    db, tenant, text = database(), active_tenant(), as_text(key)
-    digests = (key_digest(tenant, name, text), _unique_digest(tenant, name, text))
+    db, digests = database(), digests_of(active_tenant(), name, as_text(key))
     return max(filter(None, (run_keys.holder(db, digest) for digest in digests)), default=None)
+
+
+def digests_of(tenant: str, name: str, key: str) -> list[str]:
+    """Return the digests that a text has as a workflow's idempotency key and as its unique key."""
+    return [key_digest(tenant, name, key), _unique_digest(tenant, name, key)]
 
 
 def _unique_digest(tenant: str, name: str, key: str) -> str:

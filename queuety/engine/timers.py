@@ -20,7 +20,7 @@ from queuety.engine.events import pass_on_events
 from queuety.engine.unit_of_work import UnitOfWork, run_isolating_failures, transact
 from queuety.jobs.lifecycle import enqueue
 from queuety.statuses import ACTIVE, ENDED, HOOK_QUEUE, Lane, WorkflowStatus
-from queuety.workflows import compensation, transitions
+from queuety.workflows import catching_up, compensation, transitions
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.wakers import add_waker
 
@@ -156,7 +156,11 @@ def _resolve(unit: UnitOfWork, wait_ids: list[int]) -> int:
             abandoned.add(wait.workflow_id)  # One look covers all the children of a gather.
             transitions.finish_abandoned_child(parent)
         awaits_stop = parent and parent.memo.child_is_unsettled
-        if target and (
+        if parent and parent.run.status in ACTIVE and parent.memo.child_is_behind:
+            children = parent.step.own_children(parent)
+            if not catching_up.children_are_behind(parent, children, unit.now, []):
+                over.append(wait)
+        elif target and (
             target.run.status not in ENDED
             or (awaits_stop and not compensation.has_stopped_working(target))
         ):

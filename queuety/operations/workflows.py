@@ -5,10 +5,9 @@ from datetime import timedelta
 from typing import Any
 
 import queuety
-from queuety import codec
 from queuety.builders import registry
 from queuety.control import edits
-from queuety.control.history import checkpoint_after
+from queuety.control.history import checkpoint_after, state_to_copy
 from queuety.db import database, workflows
 from queuety.db.tables import WORKFLOWS
 from queuety.masking import masked
@@ -18,7 +17,7 @@ from queuety.reports import listing
 from queuety.reports.counting import rows
 from queuety.reports.endings import was_compensated
 from queuety.reports.workflow import WorkflowReport
-from queuety.statuses import ENDED, FINAL, WAITING, Event, WorkflowStatus
+from queuety.statuses import ENDED, FINAL, Event, WorkflowStatus
 from queuety.workflows.steps.waits import APPROVAL, QUESTIONS, REJECTION
 
 WORKFLOW = Target(Workflow, listing.find_workflow)
@@ -48,8 +47,13 @@ def _if_no_deadline(run: Workflow) -> str | None:
 
 
 def _if_not_asking(run: Workflow) -> str | None:
-    step = listing.current_step(run) if run.status in WAITING else None
-    is_asking = step and step.takes_answers and not step.events
+    step = listing.current_step(run)
+    is_asking = (
+        step
+        and step.is_waiting(WORKFLOWS.record_of(run))
+        and step.takes_answers
+        and not step.events
+    )
     return None if is_asking else "it is not waiting for an answer"
 
 
@@ -128,6 +132,18 @@ def event(run: Workflow, event: str, data: object = None, more: Any = None, **wh
     return _send(queuety.machine_event, run, event, data, more, **where)
 
 
+@operation("given its event", *_CAN_GO_ON)
+def publish(run: Workflow, key: str, given: object = None, more: Any = None) -> None:
+    """Publish an event that a workflow is waiting for, for all the runs of its tenant."""
+    if key not in WorkflowReport(run).awaited_events:
+        raise Refused(f"it is not waiting for the event {key!r}")
+    if more:
+        queuety.extend_deadline(run.pk, more)
+    with queuety.tenant(run.tenant):
+        if not queuety.publish(key, given):
+            raise Refused("that event has been published already")
+
+
 @operation("paused", _not_if(ENDED), _if_paused)
 def pause(run: Workflow) -> None:
     """Let a running step finish, and start no other step until the resume."""
@@ -176,9 +192,7 @@ def fork(run: Workflow, step: str | None = None, changes: Sequence[edits.Change]
     """Start an independent copy, and print its id."""
     stored, edited = workflows.find(db := database(), run.pk), None
     if changes:
-        state = (
-            checkpoint_after(db, stored, step).state if step else codec.decode(stored.whole_state)
-        )
+        state = checkpoint_after(db, stored, step).state if step else state_to_copy(db, stored)
         edited = edits.changed(state, changes)
     copy = queuety.fork_workflow(run.pk, step, edited)
     if changes and listing.find_workflow(run.pk).visit != stored.visit:  # It is locked only now.

@@ -13,7 +13,7 @@ from queuety import codec
 from queuety.jobs.options import read_options
 from queuety.masking import MASK, is_secret, masked
 from queuety.models import Job, Join, LogEvent, Step, Workflow
-from queuety.reports import listing, values
+from queuety.reports import listing, log, values
 from queuety.reports.counting import Count, Excerpt, rows
 from queuety.reports.endings import memo_of
 from queuety.statuses import ENDED, Event, JobStatus, Role, WorkflowStatus
@@ -66,8 +66,8 @@ class BranchReport:
         """
         if not self._fans_out:
             return [], True
-        failures = rows(LogEvent).filter(
-            workflow=self._workflow, event__in=(Event.ATTEMPT_FAILED, Event.ATTEMPT_INTERRUPTED)
+        failures = log.of_workflow(self._workflow).filter(
+            event__in=(Event.ATTEMPT_FAILED, Event.ATTEMPT_INTERRUPTED)
         )
         ids = list(failures.order_by("-id").values_list("job", flat=True)[: MAX_ATTEMPTS + 1])
         items = rows(Job).filter(pk__in=set(ids[:MAX_ATTEMPTS]), item__gte=0, role=Role.STEP)

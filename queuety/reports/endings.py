@@ -6,13 +6,13 @@ from datetime import datetime
 from functools import cached_property
 
 from django.db.models import Count as CountRows
-from django.db.models import Max
+from django.db.models import Max, QuerySet
 
 from queuety.db import database
 from queuety.db.tables import JOBS
 from queuety.exceptions import Mismatch
 from queuety.models import Job, LogEvent, Step, Workflow
-from queuety.reports import listing, moments
+from queuety.reports import listing, log, moments
 from queuety.reports.counting import rows
 from queuety.reports.job import traceback_of
 from queuety.reports.log import MAX_EVENTS, LogLine
@@ -20,7 +20,7 @@ from queuety.reports.reasons import why_it_waits
 from queuety.statuses import Event, JobStatus, Role, StepStatus, WorkflowStatus
 from queuety.text import spell_span
 from queuety.workflows.definition import Definition
-from queuety.workflows.engine_state import EngineState
+from queuety.workflows.engine_state import EngineState, first_visit_in
 
 PENDING, DONE, FAILED = "pending", "done", "failed"
 
@@ -30,6 +30,11 @@ def memo_of(workflow: Workflow) -> EngineState | None:
         return EngineState.read(workflow.memo)
     except Mismatch:
         return None
+
+
+def visits_of(workflow: Workflow) -> QuerySet[Step]:
+    """Return a workflow's visits from where it last continued as new."""
+    return rows(Step).filter(workflow=workflow, visit__gte=first_visit_in(workflow.memo))
 
 
 def was_compensated(workflow: Workflow) -> bool:
@@ -55,15 +60,15 @@ class EndingReport:
     def __init__(self, workflow: Workflow, definition: Definition | None) -> None:
         self._workflow, self._definition = workflow, definition
         self._jobs = listing.jobs().filter(workflow=workflow)
-        self._visits = rows(Step).filter(workflow=workflow)
+        self._visits = visits_of(workflow)
         # What follows an ending is queued on the visit at which the workflow ended.
         self._last_jobs = self._jobs.filter(visit=workflow.visit, item=None)
 
     @cached_property
     def failed_jobs(self) -> list[FailedJob]:
         """The hooks and compensations that are buried, from any visit."""
-        failures = rows(LogEvent).filter(
-            workflow=self._workflow, event__in=(Event.HOOK_FAILED, Event.COMPENSATION_FAILED)
+        failures = log.of_workflow(self._workflow).filter(
+            event__in=(Event.HOOK_FAILED, Event.COMPENSATION_FAILED)
         )
         ids = set(failures.order_by("-id").values_list("job", flat=True)[:MAX_EVENTS])
         buried = listing.jobs().filter(pk__in=ids, status=JobStatus.BURIED).order_by("pk")

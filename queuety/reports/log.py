@@ -8,10 +8,11 @@ from typing import Self
 from django.db.models import QuerySet
 
 from queuety.masking import masked
-from queuety.models import LogEvent
+from queuety.models import LogEvent, Workflow
 from queuety.reports import moments
-from queuety.reports.counting import Excerpt
+from queuety.reports.counting import Excerpt, rows
 from queuety.statuses import Event
+from queuety.workflows.engine_state import first_visit_in
 
 MAX_EVENTS = 100
 
@@ -39,6 +40,15 @@ class LogLine:
         other = event.event == Event.WORKFLOW_FORKED and re.search(r"#(\d+)", text)
         said = (masked(text), masked(event.traceback), int(other[1]) if other else None)
         return cls(event.created_at, event.event, event.step_name, *said, is_discarded)
+
+
+def of_workflow(workflow: Workflow) -> QuerySet[LogEvent]:
+    """Return a workflow's log from where it last continued as new, since the rest has no bound."""
+    events = rows(LogEvent).filter(workflow=workflow)
+    if not first_visit_in(workflow.memo):
+        return events
+    starts = events.filter(encoded_state__isnull=False).order_by("-id").values_list("pk", flat=True)
+    return events.filter(pk__gte=starts.first() or 0)
 
 
 def latest(events: QuerySet[LogEvent]) -> Excerpt[LogEvent]:

@@ -12,21 +12,31 @@ from django.db.models.functions import Left
 from queuety import clock, codec
 from queuety.db import database
 from queuety.db.tables import STEPS, WORKFLOWS
-from queuety.masking import masked
-from queuety.models import Artifact, Chunk, IdempotencyKey, Job, LogEvent, Step, Wait, Workflow
+from queuety.masking import MASK, is_secret, masked
+from queuety.models import (
+    Artifact,
+    Chunk,
+    IdempotencyKey,
+    Job,
+    LogEvent,
+    Signal,
+    Step,
+    Wait,
+    Workflow,
+)
 from queuety.reports import listing, log, timeline
 from queuety.reports.branches import MAX_VALUE_BYTES, TOO_LARGE, BranchReport
 from queuety.reports.counting import Count, Excerpt, rows
 from queuety.reports.current_step import CurrentStep
 from queuety.reports.deadlines import forecasts
-from queuety.reports.endings import EndingReport, is_being_undone, memo_of
+from queuety.reports.endings import EndingReport, is_being_undone, memo_of, visits_of
 from queuety.reports.jumps import jumps_taken
 from queuety.reports.log import LogLine
 from queuety.reports.progress import Progress
 from queuety.reports.reasons import Limit, limit_holding
 from queuety.reports.timeline import TimelineEntry
 from queuety.reports.values import show_encoded
-from queuety.statuses import ENDED, Event, StepStatus, WorkflowStatus
+from queuety.statuses import ENDED, Event, KeyKind, StepStatus, WorkflowStatus
 from queuety.workflows import start_times
 from queuety.workflows.definition import Definition
 from queuety.workflows.history import PASSED, is_awaited_wait, signature_in, spans_to
@@ -34,7 +44,7 @@ from queuety.workflows.steps import base
 from queuety.workflows.steps.awaited import RESULT
 from queuety.workflows.steps.function import RunsFunction
 from queuety.workflows.steps.machine import states_of
-from queuety.workflows.steps.waits import Delay, WaitForDecision
+from queuety.workflows.steps.waits import Delay, WaitForDecision, WaitForEvent, waits_for
 
 MAX_VISITS = 60
 MAX_LINKS = 20
@@ -84,12 +94,17 @@ class WorkflowReport:
         self.run_at = start_times.run_at_in(workflow.memo)
         #: The file and line at which a durable function awaits its current step.
         self.location = memo.location if (memo := memo_of(workflow)) else ""
-        self._first_visit = int(workflow.visit) - MAX_VISITS
+        self._start = memo.first_visit if memo else 0
+        #: When a durable function last continued as new. The report leaves out what came before.
+        self.continued_at = start_times.time_in(workflow.memo, "began_at") if self._start else None
+        self._first_visit = max(int(workflow.visit) - MAX_VISITS, self._start - 1)
         self.has_earlier_visits = self._first_visit >= 0
-        self._current = CurrentStep(database(), WORKFLOWS.record_of(workflow), self.step)
-        self._events = rows(LogEvent).filter(workflow=workflow)
+        self._run = WORKFLOWS.record_of(workflow)
+        self._current = CurrentStep(database(), self._run, self.step)
+        self._events = log.of_workflow(workflow)
         self._notes = self._events.filter(event=Event.OPERATOR_ACTED).order_by("-id")
-        self._steps = rows(Step).filter(workflow=workflow)
+        self._steps = visits_of(workflow)
+        self._keys = rows(IdempotencyKey).filter(workflow=workflow).values_list("text", flat=True)
         self._jobs = listing.jobs().filter(workflow=workflow)
 
     @cached_property
@@ -98,8 +113,34 @@ class WorkflowReport:
 
     @cached_property
     def idempotency_key(self) -> str | None:
-        keys = rows(IdempotencyKey).filter(workflow=self.workflow)
-        return keys.values_list("text", flat=True).first()
+        return self._keys.filter(kind=None).first()
+
+    @cached_property
+    def unique_key(self) -> str | None:
+        return self._keys.filter(kind=KeyKind.UNIQUE).first()
+
+    @cached_property
+    def unread_signals(self) -> Excerpt[dict[str, object]]:
+        found = rows(Signal).filter(workflow=self.workflow).order_by("name", "id")
+        starts = found.values_list("name", "sent_at", Left("encoded_data", MAX_VALUE_BYTES))
+        signals = [
+            {"name": name, "sent_at": at, "data": MASK if self._is_private(name) else _shown(data)}
+            for name, at, data in (starts[:MAX_LINKS] if self.workflow.unread_signals else ())
+        ]
+        return Excerpt.of(signals, None, Count(self.workflow.unread_signals))
+
+    def _is_private(self, signal: str) -> bool:
+        """Return whether a signal's data would go under a key that pages hide."""
+        steps = self.definition.steps if self.definition else ()
+        keys = [getattr(step, "result_key", "") for step in steps if waits_for(step, [signal])]
+        return any(key and (key.startswith("_") or is_secret(key)) for key in [signal, *keys])
+
+    @cached_property
+    def awaited_events(self) -> list[str]:
+        """The keys of the events that it is waiting for."""
+        parts = self.step.parts if self.step and self.step.is_waiting(self._run) else ()
+        waits = [each for each in parts if isinstance(each, WaitForEvent)]
+        return [str(key) for each in waits for key in each.waiting_for(self.workflow.state)]
 
     @cached_property
     def expected_at(self) -> datetime | None:
@@ -352,7 +393,7 @@ class WorkflowReport:
         if self.function:
             taken = self._kept_steps.filter(status__in=PASSED).exclude(encoded_output=codec.EMPTY)
             found = dict(taken.values_list("name").annotate(last=Max("visit")).order_by("-last"))
-            found.setdefault(self.workflow.name, -1)  # It stands for the function's start.
+            found.setdefault(self.workflow.name, self._start - 1)  # It is the function's start.
             return found
         steps = self.definition.steps if self.definition else ()
         passed = {n: visit for n, status, visit in self._latest_visits if status in PASSED}
@@ -366,7 +407,7 @@ class WorkflowReport:
             return math.inf
         taken = self._steps.exclude(status=StepStatus.REWOUND).order_by("-visit")
         taken = taken.exclude(encoded_output=codec.EMPTY) if self.function else taken
-        return next((each for each in taken.values_list("visit", flat=True)[:1]), -1)
+        return next((each for each in taken.values_list("visit", flat=True)[:1]), self._start - 1)
 
     @cached_property
     def rewind_points(self) -> list[str]:

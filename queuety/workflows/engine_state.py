@@ -116,6 +116,8 @@ class EngineState:
     notes = _Empty(dict[str, Any])
     child: int | None = None
     child_is_unsettled: bool = False
+    #: A race is to look again once its children have caught up with the present.
+    child_is_behind: bool = False
     #: How many more awaited workflows must complete, or fail, before the step is resumed.
     successes_awaited: int = 0
     failures_awaited: int = 0

@@ -234,8 +234,6 @@ def _visit_being_retried(ctx: WorkflowContext, request: Request) -> StepRecord |
     ctx.memo.retried_visit, record = None, ctx.visit_record(visit)
     if not record or visit < max(ctx.memo.first_own_visit, ctx.memo.imported_at_visit):
         return None
-    if record.status is StepStatus.REWOUND:  # It was a race, which starts afresh.
-        return None
     recorded, asked = signature_in(record.encoded_output), Signature.read(request.signature)
     return record if (*recorded[:3], recorded.digest) == (*asked[:3], asked.digest) else None
 

@@ -175,6 +175,23 @@ def test_an_outage_changes_no_winner(unattended, clock, write, seed):
     assert not Workflow.objects.filter(finished_at=None).exists()
 
 
+@pytest.mark.parametrize("order", [("child", "nap"), ("nap", "child")])
+def test_a_tie_between_a_child_and_a_sleep_goes_to_the_first_name(start, sim, write, order):
+    async def napper(_):
+        await durable.sleep(HOUR)
+
+    write(napper)
+
+    @start
+    async def run(_):
+        racers = {"child": scripted.call("napper"), "nap": durable.sleep(HOUR)}
+        idle = patient.call("idle")
+        return (await durable.first(**{name: racers[name] for name in order}, idle=idle))[0]
+
+    sim.advance(hours=1)
+    assert state(run)["result"] == order[0]
+
+
 def test_a_paused_race_decides_by_what_came_first(start, sim):
     @start
     async def run(_):
@@ -189,7 +206,7 @@ def test_a_paused_race_decides_by_what_came_first(start, sim):
     assert (list(state(run)["result"]), calls()) == (["stop", 2], [])
 
 
-def test_a_retry_runs_the_whole_race_again_with_the_same_arguments(start, sim):
+def test_a_retry_runs_the_same_job_again_beside_a_new_child(start, sim):
     @start
     async def run(_):
         await note.call("before")
@@ -204,6 +221,34 @@ def test_a_retry_runs_the_whole_race_again_with_the_same_arguments(start, sim):
     assert state(run)["result"] == "work"
     first, second = [each for each in calls(run) if each != "before"]
     assert (first, calls().count("before")) == (second, 1)
+    assert Job.objects.filter(step_name="first", item=0).count() == 1
+    assert [each.status for each in Workflow.objects.filter(name="patient")] == ["cancelled"] * 2
+
+
+def test_a_retry_moves_no_sleep_that_was_given_a_moment(start, sim):
+    @start
+    async def run(_):
+        renewal = durable.sleep_until(START + 5 * HOUR)
+        return (await durable.first(renewal=renewal, timeout=3 * HOUR))[0], hours()
+
+    sim.advance(hours=4)
+    queuety.retry_workflow(run)
+    sim.advance(hours=9)
+    assert list(state(run)["result"]) == ["renewal", 5]
+
+
+def test_a_retry_of_a_race_that_started_no_call_does_not_wait_for_ever(start, sim):
+    @start
+    async def run(_):
+        return (
+            await durable.first(job=note.call(), stop=durable.wait_for_signal("stop"), timeout=0)
+        )[0]
+
+    assert error(run).startswith("Timed out after 0 s")
+    queuety.signal(run, "stop")
+    queuety.retry_workflow(run)
+    sim.drain()
+    assert (state(run)["result"], calls()) == ("stop", [])
 
 
 def test_a_retry_after_a_timeout_takes_the_signal_that_came_late(start, sim):

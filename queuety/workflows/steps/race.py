@@ -6,9 +6,10 @@ The race asks each wait when it ends, which consumes nothing, and lets only the 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import Self, cast
 
 from queuety import codec
-from queuety.db.records import UNSAVED, JobRecord, JoinRecord, WorkflowRecord
+from queuety.db.records import UNSAVED, JobRecord, JoinRecord, WaitRecord, WorkflowRecord
 from queuety.jobs import lifecycle
 from queuety.statuses import ACTIVE, ENDED, FINAL, Cancellation, JobStatus, WorkflowStatus
 from queuety.workflows import catching_up, commands
@@ -23,7 +24,7 @@ from queuety.workflows.steps.awaited import (
     RaceTimedOut,
 )
 from queuety.workflows.steps.base import Step, StepFailed, after_start, offer_pending
-from queuety.workflows.steps.function import FailedEarlier, ask_again, make_current
+from queuety.workflows.steps.function import ask_again, make_current
 
 #: The shortest and the longest pause before a race looks again at a child that is behind.
 _PAUSES = timedelta(milliseconds=50), timedelta(seconds=5)
@@ -36,6 +37,8 @@ class Race(AwaitedTimeout):
     kind = "race"
     names: Sequence[str]
     steps: Sequence[Step]
+    #: The moment at which each wait ends, and then the race itself, for those that were given one.
+    moments: Sequence[str] = ()
 
     @property
     def parts(self) -> Sequence[Step]:
@@ -43,13 +46,18 @@ class Race(AwaitedTimeout):
 
     def start(self, ctx: WorkflowContext, arguments: str) -> str | None:
         *given, until = arguments.split("\n")
-        ctx.run.step_started_at = ctx.moment
-        steps = [
-            step.ending_at(ctx, text) if isinstance(step, AwaitedWait) else step
-            for step, text in zip(self.steps, given, strict=True)
-        ]
-        make_current(ctx, race := replace(self, steps=steps).ending_at(ctx, until))
+        moments = [text * step.waits for step, text in zip(self.steps, given, strict=True)]
+        race = replace(self, moments=[*moments, until])._count_from(ctx, ctx.moment)
         return race._start_calls(ctx, given)
+
+    def _count_from(self, ctx: WorkflowContext, start: datetime) -> Self:
+        ctx.run.step_started_at = start
+        steps = [
+            step.ending_at(ctx, moment) if isinstance(step, AwaitedWait) else step
+            for step, moment in zip(self.steps, self.moments, strict=False)
+        ]
+        make_current(ctx, race := replace(self, steps=steps).ending_at(ctx, self.moments[-1]))
+        return race
 
     def _start_calls(self, ctx: WorkflowContext, arguments: list[str]) -> str | None:
         return self.resume(ctx)
@@ -58,13 +66,17 @@ class Race(AwaitedTimeout):
         return self.resume(ctx)
 
     def resume(self, ctx: WorkflowContext) -> str | None:
-        winner, at = self._winner(ctx)
+        (winner, at), ctx.memo.child_is_behind = self._winner(ctx), False
         if at is None or at > ctx.now:
             self._park(ctx)
             ctx.run.wake_at = at
             return None
-        if self._must_wait_for_children(ctx, at):
-            ctx.run.wake_at = ctx.now + min(max(ctx.now - at, _PAUSES[0]), _PAUSES[1])
+        if catching_up.children_are_behind(ctx, ids := self.own_children(ctx), at, []):
+            run = ctx.run  # A child that only workers have kept waiting may still win.
+            run.wake_at = ctx.now + min(max(ctx.now - at, _PAUSES[0]), _PAUSES[1])
+            if at == ctx.now:  # That timer would never fire while a test's clock stands still.
+                ctx.memo.child_is_behind = True
+                ctx.added += [WaitRecord(UNSAVED, run.id, i, run.visit, owns=True) for i in ids]
             return None
         self._stop_losers(ctx, winner, at)
         ctx.moment = at
@@ -89,9 +101,6 @@ class Race(AwaitedTimeout):
         for step in self.steps:
             if step.waits:
                 step.begin(ctx)  # None has ended, so this only arranges to be woken.
-
-    def _must_wait_for_children(self, ctx: WorkflowContext, at: datetime) -> bool:
-        return False
 
     def _stop_losers(self, ctx: WorkflowContext, winner: int | None, at: datetime) -> None:
         for index, step in enumerate(self.steps):
@@ -124,10 +133,8 @@ class Race(AwaitedTimeout):
         return bool((at := self.ends_at(ctx)) and at <= ctx.now)
 
     def retry(self, ctx: WorkflowContext) -> None:
-        """Run the whole race again in a new visit, unless it only has to go on waiting."""
-        if not self.waits or self.has_timed_out(ctx):
-            self.leave(ctx)
-            make_current(ctx, FailedEarlier(self.name, ctx.run.visit))
+        if self.has_timed_out(ctx):  # Otherwise it would end in the same way at once.
+            self._count_from(ctx, ctx.now)
 
     def leave(self, ctx: WorkflowContext) -> None:
         for step in self.steps:
@@ -165,10 +172,28 @@ class RaceOfCalls(Race):
             if isinstance(step, AwaitedJob):
                 ctx.add_job(step.task, index, given)
             elif isinstance(step, AwaitedWorkflow):
-                request = step.workflow.request(ctx, [given])
-                children.note_started(ctx, request, started := ctx.rows.start_now(ctx, request))
-                ctx.memo.notes.setdefault("children", {})[str(index)] = started.ids[0]
+                self._start_child(ctx, index, given)
         return self.resume(ctx)
+
+    def _start_child(self, ctx: WorkflowContext, index: int, state: str) -> None:
+        request = cast(AwaitedWorkflow, self.steps[index]).workflow.request(ctx, [state])
+        children.note_started(ctx, request, started := ctx.rows.start_now(ctx, request))
+        ctx.memo.notes.setdefault("children", {})[str(index)] = started.ids[0]
+
+    def retry(self, ctx: WorkflowContext) -> None:
+        """Run again the calls that failed or were cancelled. Jobs keep their idempotency keys."""
+        if not ctx.join:  # It ended before any call had started.
+            ctx.memo.forget_awaited_step()
+            return
+        super().retry(ctx)
+        for job in ctx.unfinished_jobs():
+            lifecycle.refresh_attempts(job, ctx.now)
+            ctx.memo.notes.get("ended", {}).pop(str(job.item), None)
+        offer_pending(ctx, ctx.unfinished_jobs())
+        locked, ctx.memo.child_is_unsettled = ctx.rows.lock_others(self.own_children(ctx)), False
+        for index, i in self._children(ctx).items():
+            if i in locked and not children.retry(locked[i]):
+                self._start_child(ctx, index, ctx.rows.first_state(locked[i].run))
 
     def _children(self, ctx: WorkflowContext) -> dict[int, int]:
         return {int(n): child for n, child in ctx.memo.notes.get("children", {}).items()}
@@ -207,9 +232,6 @@ class RaceOfCalls(Race):
         ctx.run.status = WorkflowStatus.RUNNING
         if ids := self.own_children(ctx):
             ctx.wait_for(ids, owns=True)
-
-    def _must_wait_for_children(self, ctx: WorkflowContext, at: datetime) -> bool:
-        return catching_up.children_are_behind(ctx, self.own_children(ctx), at, [])
 
     def _stop_losers(self, ctx: WorkflowContext, winner: int | None, at: datetime) -> None:
         super()._stop_losers(ctx, winner, at)
@@ -253,7 +275,7 @@ class RaceOfCalls(Race):
 
     def leave(self, ctx: WorkflowContext) -> None:
         super().leave(ctx)
-        ctx.memo.notes, ctx.memo.child_is_unsettled = {}, False
+        ctx.memo.notes, ctx.memo.child_is_unsettled, ctx.memo.child_is_behind = {}, False, False
         if (join := ctx.join) and join.id == UNSAVED:
             ctx.added.remove(join)
         ctx.rows.drop_join(ctx.run)

@@ -335,7 +335,7 @@ class WaitForEvent(Wait):
         ctx.added[:] = [each for each in ctx.added if type(each) is not EventWaitRecord]
 
     def waiting_for(self, state: codec.State) -> list[str | int]:
-        return [] if self.key.startswith("_") else [self._key_in(state)]
+        return [self._key_in(state)] if self.key in codec.public(state) else []
 
     @property
     def awaits(self) -> str:
