@@ -1,16 +1,13 @@
 """`make admin` leaves no process and no login behind, however it ends."""
 
-import os
 import signal
 import socket
 from contextlib import suppress
 from urllib.request import urlopen
 
-import psutil
 import pytest
 from django.contrib.auth.models import User
 
-from tests.support import trail
 from tests.support.driving import wait_until
 from tests.support.servers import HOST, spare_port
 
@@ -21,18 +18,8 @@ def start(workers, port):
     return workers.command("demo_admin", "--port", port, settings={"DEBUG": True})
 
 
-def processes_of_this_test():
-    """Find them by their environment, because an orphan is no longer anyone's child."""
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.environ().get(trail.FOLDER) == os.environ[trail.FOLDER]:
-                found.append(process.pid)
-    return found
-
-
-def assert_nothing_is_left():
-    wait_until(lambda: not processes_of_this_test(), seconds=5)
+def assert_nothing_is_left(admin):
+    wait_until(lambda: not admin.family(), seconds=5)
     assert not User.objects.get(username="queuety-demo").has_usable_password()
 
 
@@ -41,7 +28,7 @@ def test_nothing_is_left_if_the_port_is_in_use(workers):
         admin = start(workers, taken.getsockname()[1])
         assert admin.wait() == 1
     assert "That port is already in use" in admin.output
-    assert_nothing_is_left()
+    assert_nothing_is_left(admin)
 
 
 def test_it_serves_the_admin_and_nothing_is_left_after_sigterm(workers):
@@ -51,7 +38,7 @@ def test_it_serves_the_admin_and_nothing_is_left_after_sigterm(workers):
 
     admin = start(workers, port := spare_port())
     wait_until(lambda: admin.is_ready and serves())
-    assert admin.pid in processes_of_this_test()
+    assert {process.pid for process in admin.family()} > {admin.pid}
     admin.signal(signal.SIGTERM)
     admin.wait()
-    assert_nothing_is_left()
+    assert_nothing_is_left(admin)
