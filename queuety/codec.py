@@ -42,22 +42,23 @@ def encode(value: object, label: str = "the state", limit: int | None = None) ->
     """Encode a value, or raise InvalidState with the path of the part that cannot be kept."""
     if value is None:
         return "null"
-    return _encode(Packer, value, label, limit or settings().max_state_bytes)
+    return encode_with(Packer(limit or settings().max_state_bytes), value, label)
 
 
 def encode_for_key(value: object) -> str:
     """Encode as `encode` does, but take any enum member as its value, since nobody reads a key."""
-    return _encode(KeyPacker, value, "the key", settings().max_state_bytes)
+    return encode_with(KeyPacker(settings().max_state_bytes), value, "the key")
 
 
-def _encode(packer: type[Packer], value: object, label: str, limit: int) -> str:
+def encode_with(packer: Packer, value: object, label: str) -> str:
+    limit = packer.room
     try:
-        packed = (packing := packer(limit)).pack(value, MAX_DEPTH)
+        packed = packer.pack(value, MAX_DEPTH)
     except Refused as refused:
         raise InvalidState(refused.explain(label)) from None
     except TooLarge:
         raise _too_large(label, limit) from None
-    if packing.room < 0 or len(text := dump(packed)) > limit:
+    if packer.room < 0 or len(text := dump(packed)) > limit:
         raise _too_large(label, limit)
     return text
 

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 from queuety import codec
 from queuety.exceptions import InvalidContext
 from queuety.jobs import tenants
+from queuety.jobs.large_values import LargeValue
 
 if TYPE_CHECKING:  # The default lets users write `JobCall` with no parameter.
     import typing_extensions
@@ -74,6 +75,8 @@ class Scope:
         self.call_anew = call_anew
         #: The encoded values that `set_state` has been given since the latest request.
         self.state = codec.EMPTY
+        #: The latest large value that it has passed to a job.
+        self.large_value: LargeValue | None = None
         #: Whether the history has a step after this point.
         self.is_replaying = False
         #: Whether `is_replaying()` stays true past the end of the history, as in a trial replay.

@@ -28,7 +28,7 @@ from queuety.durations import Seconds, positive, span, valid_moment
 from queuety.engine import dispatch
 from queuety.exceptions import InvalidDefinition, InvalidValue
 from queuety.handlers import arguments, paths, typed
-from queuety.jobs import debounce, lifecycle, limits, middleware
+from queuety.jobs import debounce, large_values, lifecycle, limits, middleware
 from queuety.jobs.debounce import Debounce
 from queuety.jobs.keys import as_text
 from queuety.jobs.options import (
@@ -114,7 +114,11 @@ class JobCall(Awaitable[T_co]):
         return arguments.as_dict(*typed.stored_arguments(function, self.args, self.kwargs))
 
     def _arguments(self) -> str:
-        return codec.encode(self._as_stored(), f"the arguments of {self.function.__name__}")
+        stored, label = self._as_stored(), f"the arguments of {self.function.__name__}"
+        if not (scope := running_scope.get()):
+            return codec.encode(stored, label)
+        text, scope.large_value = large_values.encode(stored, label, scope.large_value)
+        return text
 
     def _load(self, result: Any) -> Any:
         return typed.loaded_result(self.function.function, result)

@@ -237,6 +237,17 @@ def read_the_rest(db: Database, job: JobRecord) -> int:
     return len(job.arguments or "") + len(job.payload or "")
 
 
+def parts_of_arguments(
+    db: Database, workflow_id: int, visit: int, start: int, length: int
+) -> list[str]:
+    """Return the same part of the arguments of each job that a visit has had."""
+    sql = (
+        f"SELECT SUBSTR(arguments, {start + 1:d}, {length:d}) FROM {JOBS.name} "
+        f"{db.index_hint(OF_WORKFLOW)} WHERE workflow_id = {workflow_id:d} AND visit = {visit:d}"
+    )
+    return [part for (part,) in db.fetch(sql) if part]
+
+
 def save_progress(db: Database, reports: Mapping[int, str]) -> None:
     """Save the jobs' progress. Locked rows are skipped, since another report will follow."""
     source = f"{JOBS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(reports)}"

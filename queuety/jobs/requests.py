@@ -33,12 +33,14 @@ class Request:
     #: Each call of an SLA's method since its latest step, and how many steps it has taken.
     sla_calls: list[Any] = field(default_factory=list)
     steps_taken: int = 0
+    #: The digest, start and length of a large value among a job's arguments.
+    large_value: list[Any] = field(default_factory=list)
 
     def written(self) -> str:
         """Return it as text. The parts that are JSON already get lines, and are not escaped."""
         small = (self.location, self.failed_visit, self.compensations, self.last_visit)
         more = (self.patches, self.now, self.seed, self.released, self.accepted, self.state)
-        last = (self.sla_calls, self.steps_taken)
+        last = (self.sla_calls, self.steps_taken, self.large_value)
         return f"{codec.dump(small + more + last)}\n{self.step}\n{self.signature}\n{self.value}"
 
     @classmethod

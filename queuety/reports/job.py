@@ -6,6 +6,7 @@ from functools import cached_property
 from queuety.db import database
 from queuety.db.tables import JOBS
 from queuety.jobs import blocking
+from queuety.jobs.large_values import whole_arguments
 from queuety.jobs.options import read_options
 from queuety.models import Job, LogEvent, UniqueKey
 from queuety.reports import listing, log, progress, values
@@ -28,7 +29,7 @@ class JobReport:
         self.arguments = self.result = ""
         # A step's arguments and result may be private state.
         if job.role == Role.JOB or self.options.takes == "call":
-            self.arguments = values.show_arguments(job.handler, job.arguments or "")
+            self.arguments = values.show_arguments(job.handler, whole_arguments(db, record))
             if job.result and not blocking.has_kept_outcome(job.result):
                 self.result = values.show_encoded(job.result)
 

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 from queuety import clock
 from queuety.db import Database, database, queues
 from queuety.db.records import JobRecord
+from queuety.db.tables import WHOLE_JOBS
 from queuety.jobs import blocking, limits
 from queuety.jobs.debounce import is_debounced
+from queuety.jobs.large_values import whole_arguments
 from queuety.jobs.options import read_options
 from queuety.masking import MASK, masked
 from queuety.reports import moments, values
@@ -68,7 +70,7 @@ def limit_holding(db: Database, job: JobRecord) -> Limit | None:
 
 def _is_hidden(db: Database, key: str, job: JobRecord) -> bool:
     """Return whether a key function has made its key from a value that the pages hide."""
-    encoded = db.rows("Job").filter(pk=job.id).values_list("arguments", flat=True).first() or ""
+    encoded = "".join(whole_arguments(db, each) for each in db.get(WHOLE_JOBS, [job.id]))
     shown = values.show_arguments(job.handler, encoded)
     if job.workflow_id and read_options(job.options).takes != "call":
         state = "".join(run.whole_state for run in db.rows("Workflow").filter(pk=job.workflow_id))

@@ -15,6 +15,7 @@ from queuety.engine.risks import Forecaster
 from queuety.exceptions import HandlerNotFound
 from queuety.handlers import arguments, paths, typed
 from queuety.jobs import blocking, lifecycle
+from queuety.jobs.large_values import whole_arguments
 from queuety.jobs.options import read_options
 from queuety.make_async import make_async
 from queuety.reports.current_step import CurrentStep
@@ -204,7 +205,9 @@ class JobSnapshot:
     def of(cls, db: Database, job: JobRecord, *, as_stored: bool = False) -> Self:
         options = read_options(job.options)
         is_call = job.role is Role.JOB or options.takes == "call"
-        args, kwargs = arguments.read(job.arguments) if is_call and job.arguments else ((), {})
+        args, kwargs = (
+            arguments.read(whole_arguments(db, job)) if is_call and job.arguments else ((), {})
+        )
         has_result = not blocking.has_kept_outcome(job.result)
         result = codec.decode(job.result) if is_call and has_result and job.result else None
         return cls(

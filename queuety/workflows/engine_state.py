@@ -98,6 +98,8 @@ class EngineState:
     was_rewound: bool = False
     #: The latest visits in which the failure of a job was logged as an error.
     logged_failures = _Empty(list[int])
+    #: For the digest of each large value, the visit whose job has it, and its place in that job.
+    large_values = _Empty(dict[str, list[int]])
     #: In a run made from an export, the visits before this one have no jobs or children here.
     imported_at_visit: int = 0
     #: How many durable functions above this workflow are awaiting it.
@@ -172,6 +174,7 @@ class EngineState:
         """Forget all that only the replay of a function's earlier steps needs."""
         self.first_visit, self.began_at, self.seed, self.was_rewound = visit, began_at, "", False
         self.patches, self.restarts, self.logged_failures, self.sla_calls_made = [], [], [], []
+        self.large_values = {}
 
     def written(self) -> str | None:
         notes = {name: value for name, value in vars(self).items() if value != _USUAL[name]}

@@ -6,7 +6,7 @@ from datetime import datetime
 from queuety import codec
 from queuety.db.records import HELPER_ITEM, JobRecord, StepRecord
 from queuety.exceptions import Mismatch
-from queuety.jobs import lifecycle
+from queuety.jobs import large_values, lifecycle
 from queuety.jobs.requests import Request
 from queuety.statuses import ENDED, Cancellation, Event, JobStatus, Role, StepStatus, WorkflowStatus
 from queuety.workflows import compensation, slas, transitions
@@ -222,6 +222,8 @@ def _start(ctx: WorkflowContext, request: Request) -> None:
         output = step.restart(ctx, request.value, failed)
     else:
         output = step.start(ctx, request.value)
+    if request.large_value and isinstance(job := ctx.added[-1], JobRecord):
+        large_values.store_once(job, request.large_value, memo.large_values)
     if output is not None:
         transitions.leave_step(ctx, output)
         transitions.proceed(ctx)
@@ -239,6 +241,6 @@ def _visit_being_retried(ctx: WorkflowContext, request: Request) -> StepRecord |
 
 
 def _return(ctx: WorkflowContext, value: str) -> None:
-    ctx.set_state(transitions.state_after(ctx, codec.under("result", value)))
+    transitions.merge_output(ctx, codec.under("result", value))
     ctx.run.step_started_at = None
     transitions.continue_from(ctx, len(ctx.definition.steps))

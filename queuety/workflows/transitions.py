@@ -133,10 +133,7 @@ def leave_step(ctx: WorkflowContext, output: str) -> None:
         output, position = take_jump(ctx, output)
     prunes = ctx.definition.prune_state_after is not None and step.produces
     if output != codec.EMPTY or (prunes and status is StepStatus.COMPLETED):
-        if changes := large_states.changes_after(ctx, output):
-            ctx.set_state(run.encoded_state, changes)
-        else:
-            ctx.set_state(state_after(ctx, output))
+        merge_output(ctx, output)
         if prunes:
             ctx.memo.recent_keys = _recent_keys(ctx, output)
     undoable = step.compensation and status is StepStatus.COMPLETED
@@ -169,6 +166,13 @@ def _complete(ctx: WorkflowContext) -> None:
     ctx.log(Event.WORKFLOW_COMPLETED)
     ctx.enqueue_hook(Role.ALWAYS)
     urgency.note_result(ctx)
+
+
+def merge_output(ctx: WorkflowContext, output: str) -> None:
+    if changes := large_states.changes_after(ctx, output):
+        ctx.set_state(ctx.run.encoded_state, changes)
+    else:
+        ctx.set_state(state_after(ctx, output))
 
 
 def state_after(ctx: WorkflowContext, output: str) -> str:

@@ -4,6 +4,9 @@ import atexit
 from collections import OrderedDict
 from typing import NamedTuple
 
+from queuety.db import database
+from queuety.db.records import JobRecord
+from queuety.jobs import large_values
 from queuety.worker.functions.background import Periodic
 from queuety.worker.functions.execution import Execution
 
@@ -39,6 +42,16 @@ class Cache:
 
     def peek(self, workflow_id: int) -> Entry | None:
         return self._entries.get(workflow_id)
+
+    def arguments_of(self, job: JobRecord) -> str:
+        """Return a job's whole arguments. Its function may have them, which saves a query."""
+        if not large_values.is_shortened(job):
+            return job.arguments or ""
+        if entry := self.peek(job.workflow_id or 0):
+            token, arguments = entry.execution.latest_call
+            if token == job.payload:
+                return arguments
+        return (db := database()).through_outages(lambda _: large_values.whole_arguments(db, job))
 
     def take(self, workflow_id: int) -> Entry | None:
         with self._sweeper.lock:

@@ -41,7 +41,7 @@ MAX_AWAITS_TO_UNWIND = 1000
 
 _FAILED_VISIT = "_queuety_visit"
 #: A function's size is estimated from this many objects, and leaves out what functions share.
-_OBJECTS_MEASURED = 2000
+_OBJECTS_MEASURED = 400
 _MEASURED_AFTER_STEPS = {0, 10, 100, 1000, 10_000}
 _SHARED = (type, ModuleType, FunctionType, BuiltinFunctionType, CodeType)
 _NOT_MEASURED = (*_SHARED, JobFunction, Scope, DurableWorkflow, Dispatchable)
@@ -69,6 +69,8 @@ class Execution:
         self._size = self._bytes_given = 0
         #: The signature of its latest request for a step.
         self.asked: Signature | None = None
+        #: The token and the arguments of its latest call with a large value.
+        self.latest_call = "", ""
         self.is_slow = False
         #: In the simulator, this starts the function afresh for a trial replay.
         self.make_copy: Callable[[], Execution] | None = None
@@ -202,6 +204,9 @@ class Execution:
             request.step, request.value = awaited.step_for(self._awaited, self._defaults)
             self.asked = Signature(*asked[:-1], f"{_tokens.getrandbits(48):x}")
             request.signature, request.location = self.asked.written(), self.scope.location
+            if (large := self.scope.large_value) and asked.kind == "job":
+                request.large_value = large.place_in(request.value)
+                self.latest_call = self.asked.token, request.value
         else:
             result = typed.stored_result(self._workflow.function, self._returned)
             request.value = codec.encode(result, f"the result of {self._workflow.name}")
@@ -289,7 +294,7 @@ class Execution:
         """Estimate the bytes that its variables hold. Measure again if they may have grown."""
         if afresh or self.steps_taken in _MEASURED_AFTER_STEPS or self._bytes_given > self._size:
             self._size, self._bytes_given = _size_of(self._coroutine), 0
-        return self._size
+        return self._size + 3 * len(large.text if (large := self.scope.large_value) else "")
 
     def close(self) -> None:
         """Drop the function. Its `finally` blocks run, but nothing that they await does."""

@@ -23,6 +23,7 @@ from queuety.jobs.keys import as_text
 from queuety.jobs.lifecycle import describe
 from queuety.jobs.options import Options, read_options, write_options
 from queuety.statuses import Role
+from queuety.worker.functions.cache import cache
 from queuety.worker.running import calling, event_loop
 
 #: The prefix of the error for a handler whose signature does not fit its job's stored arguments.
@@ -49,7 +50,7 @@ def load(claim: Claim) -> tuple[Callable[..., Any], Callable[..., Any], Argument
         if options.runner:
             callee = paths.find(options.runner)(callee, job)
         if options.takes == "call":
-            given = arguments.read(job.arguments or "")
+            given = arguments.read(cache.arguments_of(job))
             if not options.runner and (types := typed.types_of(handler)):
                 given, claim.result_type = types.load_arguments(*given), types.result
             return handler, callee, given

@@ -1,0 +1,81 @@
+"""A large value that a function passes to several calls."""
+
+import random
+from decimal import Decimal
+
+import pytest
+
+import queuety
+from queuety import codec, durable
+from queuety.jobs import large_values
+from queuety.models import Job
+from queuety.reports.job import JobReport
+from queuety.worker.functions.cache import cache
+from tests.support.driving import HOUR, blocked_jobs, state, status
+
+ROWS = [{"id": n, "price": Decimal(n), "text": f'"é{n:080}'} for n in range(200)]
+
+
+@queuety.job
+def echo(first, second=None, third=None):
+    return [first, second, third]
+
+
+def calls_of(run):
+    return Job.objects.filter(workflow_id=run, handler__endswith="echo").order_by("id")
+
+
+@pytest.mark.parametrize("value", [ROWS, "é" * 20_000, b"\xff" * 20_000], ids=type)
+def test_it_is_stored_once_even_if_the_function_leaves_memory(start, sim, value):
+    @start
+    async def run(_):
+        for n in range(4):
+            assert await echo.call(n, {"big": value}, "x" * n) == [n, {"big": value}, "x" * n]
+            await durable.sleep(HOUR * (n % 2))
+
+    sim.advance(3 * HOUR)
+    assert status(run) == "completed"
+    jobs = list(calls_of(run))
+    assert [len(job.arguments) > 200 for job in jobs] == [True, False, False, False]
+    assert list(queuety.job_status(jobs[-1].pk).args) == [3, {"big": value}, "xxx"]
+    assert "big" in JobReport(jobs[-1]).arguments
+
+
+def test_a_fork_stores_its_own_copy(start, sim):
+    @start
+    async def run(_):
+        await echo.call(ROWS)
+        await durable.wait_for_signal("go")
+        return await echo.call(ROWS) == [ROWS, None, None]
+
+    fork = queuety.fork_workflow(run)
+    calls_of(run).delete()
+    queuety.signal(fork, "go")
+    sim.drain()
+    assert state(fork)["result"] is True
+
+
+def test_a_job_whose_value_has_been_damaged_is_blocked(start, sim):
+    @start
+    async def run(_):
+        await echo.call(ROWS)
+        await echo.using(delay=HOUR).call(ROWS)
+
+    calls_of(run).filter(status="completed").update(arguments="x" * 50_000)
+    cache.clear()
+    sim.advance(2 * HOUR)
+    assert len(blocked_jobs()) == 1
+    assert "holds a large value" in calls_of(run).last().error_message
+
+
+def test_encoding_gives_the_usual_text_however_the_value_changes_between_calls():
+    chance, rows, known, reused = random.Random(7), [dict(row) for row in ROWS], None, 0
+    for n in range(60):
+        if chance.random() < 0.4:
+            chance.choice(rows)["id"] = chance.choice([1, 1.0, True, "1", Decimal(1), [1], None])
+        extra = chance.choice([n, {"$known": 0}, '{"$known":0}', rows])
+        value, before = {"*args": (extra, {"rows": rows})}, known
+        text, known = large_values.encode(value, "the arguments", known)
+        assert text == codec.encode(value)
+        reused += known is before
+    assert 10 < reused < 50
