@@ -27,6 +27,11 @@ SYSTEMS: dict[str, tuple[str, Settings]] = {
     "queuety": ("queuety", {"threads": CONCURRENCY}),
     RELEASE: ("queuety", {"threads": CONCURRENCY}),
     "DBOS": ("dbos", {"worker_concurrency": CONCURRENCY, "polling_interval_sec": 0.01}),
+    "DBOS, ranked": (
+        "dbos",
+        {"worker_concurrency": CONCURRENCY, "polling_interval_sec": 0.01, "priorities": True},
+    ),
+    # It has no priorities.
     "django-absurd": ("django_absurd", {"concurrency": CONCURRENCY, "poll_interval": 0.01}),
 }
 #: The load as a share of capacity, and the seconds that the runs which are not urgent have.

@@ -20,6 +20,7 @@ TARGETS = [
             "orm": 2.5,
             "once": 2,
             "input": 2,
+            "children": 4,
         }.items()
         for systems in (OURS, FUNCTIONS)
     ),

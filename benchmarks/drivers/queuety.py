@@ -9,7 +9,10 @@ from driver import STEPS, WORKLOAD, Driver, Kind, first_state, run_job, run_step
 
 flow = queuety.workflow("workflow")
 for _ in range(STEPS):
-    flow = flow.then(run_step, atomic=WORKLOAD == "once")
+    if WORKLOAD == "children":
+        flow = flow.run_workflow(queuety.workflow("child").then(run_step))
+    else:
+        flow = flow.then(run_step, atomic=WORKLOAD == "once")
 
 
 @queuety.job
@@ -24,6 +27,7 @@ REAL_WORK = {
     "orm": {"n": 2500},
     "once": {"n": 800},
     "input": {"n": 1500},
+    "children": {"n": 800},
 }
 DISPATCHES = {
     "enqueue": {"n": 5000},

@@ -13,9 +13,14 @@ def step(state: State) -> State:
 
 
 @durable.workflow
+async def child(state: State) -> State:
+    return await step.call(state)
+
+
+@durable.workflow
 async def function(state: State) -> int:
     for _ in range(STEPS):
-        state = state | await step.call(state)
+        state = state | await (child if WORKLOAD == "children" else step).call(state)
     return state["n"]
 
 
