@@ -20,7 +20,10 @@ _HEADER = re.compile(
 _SCHEME = re.compile(r"(?P<before>\b(?:Bearer|Basic) +)(?![a-z]+\b(?![-.~+/=]))[\w.~+/=-]{8,}")
 # A name before its value: `"name": ` in JSON or Python, `name=` in a URL, `name = ` and `name: `.
 _LABEL = re.compile(r"""(?<![\w-])(?P<name>[\w-]{1,60})(?P<link>["']: *| = |=|: +)""")
-_VALUE = re.compile(r"""b?"(?:[^"\\]|\\.)*"|b?'(?:[^'\\]|\\.)*'|[^\s&;,"'(){}\[\]]+|[({\[\]})]""")
+# A string, a word or a bracket. A string that has been cut off ends with its line.
+_VALUE = re.compile(
+    r"""b?"(?:[^"\\\n]|\\.)*+"?|b?'(?:[^'\\\n]|\\.)*+'?|[^\s&;,"'(){}\[\]]+|[({\[\]})]"""
+)
 #: The start of an error, as in `InvalidToken: ` or `jwt.InvalidToken: `.
 _CLASS = re.compile(r"(?:^|failed: |failed with |\| )[\w.]*[a-z][A-Z]\w*$", re.MULTILINE)
 _CODE = re.compile(r"[\w.]+[(\[]")

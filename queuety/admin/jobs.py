@@ -94,6 +94,7 @@ class JobCauseFilter(CauseFilter):
 class JobAdmin(ListAdmin):
     facts = buttons.JOB_FACTS
     buttons = buttons.FOR_JOBS
+    offers_more_alone = True
     columns = ("job", "state", "queue", "attempts", "part_of", "due")
     list_filter = (
         JobCauseFilter,

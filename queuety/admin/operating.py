@@ -47,6 +47,8 @@ class Offer:
 class OperatorAdmin(ReadOnlyAdmin):
     buttons: ClassVar[Sequence[Button]] = ()
     facts: ClassVar[Sequence[Fact]] = ()
+    #: Whether a row's own page also offers what a bulk action would skip.
+    offers_more_alone: ClassVar[bool] = False
 
     def get_urls(self) -> list[URLPattern]:
         # Each row commits by itself, so that a bulk action holds no lock for long.
@@ -95,7 +97,7 @@ class OperatorAdmin(ReadOnlyAdmin):
                 self._form(request, each, [row], report, auto_id=f"{each.name}_{row_id}_%s"),
             )
             for each in allowed
-            if not each.operation.refusal(row)
+            if not each.operation.refusal(row, in_bulk=not self.offers_more_alone)
         )
         return [offer for offer in offers if offer.form.is_possible]
 

@@ -6,7 +6,7 @@ from queuety.db.records import FUNCTION_HANDLER
 from queuety.models import Job
 from queuety.operations.base import Refused, Target
 from queuety.reports import listing
-from queuety.statuses import DISMISSIBLE, JobStatus, Role
+from queuety.statuses import DISMISSIBLE, Cancellation, JobStatus, Role
 
 JOB = Target(Job, lambda key, lock: listing.find_job(key))
 
@@ -20,6 +20,8 @@ def _if_not_buried(job: Job) -> str | None:
 def _if_not_its_own(job: Job) -> str | None:
     if job.role == Role.STEP:
         return "it is a step, so its workflow must be retried instead"
+    if job.error_message == Cancellation.SUPERSEDED:
+        return "its debounce key has been dispatched again"
     return "its workflow has gone on without it" if job.handler == FUNCTION_HANDLER else None
 
 

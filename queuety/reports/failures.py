@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import QuerySet, TextField, Value
 from django.db.models.functions import Left
 
 from queuety.db import database, jobs
@@ -22,6 +22,7 @@ LATEST = 2000
 MAX_BLOCKED_CAUSES = 20
 ERROR_LENGTH = 300
 PLACEHOLDER = "…"
+_NO_STEP = Value(None, TextField())
 
 # Ids, amounts and quoted values differ between failures that have one cause.
 _PARTICULARS = re.compile(r"""(\b[0-9a-f-]*\d[0-9a-f-]*\b|(?<!: )(?:'[^']*'|"[^"]*"))""")
@@ -68,7 +69,7 @@ def of_workflows() -> list[Cause]:
 
 def of_jobs() -> list[Cause]:
     buried = listing.JOB_PLACES["buried"](rows(Job).filter(role=Role.JOB))
-    return _grouped([[(i, path, None, *rest) for i, path, *rest in _read(buried, "handler")]])  # type: ignore[misc]
+    return _grouped([_read(buried, "handler", _NO_STEP)])
 
 
 def of_hooks() -> list[Cause]:
@@ -89,10 +90,11 @@ def of_blocked() -> list[Cause]:
         "gate",
         lambda: jobs.blocked_gates(database())[:MAX_BLOCKED_CAUSES],
         "handler",
+        _NO_STEP,
         at="run_at",
         length=MESSAGE_LENGTH,  # The advice is at the end.
     )
-    return _grouped([[(i, path, None, *rest) for i, path, *rest in part] for part in parts])  # type: ignore[misc]
+    return _grouped(parts)
 
 
 def total(causes: Collection[Cause]) -> Count:
@@ -118,7 +120,7 @@ def dismissible_warnings(noun: str, causes: Collection[Cause]) -> Iterator[str]:
 
 
 def _read(
-    found: QuerySet[Any], *columns: str, at: str = "finished_at", length: int = ERROR_LENGTH
+    found: QuerySet[Any], *columns: Any, at: str = "finished_at", length: int = ERROR_LENGTH
 ) -> list[Any]:
     """Read one row more than is used, which shows whether any are left out."""
     error = Left("error_message", length)
@@ -129,7 +131,7 @@ def _read_apart(
     found: QuerySet[Any],
     column: str,
     kinds: Callable[[], Iterable[object]],
-    *columns: str,
+    *columns: Any,
     **how: Any,
 ) -> list[list[Any]]:
     """Read each kind apart if there are many rows, so that a flood of one hides no other."""

@@ -52,7 +52,12 @@ MAX_ARTIFACTS = 100
 MAX_CHUNKS = 10
 
 #: The events whose effect a rewind undoes.
-_OF_A_VISIT = (Event.ATTEMPT_FAILED, Event.WORKFLOW_FAILED, Event.SIGNAL_RECEIVED)
+_OF_A_VISIT = (
+    Event.ATTEMPT_FAILED,
+    Event.WORKFLOW_FAILED,
+    Event.SIGNAL_RECEIVED,
+    Event.OPERATOR_ACTED,
+)
 _STOPS = (Event.WORKFLOW_FAILED, Event.WORKFLOW_PAUSED)
 _RESTARTS = (Event.WORKFLOW_RETRIED, Event.WORKFLOW_RESUMED, Event.WORKFLOW_REWOUND)
 
@@ -380,7 +385,8 @@ class WorkflowReport:
 
     def _first_step(self) -> int:
         """Return the index of the step at which a fork began, or 0 for any other workflow."""
-        origin = self._events.filter(event=Event.WORKFLOW_FORKED, message__startswith="From")
+        # The original logs a fork on its current visit, and the copy before it has one.
+        origin = self._events.filter(event=Event.WORKFLOW_FORKED, visit=None)
         first = self._steps.order_by("visit").values_list("step_index", flat=True).first()
         start = self.workflow.step_index if first is None else first
         return int(start) if start and origin.exists() else 0

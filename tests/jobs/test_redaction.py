@@ -153,6 +153,12 @@ def test_ordinary_errors_are_left_as_they_are(text):
     assert masked(text) == text
 
 
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("unit", ['\\"', "token: [", "a_token: '", "token: (a ", "Aa."])
+def test_masking_takes_linear_time(unit):
+    assert "hunter2" not in masked('secret: ["hunter2' + unit * 30_000)
+
+
 def test_no_exception_can_pass_for_a_cancellation(script):
     @script
     def fail():

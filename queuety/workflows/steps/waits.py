@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any, Self
 
 from queuety import codec
+from queuety.db import workflows
 from queuety.db.records import UNSAVED, EventWaitRecord, SignalRecord, WorkflowOutcome
 from queuety.durations import valid_moment
 from queuety.exceptions import InvalidValue
@@ -32,7 +33,6 @@ APPROVAL, REJECTION, INPUT = "approval", "rejection", "input"
 ANSWERS = (APPROVAL, REJECTION)
 #: For each signal that answers a question, all the signals that answer the same question.
 QUESTIONS = {APPROVAL: ANSWERS, REJECTION: ANSWERS, INPUT: (INPUT,)}
-REJECTED = "Rejected"
 
 
 @dataclass(frozen=True)
@@ -262,11 +262,14 @@ class WaitForApproval(WaitForAnswer):
     def _output(self, received: codec.State) -> codec.State:
         if REJECTION in received:
             reason = _as_reason(received[REJECTION])
-            raise StepFailed(f"{REJECTED}: {reason}" if reason else REJECTED)
+            raise StepFailed(f"Rejected: {reason}" if reason else "Rejected")
         return super()._output(received)
 
     def was_rejected(self, ctx: WorkflowContext) -> bool:
-        return (ctx.run.error_message or "").startswith(REJECTED)
+        run = ctx.run
+        was_answered = run.step_started_at and self._is_in_time(ctx, run.finished_at)
+        rejections = workflows.visits_with_signal(ctx.rows.db, run.id, [REJECTION])
+        return bool(was_answered and rejections and not run.deadline_exceeded)
 
     def waiting_for(self, state: codec.State) -> list[str | int]:
         return [APPROVAL]
