@@ -14,7 +14,7 @@ from queuety.db import slots, workflows
 from queuety.db.backends.base import PRIMARY, Database, Lock, placeholders
 from queuety.db.jobs import OF_WORKFLOW
 from queuety.db.records import Row
-from queuety.db.tables import EVENTS, JOBS, SLOTS, STEPS, WAITS, WORKFLOWS, table_name
+from queuety.db.tables import CLOCKS, EVENTS, JOBS, SLOTS, STEPS, WAITS, WORKFLOWS, table_name
 from queuety.statuses import Event, Role, WorkflowStatus
 
 JOBS_AT_ONCE = 1000
@@ -117,13 +117,14 @@ def delete_jobs(db: Database, ids: Collection[int], now: datetime) -> int:
 
 
 def delete_early_history(db: Database, workflow_id: int, by: datetime) -> None:
-    """Delete the steps, jobs and log from before a time, of a locked run that is continuing as new.
+    """Delete the history from before a time, of a locked run that is continuing as new.
 
     Only the oldest rows are read, so the cost does not grow with the history that stays.
     """
     for table, at, order, only in (
         (STEPS, "finished_at", "visit", "TRUE"),
         (JOBS, "finished_at", "visit", f"role = '{Role.STEP}' AND worker_id IS NULL"),
+        (CLOCKS, "ended_at", "id", "is_latest = FALSE"),
         (EVENTS, "created_at", "id", f"event <> '{Event.WORKFLOW_STARTED}'"),
     ):
         oldest = (

@@ -8,10 +8,11 @@ from typing import Any, Self
 from queuety import clock, codec
 from queuety.db import Database, database, jobs, workflows
 from queuety.db.backends.base import Lock
-from queuety.db.records import JobRecord
+from queuety.db.records import JobRecord, WorkflowRecord
 from queuety.db.tables import WHOLE_JOBS
 from queuety.engine.definitions import read_definition
 from queuety.engine.risks import Forecaster
+from queuety.engine.unit_of_work import UnitOfWork
 from queuety.exceptions import HandlerNotFound
 from queuety.handlers import arguments, paths, typed
 from queuety.jobs import blocking, lifecycle
@@ -22,8 +23,10 @@ from queuety.reports.current_step import CurrentStep
 from queuety.reports.progress import Progress, reported_by_job
 from queuety.reports.reasons import why_it_waits
 from queuety.statuses import WARNED, JobStatus, Role, SlaStatus, WorkflowStatus
-from queuety.workflows import start_times
+from queuety.workflows import slas, start_times
 from queuety.workflows.clocks import Clock
+from queuety.workflows.context import WorkflowContext
+from queuety.workflows.definition import Definition
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +118,13 @@ def _result(path: str, stored: object, *, as_stored: bool) -> Any:
     return codec.without_secrets(stored)
 
 
+def _slas_of(db: Database, run: WorkflowRecord, definition: Definition) -> dict[str, SlaSnapshot]:
+    ctx = WorkflowContext(run, definition, UnitOfWork(db), clock.now())
+    ctx.read_clocks = {r.name: Clock(r) for r in workflows.latest_clocks(db, [run.id], Lock.NONE)}
+    slas.preview(ctx)
+    return {name: SlaSnapshot.of(each) for name, each in ctx.clocks.items()}
+
+
 def read_workflow(db: Database, id: int, *, as_stored: bool = False) -> WorkflowSnapshot:
     run = workflows.find(db, id)
     state = codec.decode(run.whole_state)
@@ -126,7 +136,6 @@ def read_workflow(db: Database, id: int, *, as_stored: bool = False) -> Workflow
     current, result = CurrentStep(db, run, step), None
     if definition.function and run.status is WorkflowStatus.COMPLETED:
         result = _result(definition.function.handler, state.get("result"), as_stored=as_stored)
-    clocks = workflows.latest_clocks(db, [run.id], Lock.NONE) if run.has_slas else []
     return WorkflowSnapshot(
         id=run.id,
         name=definition.name,
@@ -150,7 +159,7 @@ def read_workflow(db: Database, id: int, *, as_stored: bool = False) -> Workflow
         version=definition.version or None,
         run_at=start_times.run_at_in(run.memo),
         result=result,
-        slas={row.name: SlaSnapshot.of(Clock(row)) for row in clocks},
+        slas=_slas_of(db, run, definition) if run.has_slas else {},
     )
 
 

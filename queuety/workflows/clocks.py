@@ -14,6 +14,7 @@ from queuety.workflows.definition import SlaSpec, read_node, write_node
 PAUSES_KEPT = 200
 
 _TICK = timedelta.resolution
+_IN_TIME = (SlaStatus.RUNNING, SlaStatus.PAUSED)
 
 
 @lru_cache(maxsize=1024)
@@ -50,6 +51,12 @@ class Clock:
     def pauses(self) -> list[datetime]:
         """When each pause began and ended, in turn."""
         return list(map(datetime.fromisoformat, self.row.pauses.split()))
+
+    @property
+    def alarm_at(self) -> datetime | None:
+        """When its warning is due, or else its miss, if either is still to come."""
+        row = self.row
+        return (row.warn_at or row.due_at) if row.status is SlaStatus.RUNNING else None
 
     def used(self, at: datetime) -> timedelta:
         since, before = self.row.counting_since, self.row.used_microseconds * _TICK
@@ -107,7 +114,7 @@ class Clock:
             self._go_on(at)
 
     def _note_pause(self, at: datetime) -> bool:
-        """A function that is catching up may report a pause from before the latest call."""
+        """Refuse a time before the latest one, which a run that was itself paused may report."""
         times = self.row.pauses.split()
         if times and at < datetime.fromisoformat(times[-1]):
             return False
@@ -139,6 +146,3 @@ class Clock:
         if since:
             return max(at, calendars.after(self.calendar, since, left))
         return at if left <= timedelta() else None
-
-
-_IN_TIME = (SlaStatus.RUNNING, SlaStatus.PAUSED)

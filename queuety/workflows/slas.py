@@ -1,7 +1,7 @@
 """The rules that tie SLAs' clocks to a run: who moves them, and when a miss is told.
 
 A run that is behind, such as a function that has not seen its signal yet, may still stop a clock at
-an earlier time. So no miss is told for it, and a call from outside may have to wait in its memo.
+an earlier time. So no miss is told for it, and a call from outside waits its turn in the memo.
 """
 
 from collections.abc import Sequence
@@ -39,6 +39,8 @@ CATCH_UP_PRIORITY = -99
 #: As the calendar of a change, this leaves the clock's calendar as it is.
 SAME_CALENDAR = ""
 
+#: How long a call from outside waits for a function that is in its queue.
+_PATIENCE = timedelta(seconds=10)
 _ROLES = {Event.SLA_WARNING: Role.ON_SLA_WARNING, Event.SLA_MISSED: Role.ON_SLA_MISSED}
 
 
@@ -86,7 +88,7 @@ def apply(ctx: WorkflowContext, call: Call) -> None:
 
 def _start(ctx: WorkflowContext, call: Call, at: datetime, last: Clock | None) -> None:
     if last and last.row.ended_at and at < last.row.ended_at:
-        return  # A function is catching up, and the clock was still open at that time.
+        return  # The run was paused, say, and the clock was still open at that time.
     if last and _is_retry(call.handler, last.row.started_by or ""):
         if last.row.status is SlaStatus.CANCELLED:
             last.reopen()
@@ -133,10 +135,13 @@ def _settle(ctx: WorkflowContext, clock: Clock, by: datetime) -> None:
 
 def refresh(ctx: WorkflowContext) -> None:
     """Note on the run's row when a check must look at it, and when its nearest SLA is due."""
-    run, rows = ctx.run, [clock.row for clock in ctx.clocks.values()]
-    due = [row.due_at for row in rows if row.status is SlaStatus.RUNNING]
+    run, clocks = ctx.run, ctx.clocks.values()
+    due = [clock.row.due_at for clock in clocks if clock.row.status is SlaStatus.RUNNING]
     calls = [datetime.fromisoformat(call.at) for call in _deferred(ctx)]
-    run.sla_check_at = min(filter(None, [*due, *calls, *(r.warn_at for r in rows)]), default=None)
+    run.sla_check_at = min(
+        filter(None, [*calls, *(each.alarm_at for each in clocks)]), default=None
+    )
+    due += [at + _PATIENCE for at in calls]
     run.sla_due_at = min(filter(None, [*due, time_in(run.memo, "parents_sla_at")]), default=None)
 
 
@@ -238,24 +243,31 @@ def rewind(ctx: WorkflowContext, last_visit: int) -> None:
 
 
 def apply_from_outside(ctx: WorkflowContext, call: Call) -> None:
-    run, clock = ctx.run, ctx.clocks.get(call.name)
+    run = ctx.run
     if call.verb == Verb.START and run.status in FINAL:
         raise InvalidTransition(f"Cannot start an SLA of workflow {run.id}: it is {run.status}.")
     before, call = run.sla_due_at, call._replace(at=ctx.now.isoformat())
-    is_open = clock and not clock.row.ended_at
-    is_due = run.sla_check_at and run.sla_check_at <= ctx.now
-    # A start that follows a signal must come after whatever the function does about that signal.
-    depends_on_order = is_due or (call.verb == Verb.START) == bool(is_open)
-    if depends_on_order and _is_behind(ctx, ctx.now, []):
+    if _is_behind(ctx, ctx.now, []):
         ctx.memo.deferred_sla_calls.append(call)
         run.has_slas = True
         refresh(ctx)
-        return
-    _apply_deferred(ctx)
-    if call.verb == Verb.CHANGE and call.name not in ctx.clocks:
-        raise InvalidTransition(f"Workflow {run.id} has not started the SLA {call.name!r}.")
-    apply(ctx, call)
+    else:
+        _apply_deferred(ctx)
+        if call.verb == Verb.CHANGE and call.name not in ctx.clocks:
+            raise InvalidTransition(f"Workflow {run.id} has not started the SLA {call.name!r}.")
+        apply(ctx, call)
     _pass_on(ctx, before)
+
+
+def preview(ctx: WorkflowContext) -> None:
+    """Make the waiting calls in a context that will not be written, so that their callers see them.
+
+    Leave out those that come after a clock is due, since the run may yet stop that clock in time.
+    """
+    for call in _deferred(ctx):
+        due_at = (clock := ctx.clocks.get(call.name)) and clock.row.open_status and clock.row.due_at
+        if not (due_at and due_at <= datetime.fromisoformat(call.at)):
+            _apply_or_drop(ctx, call)
 
 
 def check(ctx: WorkflowContext) -> None:
@@ -271,7 +283,8 @@ def check(ctx: WorkflowContext) -> None:
             _settle(ctx, clock, at)
         refresh(ctx)
         jobs.clear()
-    for job in jobs:
+    times = [at and at + _PATIENCE, *(clock.alarm_at for clock in ctx.clocks.values())]
+    for job in jobs if any(each and each <= ctx.now for each in times) else ():
         if job.status is JobStatus.PENDING and job.lane is Lane.SHARED:
             hooks.put_in_lane(job)
             job.priority = CATCH_UP_PRIORITY

@@ -10,7 +10,7 @@ from queuety.models import Job, SlaClock
 from queuety.worker.functions.cache import cache
 from tests.slas.conftest import standing
 from tests.support import slas, trail
-from tests.support.driving import drain, events, status, wait_until
+from tests.support.driving import HOUR, START, drain, events, status, wait_until
 from tests.support.functions import fragile, note, scripted
 from tests.support.slas import office, reply, resolve, ticket, told
 
@@ -121,6 +121,36 @@ def test_calls_from_outside_keep_their_order_among_those_of_a_function_that_is_b
     down(100)
     queuety.check_deadlines()
     assert (measurements(), standing(run), told()) == (["met", "met"], ("met", 2), [])
+
+
+def test_an_adjustment_from_outside_shows_at_once_and_outlasts_a_functions_earlier_one(down, write):
+    async def body(_):
+        reply.start()
+        await durable.wait_for_signal("asked_customer")
+        reply.pause()
+        reply.change(hours=9)
+        await durable.wait_for_signal("never")
+
+    run = scripted.dispatch(write(body))
+    drain()
+    queuety.signal(run, "asked_customer")
+    down(1)
+    reply.resume(run)
+    reply.change(run, hours=5)
+    assert queuety.workflow_status(run).slas["reply"].goal == 5 * HOUR
+    down(2)
+    drain()
+    assert standing(run) == ("running", 2)
+    assert queuety.workflow_status(run).slas["reply"].goal == 5 * HOUR
+
+
+def test_a_call_that_waits_for_a_function_makes_it_urgent_and_then_takes_it_from_its_queue(down):
+    run = ticket.dispatch()
+    resolve.change(run, hours=1)
+    assert Job.objects.get().rank_at < START
+    down(minutes=1)
+    queuety.check_deadlines()
+    assert SlaClock.objects.get(name="resolve").due_at == START + HOUR
 
 
 def test_a_late_start_by_a_function_does_not_undo_a_reply_from_outside(down, write):
@@ -291,8 +321,6 @@ def test_a_change_that_the_clocks_calendar_cannot_take_is_logged_and_fails_nothi
 def test_a_worker_that_does_not_serve_the_queue_still_tells_a_miss_from_a_reply(workers):
     answered, ignored = slas.neglected.dispatch_many([{}, {}])
     queuety.signal(answered, "agent_replied")
-    for run in (answered, ignored):
-        slas.quick.start(run)
     wait_until(lambda: SlaClock.objects.filter(due_at__lt=queuety.clock.now()).count() == 2)
     workers.start("--queue", "default")
     wait_until(lambda: told() and standing(answered, "quick")[0] == "met")

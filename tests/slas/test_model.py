@@ -63,8 +63,8 @@ class Model:
             it["status"] = "missed" if it["used"] >= it["goal"] else in_time
 
 
-@pytest.mark.parametrize("caller", ["function", "outside"])
-@pytest.mark.parametrize("seed", range(6 if connection.vendor == "sqlite" else 2))
+@pytest.mark.parametrize("caller", ["function", "outside", "both"])
+@pytest.mark.parametrize("seed", range(4 if connection.vendor == "sqlite" else 2))
 def test_clocks_agree_with_the_model_under_random_calls_and_outages(down, seed, caller):
     rng, model, run, is_up = random.Random(seed), Model(), obedient.dispatch(), True
     # No goal ends on the hour, since a reply at the very instant of a check could go either way.
@@ -72,7 +72,7 @@ def test_clocks_agree_with_the_model_under_random_calls_and_outages(down, seed, 
         if hour == 0 or rng.random() < 0.3:
             verb, hours = rng.choice(VERBS) if hour else "start", rng.randrange(1, 9) - 0.25
             model.call(verb, 5.75 if verb == "start" else hours)
-            if caller == "function":
+            if caller == "function" or (caller == "both" and rng.random() < 0.5):
                 queuety.signal(run, "call", [verb, hours])
             else:
                 make(verb, hours, run)

@@ -1,10 +1,13 @@
 """Counting results, retention, the deploy check, and what a run pays for SLAs."""
 
+from datetime import timedelta
+
 from django.db import connection
 from django.db.models import Sum
 from django.test.utils import CaptureQueriesContext
 
 import queuety
+from queuety import durable
 from queuety.db.metrics import Series
 from queuety.models import SlaClock, SlaResult, Tally, Workflow
 from queuety.reports.deploy import DeployCheck
@@ -50,6 +53,20 @@ def test_retention_keeps_a_failed_run_until_its_clock_has_a_result(sim):
     prune()
     assert (told(), Workflow.objects.count()) == (["slow"], 0)
     assert counted(Series.SLAS) == {True: (1, 0)}
+
+
+def test_retention_deletes_the_old_measurements_of_a_run_that_never_ends(start, sim, settings):
+    settings.QUEUETY = {"RETENTION": {"completed": timedelta(hours=2.5)}}
+
+    async def body(_):
+        with reply:
+            await durable.sleep(3600)
+        await durable.continue_as_new("body")
+
+    start(body)
+    sim.advance(hours=10)
+    assert SlaClock.objects.count() == 4
+    assert counted(Series.SLAS) == {False: (10, 0)}
 
 
 def test_the_deploy_check_finds_a_hook_that_an_open_clock_needs(sim, monkeypatch):

@@ -32,7 +32,7 @@ async def ticket():
             await durable.wait_for_signal("customer_replied")
 
 
-@durable.workflow(queue="unserved")
+@durable.workflow(queue="unserved", sla=quick)
 async def neglected():
     with quick:
         await durable.wait_for_signal("agent_replied")
