@@ -35,7 +35,7 @@ nav:
   - How-to guides:
       - how-to/approval.md
       - how-to/subscriptions.md
-      - how-to/business-days.md
+      - how-to/support-sla.md
       - how-to/fan-out.md
       - how-to/agent.md
       - how-to/status-page.md
@@ -52,6 +52,7 @@ nav:
   - Explanation:
       - concepts.md
       - deadlines.md
+      - slas.md
       - on-time.md
       - changing-workflows.md
       - guarantees.md

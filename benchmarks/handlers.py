@@ -50,6 +50,10 @@ def nap(seconds: float) -> None:
     time.sleep(seconds)
 
 
+def wait_50_ms(state: State) -> None:
+    time.sleep(0.05)
+
+
 def speak(state: State) -> Iterator[str]:
     yield from ["word "] * state["chunks"]
 
