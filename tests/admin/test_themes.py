@@ -45,6 +45,7 @@ def test_every_page_and_action_works_under_unfold(browser, request):
     failed, buried = pages.failed_workflow(deadline=HOUR), jobs.explode.dispatch()
     flow().delay(days=1).on_deadline(handlers.explode).dispatch(deadline=PAST)
     machine = ticket.dispatch()
+    listening = flow().wait_for_event("key").dispatch({"key": "opened"})
     drain()
     queuety.check_deadlines()
     hook = Job.objects.get(role="on_deadline").pk
@@ -65,6 +66,7 @@ def test_every_page_and_action_works_under_unfold(browser, request):
         f"{WORKFLOWS}{approved}/change/": ["Send a signal", "Approve"],
         f"{WORKFLOWS}{rejected}/change/": ["Reject"],
         f"{WORKFLOWS}{machine}/change/": ["Send an event"],
+        f"{WORKFLOWS}{listening}/change/": ["Publish its event"],
         f"{WORKFLOWS}{old}/change/": ["Upgrade"],
         f"{JOBS}{buried}/change/": ["Retry", "Cancel"],
         f"{JOBS}{hook}/change/": ["Dismiss"],
