@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from queuety.db.backends.base import PRIMARY, Database
 from queuety.db.jobs import OF_WORKFLOW
@@ -33,8 +33,7 @@ class SavedProgress:
     on_worker: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class Heartbeat:
+class Heartbeat(NamedTuple):
     worker_id: int
     host: str
     pid: int
@@ -49,16 +48,12 @@ class Heartbeat:
 def unfinished(db: Database, table: Table[Any], ids: Collection[int]) -> set[int]:
     """Return the ids of those workflows, or those jobs, that exist and have not ended."""
     among, params = db.among_bound(ids)
-    source = f"{table.name} {db.index_hint(PRIMARY)} WHERE id {among} AND finished_at IS NULL"
-    return {row_id for (row_id,) in db.fetch_many(["id"], source, params)}
+    return set(db.ids(table, PRIMARY, f"id {among} AND finished_at IS NULL", params))
 
 
 def join_counts(db: Database, workflow_id: int) -> JoinCounts | None:
-    found = db.fetch(
-        f"SELECT total, queued, succeeded, failed FROM {JOINS.name} "
-        f"{db.index_hint('queuety_join_workflow')} WHERE workflow_id = %s",
-        [workflow_id],
-    )
+    source = db.source(JOINS, "queuety_join_workflow", "workflow_id = %s")
+    found = db.fetch(f"SELECT total, queued, succeeded, failed FROM {source}", [workflow_id])
     return JoinCounts(*found[0]) if found else None
 
 
@@ -83,10 +78,8 @@ def busy_job(
 
 def awaited_ids(db: Database, workflow_id: int, visit: int, most: int) -> list[int]:
     """Return the first few of the workflows that a visit waits for."""
-    source = (
-        f"{WAITS.name} {db.index_hint('queuety_wait_workflow')} "
-        f"WHERE workflow_id = %s AND visit = %s ORDER BY id LIMIT {most:d}"
-    )
+    where = f"workflow_id = %s AND visit = %s ORDER BY id LIMIT {most:d}"
+    source = db.source(WAITS, "queuety_wait_workflow", where)
     return [target for (target,) in db.fetch_many(["target_id"], source, [workflow_id, visit])]
 
 
@@ -102,11 +95,8 @@ def progress_of_visit(db: Database, workflow_id: int, visit: int) -> list[SavedP
 
 def _saved_progress(db: Database, index: str, where: str, params: list[int]) -> list[SavedProgress]:
     on_worker = f"SELECT progress FROM {table_name('Worker')} holder WHERE holder.id = worker_id"
-    found = db.fetch(
-        f"SELECT id, options, progress, ({on_worker}) FROM {JOBS.name} {db.index_hint(index)} "
-        f"WHERE {where} AND status <> '{JobStatus.COMPLETED}'",
-        params,
-    )
+    source = db.source(JOBS, index, f"{where} AND status <> '{JobStatus.COMPLETED}'")
+    found = db.fetch(f"SELECT id, options, progress, ({on_worker}) FROM {source}", params)
     return [SavedProgress(*row) for row in found]
 
 
@@ -118,12 +108,7 @@ def heartbeats(db: Database) -> list[Heartbeat]:
         f"FROM {table_name('Worker')} ORDER BY host, pid"
     )
     beats = []
-    for worker_id, host, pid, lane, queues, timeout, must_restart, *texts in found:
-        started_at, heard_at, now = map(read_instant, texts)
-        age = now - heard_at
-        beats.append(
-            Heartbeat(
-                worker_id, host, pid, lane, queues, timeout, bool(must_restart), started_at, age
-            )
-        )
+    for *columns, must_restart, started_at, heard_at, now in found:
+        age = read_instant(now) - read_instant(heard_at)
+        beats.append(Heartbeat._make([*columns, bool(must_restart), read_instant(started_at), age]))
     return beats

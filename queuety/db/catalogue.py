@@ -107,11 +107,9 @@ def delete_unused(db: Database, ids: Collection[int], searched_to: int) -> int:
     if listed := sorted(set(names.values())):
         # Only SQLite commits ids in order, and there a long search would stop all other writers.
         after = 0 if db.locking(Lock.SKIP) else searched_to
-        sql = (
-            f"SELECT DISTINCT definition_digest FROM {WORKFLOWS.name} "
-            f"{db.index_hint('queuety_workflow_name')} WHERE name IN {placeholders(listed)} "
-            "AND id > %s"
-        )
+        where = f"name IN {placeholders(listed)} AND id > %s"
+        source = db.source(WORKFLOWS, "queuety_workflow_name", where)
+        sql = f"SELECT DISTINCT definition_digest FROM {source}"
         needed.update(digest for (digest,) in db.fetch(sql, [*listed, after]))
     unused = [row_id for row_id, digest, _ in locked if row_id in names and digest not in needed]
     db.delete_ids(table, unused)

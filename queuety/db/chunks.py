@@ -63,11 +63,9 @@ def of_job(db: Database, job: JobRecord) -> list[ChunkRecord]:
 
 def last_attempt(db: Database, job: JobRecord) -> int:
     """Return the attempt that a job's latest chunk came from, or 0 if the job has no chunk."""
-    found = db.fetch(
-        f"SELECT COALESCE(attempt, 1) FROM {CHUNKS.name} {db.index_hint(_INDEX)} "
-        "WHERE workflow_id = %s AND job_id = %s ORDER BY position DESC LIMIT 1",
-        [job.workflow_id, job.id],
-    )
+    source = db.source(CHUNKS, _INDEX, "workflow_id = %s AND job_id = %s ORDER BY position DESC")
+    sql = f"SELECT COALESCE(attempt, 1) FROM {source} LIMIT 1"
+    found = db.fetch(sql, [job.workflow_id, job.id])
     return int(found[0][0]) if found else 0
 
 
@@ -95,11 +93,8 @@ def _ends(db: Database, ids: Collection[int]) -> dict[int, Page]:
     """Return an empty page for each workflow. In one statement, no chunk can come after an end."""
     if not ids:
         return {}
-    last = (
-        f"(SELECT position FROM {CHUNKS.name} {db.index_hint(_INDEX)} "
-        "WHERE workflow_id = run.id "
-        f"{db.correlated_order('workflow_id DESC', 'position DESC')} LIMIT 1)"
-    )
+    where = f"workflow_id = run.id {db.correlated_order('workflow_id DESC', 'position DESC')}"
+    last = f"(SELECT position FROM {db.source(CHUNKS, _INDEX, where)} LIMIT 1)"
     among, params = db.among_bound(ids)
     source = f"{WORKFLOWS.name} run {db.index_hint(PRIMARY)} WHERE id {among}"
     rows = db.fetch_many(["id", "status", last], source, params)

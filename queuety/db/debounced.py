@@ -12,8 +12,7 @@ _IS_WAITING = f"status = '{JobStatus.PENDING}' AND worker_id IS NULL"
 
 def waiting_ids(db: Database, job_ids: Collection[int]) -> Collection[int]:
     """Return the ids of those jobs that are pending, and that no process may be running."""
-    source = f"{JOBS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(job_ids)} AND {_IS_WAITING}"
-    return db.fetch_by_id("id", source) if job_ids else []
+    return db.ids(JOBS, PRIMARY, f"id {db.among(job_ids)} AND {_IS_WAITING}") if job_ids else []
 
 
 def lock_waiting(db: Database, job_ids: Collection[int]) -> list[JobRecord]:

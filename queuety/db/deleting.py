@@ -38,8 +38,7 @@ def descendants(db: Database, ids: Collection[int], *, only_steps: bool) -> dict
 
 
 def lock_workflows(db: Database, ids: Collection[int], lock: Lock) -> Collection[int]:
-    source = f"{WORKFLOWS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(ids)} ORDER BY id"
-    return db.fetch_by_id("id", f"{source} {db.locking(lock)}") if ids else ()
+    return db.ids(WORKFLOWS, PRIMARY, f"id {db.among(ids)} ORDER BY id", (), lock) if ids else ()
 
 
 def stop_workflows(db: Database, ids: Collection[int], memo: str | None, now: datetime) -> None:
@@ -52,12 +51,10 @@ def stop_workflows(db: Database, ids: Collection[int], memo: str | None, now: da
         f"sla_check_at = NULL WHERE id {db.among(ids)}",
         [memo, db.instant(now)],
     )
-    owned = f"WHERE workflow_id {db.among(ids)}"
-    db.delete_ids(WAITS.name, db.fetch_by_id("id", f"{WAITS.name} {owned}"))
-    source = f"{JOBS.name} {db.index_hint(OF_WORKFLOW)} {owned}"
-    unfinished = db.fetch_by_id(
-        "id", f"{source} AND (finished_at IS NULL OR worker_id IS NOT NULL)"
-    )
+    owned = f"workflow_id {db.among(ids)}"
+    db.delete_ids(WAITS.name, db.fetch_by_id("id", f"{WAITS.name} WHERE {owned}"))
+    where = f"{owned} AND (finished_at IS NULL OR worker_id IS NOT NULL)"
+    unfinished = db.ids(JOBS, OF_WORKFLOW, where)
     for some in batched(sorted(unfinished), JOBS_AT_ONCE):
         delete_jobs(db, some, now)
 
@@ -94,11 +91,8 @@ def delete_jobs(db: Database, ids: Collection[int], now: datetime) -> int:
     """Delete jobs and return how many went. A running handler keeps its slots until it returns."""
     if not ids:
         return 0
-    rows = db.fetch_many(
-        ["id", "unique_digest", "limits"],
-        f"{JOBS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(ids)} ORDER BY id "
-        + db.locking(Lock.WAIT),
-    )
+    source = db.source(JOBS, PRIMARY, f"id {db.among(ids)} ORDER BY id", Lock.WAIT)
+    rows = db.fetch_many(["id", "unique_digest", "limits"], source)
     if not (found := [job_id for job_id, _, _ in rows]):
         return 0
     if digests := [digest for _, digest, _ in rows if digest]:
@@ -110,8 +104,7 @@ def delete_jobs(db: Database, ids: Collection[int], now: datetime) -> int:
     for slot in (held := slots.of_jobs(db, [job_id for job_id, _, limits in rows if limits])):
         slot.free_at = slot.free_at if slot.worker_id else now
     db.save(SLOTS, held)
-    source = f"{EVENTS.name} {db.index_hint('queuety_event_job')} WHERE job_id {db.among(found)}"
-    db.delete_ids(EVENTS.name, db.fetch_by_id("id", source))
+    db.delete_ids(EVENTS.name, db.ids(EVENTS, "queuety_event_job", f"job_id {db.among(found)}"))
     db.delete_ids(JOBS.name, found)
     return len(found)
 

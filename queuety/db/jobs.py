@@ -147,11 +147,8 @@ def _unfinished(db: Database, workflow_ids: Collection[int], visit: int) -> str:
 
 def claimed_steps(db: Database, workflow_id: int) -> Collection[int]:
     """Return the ids of a workflow's step jobs that a process may be running, from any visit."""
-    source = (
-        f"{JOBS.name} {db.index_hint(OF_WORKFLOW)} WHERE workflow_id = {workflow_id:d} "
-        f"AND role = '{Role.STEP}' AND worker_id IS NOT NULL {db.locking(Lock.LATEST)}"
-    )
-    return db.fetch_by_id("id", source)
+    where = f"workflow_id = {workflow_id:d} AND role = '{Role.STEP}' AND worker_id IS NOT NULL"
+    return db.ids(JOBS, OF_WORKFLOW, where, (), Lock.LATEST)
 
 
 def ready_functions(db: Database, after_id: int) -> list[JobRecord]:
@@ -165,8 +162,7 @@ def existing(db: Database, job_ids: Collection[int]) -> Collection[int]:
 
 def held_by(db: Database, worker_id: int) -> Iterator[list[JobRecord]]:
     """Yield a worker's jobs a few at a time, since recording one may read its workflow's state."""
-    sql = f"SELECT id FROM {JOBS.name} {db.index_hint(CLAIMED)} WHERE worker_id = {worker_id:d}"
-    ids = sorted(job_id for (job_id,) in db.fetch(sql))
+    ids = sorted(db.ids(JOBS, CLAIMED, f"worker_id = {worker_id:d}"))
     for start in range(0, len(ids), 50):
         yield [job for job in db.get(JOBS, ids[start : start + 50]) if job.worker_id == worker_id]
 
@@ -178,14 +174,9 @@ def count_interruptions(db: Database, job_id: int) -> int:
 
 
 def claim_statuses(db: Database, job_ids: Collection[int]) -> dict[int, ClaimStatus]:
+    deadline = db.INSTANT_AS_TEXT.format(NEAREST_DEADLINE)
     rows = db.fetch_many(
-        [
-            "job.id",
-            LIVE_TOKEN,
-            "run.status",
-            "run.visit",
-            db.INSTANT_AS_TEXT.format(NEAREST_DEADLINE),
-        ],
+        ["job.id", LIVE_TOKEN, "run.status", "run.visit", deadline],
         f"{JOBS.name} job LEFT JOIN {WORKFLOWS.name} run ON run.id = job.workflow_id "
         f"WHERE job.id {db.among(job_ids)}",
     )
@@ -241,17 +232,14 @@ def parts_of_arguments(
     db: Database, workflow_id: int, visit: int, start: int, length: int
 ) -> list[str]:
     """Return the same part of the arguments of each job that a visit has had."""
-    sql = (
-        f"SELECT SUBSTR(arguments, {start + 1:d}, {length:d}) FROM {JOBS.name} "
-        f"{db.index_hint(OF_WORKFLOW)} WHERE workflow_id = {workflow_id:d} AND visit = {visit:d}"
-    )
+    source = db.source(JOBS, OF_WORKFLOW, f"workflow_id = {workflow_id:d} AND visit = {visit:d}")
+    sql = f"SELECT SUBSTR(arguments, {start + 1:d}, {length:d}) FROM {source}"
     return [part for (part,) in db.fetch(sql) if part]
 
 
 def save_progress(db: Database, reports: Mapping[int, str]) -> None:
     """Save the jobs' progress. Locked rows are skipped, since another report will follow."""
-    source = f"{JOBS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(reports)}"
-    for job_id in db.fetch_by_id("id", f"{source} {db.locking(Lock.SKIP)}"):
+    for job_id in db.ids(JOBS, PRIMARY, f"id {db.among(reports)}", (), Lock.SKIP):
         db.execute(f"UPDATE {JOBS.name} SET progress = %s WHERE id = %s", [reports[job_id], job_id])
 
 

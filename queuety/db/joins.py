@@ -22,16 +22,13 @@ def page_with(db: Database, workflow_id: int, item: int) -> PageRecord:
 
 
 def delete_pages(db: Database, workflow_id: int) -> None:
-    source = f"{PAGES.name} {db.index_hint(_PAGES)} WHERE workflow_id = {workflow_id:d}"
-    db.delete_ids(PAGES.name, db.fetch_by_id("id", f"{source} {db.locking(Lock.LATEST)}"))
+    db.delete_ids(PAGES.name, db.ids(PAGES, _PAGES, "workflow_id = %s", [workflow_id], Lock.LATEST))
 
 
 def results(db: Database, workflow_id: int, visit: int) -> dict[int, BranchResult]:
-    rows = db.fetch_many(
-        ["item", "status", "result", "error_message"],
-        f"{JOBS.name} {db.index_hint(OF_WORKFLOW)} WHERE workflow_id = {workflow_id:d} "
-        f"AND visit = {visit:d} AND item IS NOT NULL {db.locking(Lock.LATEST)}",
-    )
+    where = f"workflow_id = {workflow_id:d} AND visit = {visit:d} AND item IS NOT NULL"
+    source = db.source(JOBS, OF_WORKFLOW, where, Lock.LATEST)
+    rows = db.fetch_many(["item", "status", "result", "error_message"], source)
     statuses = {status.value: status for status in JobStatus}
     return {item: BranchResult(statuses[status], text, error) for item, status, text, error in rows}
 

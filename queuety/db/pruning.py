@@ -46,11 +46,8 @@ def lock_finished(
 ) -> list[int]:
     """Lock those of the rows that are still that old. Leave out a job whose handler still runs."""
     is_idle = "AND worker_id IS NULL" if table is JOBS else ""
-    source = (
-        f"{table.name} {db.index_hint(PRIMARY)} WHERE id {db.among(ids)} AND status = %s "
-        f"AND finished_at <= %s {is_idle} {db.locking(Lock.SKIP)}"
-    )
-    return [*db.fetch_by_id("id", source, [status, db.instant(by)])]
+    where = f"id {db.among(ids)} AND status = %s AND finished_at <= %s {is_idle}"
+    return db.ids(table, PRIMARY, where, [status, db.instant(by)], Lock.SKIP)
 
 
 def needed(db: Database, ids: Iterable[int]) -> Iterator[int]:

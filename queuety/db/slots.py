@@ -75,10 +75,8 @@ def first_waiting(db: Database, gate: int, count: int) -> list[JobRecord]:
 
 def with_later_tenant(db: Database, jobs: Collection[JobRecord]) -> list[int]:
     """Return the gates of those jobs behind which another tenant waits at the same priority."""
-    source = (
-        f"{JOBS.name} {db.index_hint(GATE)} WHERE gate = %s AND priority = %s AND tenant > %s "
-        "ORDER BY tenant LIMIT 1"
-    )
+    where = "gate = %s AND priority = %s AND tenant > %s ORDER BY tenant LIMIT 1"
+    source = db.source(JOBS, GATE, where)
     return db.fetch_each("gate", source, [(job.gate, job.priority, job.tenant) for job in jobs])
 
 

@@ -148,10 +148,8 @@ def _deadline_ranges(db: Database) -> list[tuple[str, str]]:
 
 def done_sleeping(db: Database, now: datetime) -> Sizes:
     """Lock a batch of the workflows whose timers have run out."""
-    source = (
-        f"{WORKFLOWS.name} {db.index_hint('queuety_workflow_wake')} "
-        f"WHERE wake_at <= %s ORDER BY wake_at LIMIT {BATCH_ROWS} {db.locking(Lock.SKIP)}"
-    )
+    where = f"wake_at <= %s ORDER BY wake_at LIMIT {BATCH_ROWS}"
+    source = db.source(WORKFLOWS, "queuety_workflow_wake", where, Lock.SKIP)
     return db.fetch_by_id("state_size", source, [db.instant(now)])
 
 
@@ -192,20 +190,16 @@ def step_inputs(db: Database, ids: list[int], *, of_items: bool = False) -> dict
 
 
 def states_of(db: Database, ids: Collection[int], lock: Lock = Lock.NONE) -> dict[int, str]:
-    source = f"{WORKFLOWS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(ids)}"
-    rows = db.fetch(f"SELECT id, encoded_state, state_changes FROM {source} {db.locking(lock)}")
+    source = db.source(WORKFLOWS, PRIMARY, f"id {db.among(ids)}", lock)
+    rows = db.fetch(f"SELECT id, encoded_state, state_changes FROM {source}")
     return {workflow_id: with_changes(state, changes) for workflow_id, state, changes in rows}
 
 
 def outcomes_of(db: Database, ids: Collection[int], lock: Lock) -> dict[int, WorkflowOutcome]:
-    source = (
-        f"{WORKFLOWS.name} {db.index_hint(PRIMARY)} WHERE id {db.among(ids)} {db.locking(lock)}"
-    )
+    source = db.source(WORKFLOWS, PRIMARY, f"id {db.among(ids)}", lock)
     columns = ["id", "status", "error_message", db.INSTANT_AS_TEXT.format("finished_at")]
     return {
-        i: WorkflowOutcome(
-            WorkflowStatus(status), error, datetime.fromisoformat(at) if at else None
-        )
+        i: WorkflowOutcome(WorkflowStatus(status), error, at and datetime.fromisoformat(at))
         for i, status, error, at in (db.fetch_many(columns, source) if ids else [])
     }
 
@@ -267,29 +261,22 @@ def unread_signals(
 
 def visits_with_signal(db: Database, workflow_id: int, names: Sequence[str]) -> list[int]:
     """Return the visits on which the log says that a signal with one of these names came."""
-    source = (
-        f"{EVENTS.name} {db.index_hint('queuety_event_workflow')} WHERE workflow_id = %s "
-        f"AND event = '{Event.SIGNAL_RECEIVED}' AND message IN {placeholders(names)} "
-        f"{db.locking(Lock.LATEST)}"
-    )
+    where = f"workflow_id = %s AND event = '{Event.SIGNAL_RECEIVED}' AND message IN "
+    source = db.source(EVENTS, "queuety_event_workflow", where + placeholders(names), Lock.LATEST)
     rows = db.fetch_many(["visit", "message"], source, [workflow_id, *names])
-    return [visit or 0 for visit, name in rows if name in names]  # MariaDB may ignore case.
+    return [visit or 0 for visit, name in rows if name in names]  # MySQL may ignore case.
 
 
 def step_indexes(db: Database, workflow_id: int) -> dict[int, int]:
     """Return the index of the step of each visit that has ended, unless the step was skipped."""
-    source = (
-        f"{STEPS.name} {db.index_hint('queuety_step_workflow')} WHERE workflow_id = %s "
-        f"{db.locking(Lock.LATEST)}"
-    )
+    source = db.source(STEPS, "queuety_step_workflow", "workflow_id = %s", Lock.LATEST)
     rows = db.fetch_many(["visit", "step_index", "status"], source, [workflow_id])
     return {row[0]: row[1] for row in rows if row[2] != StepStatus.SKIPPED}
 
 
 def awaited_ids(db: Database, workflow_id: int, visit: int) -> set[int]:
-    source = (
-        f"{WAITS.name} {db.index_hint('queuety_wait_workflow')} "
-        f"WHERE workflow_id = %s AND visit = %s {db.locking(Lock.LATEST)}"
+    source = db.source(
+        WAITS, "queuety_wait_workflow", "workflow_id = %s AND visit = %s", Lock.LATEST
     )
     return set(db.fetch_by_id("target_id", source, [workflow_id, visit]).values())
 
@@ -308,9 +295,8 @@ def due_waits(db: Database, after: int) -> list[WaitRecord]:
 def tell_waiters(db: Database, ended: list[int]) -> None:
     """Make the waits for these workflows due. The caller holds the workflows' locks."""
     if ended:
-        waits = db.select(
-            WAITS, "queuety_wait_target", f"target_id {db.among(ended)}", (), Lock.WAIT
-        )
+        where = f"target_id {db.among(ended)}"
+        waits = db.select(WAITS, "queuety_wait_target", where, (), Lock.WAIT)
         for wait in waits:
             wait.due = True
         db.save(WAITS, waits)

@@ -90,8 +90,24 @@ class Database(Connection):
         params: Sequence[Any] = (),
         lock: Lock = Lock.NONE,
     ) -> list[R]:
-        source = f"{table.name} {self.index_hint(index)} WHERE {where} {self.locking(lock)}"
-        return table.read(self.fetch_many(_readable(table, self.INSTANT_AS_TEXT), source, params))
+        columns = _readable(table, self.INSTANT_AS_TEXT)
+        return table.read(self.fetch_many(columns, self.source(table, index, where, lock), params))
+
+    def source(self, table: Table[R], index: str, where: str, lock: Lock = Lock.NONE) -> str:
+        """Return all that follows FROM in a query that reads a table by one of its indexes."""
+        return f"{table.name} {self.index_hint(index)} WHERE {where} {self.locking(lock)}"
+
+    def ids(
+        self,
+        table: Table[R],
+        index: str,
+        where: str,
+        params: Sequence[Any] = (),
+        lock: Lock = Lock.NONE,
+    ) -> list[int]:
+        return [
+            i for (i,) in self.fetch_many(["id"], self.source(table, index, where, lock), params)
+        ]
 
     def select_each(
         self, table: Table[R], index: str, where: str, groups: Sequence[Row], lock: Lock
@@ -99,8 +115,8 @@ class Database(Connection):
         """Select once for each group of parameters, in two statements. The order is not kept."""
         if len(groups) == 1:
             return self.select(table, index, where, groups[0], lock)
-        source = f"{table.name} {self.index_hint(index)} WHERE {where} {self.locking(lock)}"
-        return self.get(table, self.fetch_each("id", source, groups), lock)
+        ids = self.fetch_each("id", self.source(table, index, where, lock), groups)
+        return self.get(table, ids, lock)
 
     def fetch_each(self, column: str, source: str, groups: Sequence[Row]) -> list[Any]:
         """Read a column once for each group of parameters, and return all the values together."""

@@ -11,10 +11,7 @@ from itertools import chain
 from typing import Any
 
 from django.db import Error
-from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.signals import connection_created
 from django.db.backends.utils import CursorWrapper
-from django.dispatch import receiver
 
 from queuety.conf import settings
 from queuety.db.backends.base import PRIMARY, Column, Database, Lock, placeholders
@@ -38,7 +35,7 @@ _CONNECTION_ERRORS = (*range(1152, 1162), *range(2000, 3000))
 _SMALLEST_PACKET = 2**20  # What any server in real use allows.
 _ROW_MARGIN = 2**17  # Room for the rest of a row, beside its one large value.
 _LONG_STATEMENT = 2000
-#: A key that only the settings of a dedicated connection have.
+#: A key in the settings of a dedicated connection, and on its driver once MariaDB has been told.
 _IDLE_TIMEOUT = "QUEUETY_IDLE_TRANSACTION_TIMEOUT"
 
 
@@ -99,8 +96,7 @@ class MySQL(Database):
         # The engine retries its own, and a read with no lock is current only at READ COMMITTED.
         if self.dedicated or not self._reads_committed:
             return super().lock_beside_deletions(table, index, where)
-        ids = self.fetch_by_id("id", f"{table.name} {self.index_hint(index)} WHERE {where}")
-        return self.get(table, ids, Lock.WAIT)
+        return self.get(table, self.ids(table, index, where), Lock.WAIT)
 
     def group_key(self, *columns: str) -> str:
         """Group by a digest, since the server would group long text on disk, and ignore case."""
@@ -168,18 +164,20 @@ class MySQL(Database):
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Have MySQL free the locks of a worker that freezes in one of the engine's transactions.
-
-        MySQL has one timeout for all idle sessions, so it is short only during the transaction.
-        """
+        """Have the server free the locks of a worker that freezes in an engine's transaction."""
         seconds = self.connection.settings_dict.get(_IDLE_TIMEOUT)
-        if is_limited := seconds and not self.in_transaction and not self.is_mariadb:
+        is_limited = seconds and not self.in_transaction
+        if is_limited and not self.is_mariadb:
+            # MySQL has one timeout for all idle sessions, so it is short only in the transaction.
             self.execute("SET @queuety_wait = @@wait_timeout, wait_timeout = %s", [seconds])
+        elif is_limited and _IDLE_TIMEOUT not in vars(self.connection.connection):
+            self.execute("SET SESSION idle_transaction_timeout = %s", [seconds])
+            vars(self.connection.connection)[_IDLE_TIMEOUT] = seconds
         try:
             with super().transaction():
                 yield
         finally:
-            if is_limited and self.connection.connection is not None:
+            if is_limited and self.connection.connection is not None and not self.is_mariadb:
                 with suppress(Error):  # The transaction may have committed. A new session is fine.
                     self.execute("SET wait_timeout = @queuety_wait")
 
@@ -283,14 +281,3 @@ class MySQL(Database):
 
 def _code(error: BaseException) -> object:
     return next(iter(error.args), None)
-
-
-@receiver(connection_created)
-def _limit_idle_transactions(connection: BaseDatabaseWrapper, **kwargs: object) -> None:
-    """Have MariaDB free the locks of a worker that freezes while it holds them.
-
-    The statement cannot be joined to the project's `init_command`, because PyMySQL, and mysqlclient
-    without `multi_statements`, send one statement at a time.
-    """
-    if (seconds := connection.settings_dict.get(_IDLE_TIMEOUT)) and MySQL(connection).is_mariadb:
-        MySQL(connection).execute("SET SESSION idle_transaction_timeout = %s", [seconds])

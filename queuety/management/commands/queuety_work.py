@@ -59,7 +59,7 @@ class Command(QueuetyCommand):
         add("--max-memory", type=int, metavar="MB", help="Replace a process that grows past this.")
         add("--health-file", metavar="PATH", help="Touch this file each second while healthy.")
 
-    def get_check_kwargs(self, options: dict[str, Any]) -> dict[str, Any]:
+    def get_check_kwargs(self, options: dict[str, Any]) -> Any:
         return {"databases": []}  # Checks of a database's features would connect to it.
 
     def handle(self, *args: Any, **options: Any) -> None:

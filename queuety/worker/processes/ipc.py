@@ -176,12 +176,12 @@ class SharedStatus:
         return {self.key(cell): Stage(stage) for cell, stage in used if stage}
 
 
-def wait_for_any(sources: Collection[object], seconds: float) -> None:
-    """Sleep until one of these has something to read. Each is an object with a `fileno`."""
+def wait_for_any(sources: Collection[object], seconds: float) -> list[int]:
+    """Sleep until some of these descriptors or links can be read, and return their descriptors."""
     readable = select.poll()
     for source in sources:
         readable.register(source, select.POLLIN)  # type: ignore[arg-type]
-    readable.poll(math.ceil(1000 * max(0, seconds)))
+    return [descriptor for descriptor, _ in readable.poll(math.ceil(1000 * max(0, seconds)))]
 
 
 class WakeupPipe:

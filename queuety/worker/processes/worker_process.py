@@ -4,7 +4,6 @@ import gc
 import logging
 import math
 import os
-import select
 import time
 from concurrent.futures import Future
 from contextlib import suppress
@@ -20,7 +19,7 @@ from queuety.worker.config import WorkerConfig, queues_of
 from queuety.worker.polling.poller import Poller
 from queuety.worker.processes import forking, messages
 from queuety.worker.processes.cells import Cells
-from queuety.worker.processes.ipc import Link, Phase, SharedStatus, WakeupPipe
+from queuety.worker.processes.ipc import Link, Phase, SharedStatus, WakeupPipe, wait_for_any
 from queuety.worker.processes.isolation import Exit, HandlerProcesses
 from queuety.worker.processes.stop_signals import on_stop_signals
 from queuety.worker.running import open_connections
@@ -123,11 +122,10 @@ class WorkerProcess:
             self._poller.notify()
 
     def _sleep(self, until: float) -> None:
-        waiting_on = select.poll()
-        waiting_on.register(self._wakeup, select.POLLIN)
+        sources: list[object] = [self._wakeup]
         if self._notifications is not None and self._listening_on is self._db.connection.connection:
-            waiting_on.register(self._notifications, select.POLLIN)
-        for descriptor, _ in waiting_on.poll(1000 * min(max(0, until - time.monotonic()), TICK)):
+            sources.append(self._notifications)
+        for descriptor in wait_for_any(sources, min(until - time.monotonic(), TICK)):
             if descriptor == self._wakeup.fileno():
                 self._wakeup.clear()
                 continue
