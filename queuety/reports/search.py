@@ -10,7 +10,8 @@ from django.db.models import Q, QuerySet
 
 from queuety.db import database
 from queuety.db.tables import WORKFLOWS
-from queuety.jobs.tenants import NO_TENANT, key_digest
+from queuety.engine.dispatch import digests_of
+from queuety.jobs.tenants import NO_TENANT
 from queuety.masking import masked
 from queuety.models import Definition, IdempotencyKey, Workflow
 from queuety.reports import listing
@@ -67,7 +68,7 @@ def workflows(found: Workflows, text: str, tenant: str = NO_TENANT) -> Matches[W
 
 def _workflows_labelled(text: str, term: str, names: list[str], tenant: str) -> list[int]:
     every = rows(Workflow).filter(tenant=tenant) if tenant else rows(Workflow)
-    digests = [key_digest(tenant, name, key) for name in names for key in {text, term}]
+    digests = [d for name in names for key in {text, term} for d in digests_of(tenant, name, key)]
     ids = [*rows(IdempotencyKey).filter(digest__in=digests).values_list("workflow_id", flat=True)]
     ids += _newest(every.filter(subject_id=term))
     name, number = label.groups() if (label := _LABEL.fullmatch(term)) else ("", term)

@@ -161,7 +161,8 @@ def at_level(level, work):
 
     def run():
         if connection.vendor == "mysql":
-            database().execute(f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
+            options = connection.settings_dict["OPTIONS"] | {"isolation_level": level.lower()}
+            connection.settings_dict = connection.settings_dict | {"OPTIONS": options}
         with transaction.atomic():
             if connection.vendor == "postgresql":
                 database().execute(f"SET TRANSACTION ISOLATION LEVEL {level}")
@@ -199,6 +200,18 @@ def test_an_event_that_comes_while_its_wait_is_uncommitted_wakes_it(transactiona
     run = commit()
     drain()
     assert state(run)["got"] == 1
+
+
+@with_row_locks
+def test_a_worker_that_is_looking_at_the_waiters_holds_up_no_publisher(transactional_db):
+    old, new = waiting.dispatch_many([{"key": "old"}, {"key": "new"}])
+    queuety.publish("old", 1)
+    commit = at_level(LEVELS[0], lambda pause: timers.run_all_due(database()) or pause())
+    with transaction.atomic():
+        assert [queuety.publish("old", 2), queuety.publish("new", 3)] == [False, True]
+    assert commit(), "the publisher was held up until the worker gave up"
+    drain()
+    assert [state(old)["got"], state(new)["got"]] == [1, 3]
 
 
 @with_row_locks
