@@ -153,6 +153,7 @@ class JobGroup:
         *,
         deadline: datetime | timedelta | None = None,
         idempotency_key: str | None = None,
+        unique_key: str | None = None,
         subject: Model | None = None,
         run_at: datetime | None = None,
     ) -> int:
@@ -161,6 +162,7 @@ class JobGroup:
             dict(self.state),
             deadline=deadline,
             idempotency_key=idempotency_key,
+            unique_key=unique_key,
             subject=subject,
             run_at=run_at,
         )

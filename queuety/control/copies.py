@@ -18,10 +18,8 @@ from queuety.jobs.tenants import Labels
 from queuety.make_async import make_async
 from queuety.statuses import Event
 from queuety.workflows import commands, compensation, deadlines, start_times
-from queuety.workflows.context import Position, WorkflowContext
-from queuety.workflows.engine_state import EngineState
+from queuety.workflows.context import WorkflowContext
 from queuety.workflows.history import line_to
-from queuety.workflows.steps.function import FunctionInput, restart_at
 from queuety.workflows.steps.machine import states_of
 from queuety.workflows.transitions import continue_from
 
@@ -71,10 +69,11 @@ def fork_workflow(
                     "Name an earlier step to start after."
                 )
             index = workflows.visits(db, run.id)[-1].step_index  # A machine's final state.
+        position = ctx.definition.steps[index].position_of_fork(ctx, index, last_visit + 1)
         origin = Origin(
             run.context,
             Labels.of(run),
-            _position(ctx, index, last_visit),
+            position,
             _time_allowed(ctx),
             start_times.run_at_in(run.memo),
             is_fork=True,
@@ -82,7 +81,7 @@ def fork_workflow(
         copy = (origin, codec.merge(copied, more))
         launched = start_runs(db, ctx.definition, [copy])
         [copy_id] = launched.ids
-        if ctx.definition.function:  # It finds its place by replaying the steps before it.
+        if position.visit:  # It finds its place by replaying the steps before it.
             line = line_to(ctx.rows.visits(run), last_visit)
             db.insert(
                 STEPS,
@@ -98,18 +97,6 @@ def fork_workflow(
     with artifacts.copied_from(id) as keep_artifacts:
         launched = apply(id, fork)
     return dispatch.ids_of(launched)[0]
-
-
-def _position(ctx: WorkflowContext, index: int, last_visit: int) -> Position:
-    if not ctx.definition.function:
-        return Position(index)
-    given, visit = FunctionInput.of(ctx), last_visit + 1
-    memo = EngineState(patches=given.patches, began_at=given.began_at, first_own_visit=visit)
-    earlier = [each for each in given.restarts if each[0] < visit]
-    memo.seed, memo.restarts = given.seed, [*earlier, restart_at(visit, ctx.now)]
-    memo.first_visit = given.first_visit
-    memo.accepts_before = visit  # The copy has another id, and may have another state.
-    return Position(index, visit, memo.written())
 
 
 def _check_not_undone(ctx: WorkflowContext, last_visit: int) -> None:

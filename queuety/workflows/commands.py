@@ -238,7 +238,6 @@ def rewind(ctx: WorkflowContext, checkpoint: Checkpoint) -> None:
         run.visit += 1
     slas.rewind(ctx, checkpoint.visit.visit)
     memo.forget_awaited_step()
-    memo.retried_visit, memo.was_rewound = None, bool(ctx.definition.function)
     # An approval that was meant for the work being discarded must not count for the new.
     for signal in workflows.rows_of(ctx.rows.db, SIGNALS, run.id) if run.unread_signals else ():
         ctx.consume(signal)
@@ -251,4 +250,4 @@ def rewind(ctx: WorkflowContext, checkpoint: Checkpoint) -> None:
     run.status, run.deadline_exceeded = RUNNING, False
     ctx.set_state(codec.encode(checkpoint.state))
     memo.rounds, memo.recent_keys, memo.child_is_unsettled = {}, checkpoint.recent_keys, False
-    ctx.definition.steps[0].note_restart(ctx)
+    ctx.definition.steps[0].note_restart(ctx, rewinds=True)

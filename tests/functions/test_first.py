@@ -9,6 +9,7 @@ import queuety
 from queuety import durable
 from queuety.models import EventWait, Job, Join, Signal, Wait, Workflow
 from queuety.worker.functions.cache import cache
+from queuety.worker.once import work_once
 from tests.support import functions, trail
 from tests.support.driving import HOUR, START, claim, drain, error, events, finish, state, status
 from tests.support.functions import calls, fragile, note, patient, scripted, undoing
@@ -119,7 +120,7 @@ def test_a_signal_beats_a_job_that_is_running_and_its_result_is_dropped(db, cloc
         return [*won, await durable.wait_for_signal("go")]
 
     run = scripted.dispatch(write(body))
-    queuety.worker.once.work_once()
+    work_once()
     [running] = claim()
     snapshot = queuety.workflow_status(run)
     assert (snapshot.status, snapshot.waiting_for) == ("running", ["job", "stop"])
@@ -275,6 +276,33 @@ def test_cancelling_a_race_cancels_its_children_and_unwinds(start, sim):
     sim.drain()
     assert calls() == ["child", "undo child", "unwound"]
     assert not EventWait.objects.exists()
+
+
+def test_a_job_that_succeeds_after_a_cancellation_still_wins_and_is_undone(db, clock, write):
+    async def body(_):
+        name, _ = await durable.first(job=note.call(1), stop=durable.wait_for_signal("stop"))
+        durable.compensate(note.call(f"undo {name}"))
+        await durable.sleep(HOUR)
+
+    run = scripted.dispatch(write(body))
+    work_once()
+    [running] = claim()
+    queuety.cancel_workflow(run)
+    finish(running)
+    drain()
+    assert calls() == ["undo job"]
+
+
+def test_a_race_of_waits_outlasts_its_deadline_and_one_with_a_job_does_not(sim, write):
+    async def body(with_job):
+        await review_or_stop(**{"job": note.using(delay=9 * HOUR).call()} if with_job else {})
+
+    runs = [scripted.using(deadline=HOUR).dispatch(write(body), each) for each in (False, True)]
+    sim.advance(hours=2)
+    assert list(map(status, runs)) == ["waiting_for_signal", "failed"]
+    queuety.retry_workflow(runs[1], extend_deadline=HOUR)
+    sim.drain()
+    assert status(runs[1]) == "completed"
 
 
 @pytest.mark.parametrize("with_child", [False, True])

@@ -201,6 +201,9 @@ class AwaitedWorkflow(Awaited, children.RunWorkflow):
         self.retry(ctx)
         return self.resume(ctx)
 
+    def _depth_of_child(self, ctx: WorkflowContext) -> int:
+        return ctx.memo.depth + 1
+
     def _start_child(self, ctx: WorkflowContext) -> str | None:
         return ask_again(ctx)
 

@@ -14,7 +14,7 @@ from queuety.jobs import lifecycle
 from queuety.statuses import WAITING, JobStatus, WorkflowStatus
 from queuety.text import brief
 from queuety.workflows import slas
-from queuety.workflows.context import WorkflowContext
+from queuety.workflows.context import Position, WorkflowContext
 from queuety.workflows.definition import DefinitionNode, JobSpec, SlaSpec
 from queuety.workflows.engine_state import EngineState
 
@@ -235,9 +235,13 @@ class Step(DefinitionNode, ABC):
         job.payload = visit.undo_state
         return job
 
-    def note_restart(self, ctx: WorkflowContext) -> None:
+    def note_restart(self, ctx: WorkflowContext, *, rewinds: bool = False) -> None:
         """Note that the run goes on after a retry or a rewind."""
         ctx.catches_up = False
+
+    def position_of_fork(self, ctx: WorkflowContext, index: int, visit: int) -> Position:
+        """Return where a copy begins that takes over from this step, at this visit."""
+        return Position(index)
 
     def partial_output(self, state: str, results: Mapping[int, BranchResult]) -> str | None:
         """Return what the jobs that succeeded add to the state, if the step never finished."""

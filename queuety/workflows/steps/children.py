@@ -75,16 +75,24 @@ def postpone(ctx: WorkflowContext) -> None:
     ctx.run.wake_at, ctx.child_request = ctx.now, None
 
 
-def pause(ctx: WorkflowContext, ids: Collection[int]) -> None:
-    for child in ctx.rows.lock_others(ids).values():
-        if child.run.status not in ENDED:
-            commands.pause(child)
+class Parent(Step):
+    """A step whose `own_children` are paused, resumed and cancelled with its run."""
 
+    def pause(self, ctx: WorkflowContext) -> None:
+        super().pause(ctx)
+        for child in ctx.rows.lock_others(self.own_children(ctx)).values():
+            if child.run.status not in ENDED:
+                commands.pause(child)
 
-def unpause(ctx: WorkflowContext, ids: Collection[int]) -> None:
-    for child in ctx.rows.lock_others(ids).values():
-        if child.run.status not in ENDED:
-            commands.resume(child)
+    def unpause(self, ctx: WorkflowContext) -> None:
+        for child in ctx.rows.lock_others(self.own_children(ctx)).values():
+            if child.run.status not in ENDED:
+                commands.resume(child)
+
+    def abandon(self, ctx: WorkflowContext, reason: str) -> str | None:
+        if ids := self.own_children(ctx):
+            cancel(ctx, ids, ctx.rows.lock_others(ids))
+        return super().abandon(ctx, reason)
 
 
 def retry(child: WorkflowContext | None) -> bool:
@@ -146,7 +154,7 @@ class Starter(Step):
         ctx.child_request = None
 
 
-class RunWorkflow(Starter):
+class RunWorkflow(Parent, Starter):
     """The child is the parent's own work: it is paused, retried and cancelled with it."""
 
     kind = "run_workflow"
@@ -163,9 +171,12 @@ class RunWorkflow(Starter):
         if self._is_postponed(ctx):
             return None
         state = codec.without_private_keys(ctx.state)
-        depth = ctx.memo.depth
+        depth = self._depth_of_child(ctx)
         ctx.child_request = request_for(ctx, self.child, 1, len(state), lambda: [state], depth)
         return None
+
+    def _depth_of_child(self, ctx: WorkflowContext) -> int:
+        return ctx.memo.depth
 
     def on_started(self, ctx: WorkflowContext, started: Started) -> str | None:
         [ctx.memo.child] = started.ids
@@ -182,7 +193,7 @@ class RunWorkflow(Starter):
             return None
         outcome = (outcomes := ctx.rows.outcomes_of([child_id])).get(child_id)
         ended_at = outcome and outcome.finished_at
-        if ctx.definition.function or memo.depth:  # No other child notes a time of its own.
+        if self._depth_of_child(ctx):  # No other child notes a time of its own.
             ended_at = ctx.rows.last_end_of(outcomes)
         ctx.moment = ended_at or ctx.now
         if outcome and outcome.status is WorkflowStatus.COMPLETED:
@@ -206,12 +217,6 @@ class RunWorkflow(Starter):
         return bool(
             child and child.run.status is WorkflowStatus.FAILED and child.step.was_rejected(child)
         )
-
-    def pause(self, ctx: WorkflowContext) -> None:
-        pause(ctx, self.own_children(ctx))
-
-    def unpause(self, ctx: WorkflowContext) -> None:
-        unpause(ctx, self.own_children(ctx))
 
     def retry(self, ctx: WorkflowContext) -> None:
         """Retry the child. If it cannot be retried, start a new child once its jobs stop."""

@@ -17,7 +17,7 @@ from queuety.jobs import lifecycle
 from queuety.jobs.lifecycle import describe
 from queuety.statuses import JobStatus, Role, StepStatus
 from queuety.workflows import start_times
-from queuety.workflows.context import WorkflowContext
+from queuety.workflows.context import Position, WorkflowContext
 from queuety.workflows.definition import Definition, JobSpec, read_node, write_node
 from queuety.workflows.engine_state import EngineState
 from queuety.workflows.history import rewind_mark
@@ -139,11 +139,22 @@ class Function(RunsFunction):
     def current(self, memo: EngineState | None) -> Step:
         return read_step(memo.awaited_step) if memo and memo.awaited_step else self
 
-    def note_restart(self, ctx: WorkflowContext) -> None:
+    def note_restart(self, ctx: WorkflowContext, *, rewinds: bool = False) -> None:
         """Have the function's time move to now, once any step that it has asked for has ended."""
         visit = ctx.run.visit + bool(ctx.memo.awaited_step)
         earlier = [each for each in ctx.memo.restarts if each[0] < visit]
         ctx.memo.restarts = [*earlier, restart_at(visit, ctx.now)]
+        if rewinds:
+            ctx.memo.retried_visit, ctx.memo.was_rewound = None, True
+
+    def position_of_fork(self, ctx: WorkflowContext, index: int, visit: int) -> Position:
+        given = FunctionInput.of(ctx)
+        memo = EngineState(patches=given.patches, began_at=given.began_at, seed=given.seed)
+        earlier = [each for each in given.restarts if each[0] < visit]
+        memo.restarts, memo.first_visit = [*earlier, restart_at(visit, ctx.now)], given.first_visit
+        # The copy has another id, and may have another state, so it accepts new arguments.
+        memo.first_own_visit = memo.accepts_before = visit
+        return Position(index, visit, memo.written())
 
     def unwind(self, ctx: WorkflowContext) -> bool:
         """Run the function again, for its `finally` blocks and the compensations that it adds."""

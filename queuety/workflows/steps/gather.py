@@ -56,7 +56,7 @@ def _note_end(ctx: WorkflowContext, at: datetime | None) -> None:
 
 
 @dataclass(frozen=True)
-class Gather(Awaited, Batch):
+class Gather(Awaited, children.Parent, Batch):
     """An item's position is an index into `tasks`. If negative, `~position` is in `workflows`."""
 
     kind = "gather"
@@ -210,13 +210,9 @@ class Gather(Awaited, Batch):
     def own_children(self, ctx: WorkflowContext) -> list[int]:
         return _ids(ctx, _RUNNING, _FAILED, _REPLACED)
 
-    def pause(self, ctx: WorkflowContext) -> None:
-        super().pause(ctx)
-        children.pause(ctx, _ids(ctx, _RUNNING))
-
     def unpause(self, ctx: WorkflowContext) -> None:
         ctx.memo.notes["must_recount"] = True
-        children.unpause(ctx, _ids(ctx, _RUNNING))
+        super().unpause(ctx)
 
     def retry(self, ctx: WorkflowContext) -> None:
         for job in ctx.unfinished_jobs():
@@ -231,11 +227,6 @@ class Gather(Awaited, Batch):
         locked = ctx.rows.lock_others([noted[0] for noted in every])
         for noted in every:
             _note(ctx, _RUNNING if children.retry(locked.get(noted[0])) else _REPLACED, [noted])
-
-    def abandon(self, ctx: WorkflowContext, reason: str) -> str | None:
-        if ids := self.own_children(ctx):
-            children.cancel(ctx, ids, ctx.rows.lock_others(ids))
-        return super().abandon(ctx, reason)
 
     def leave(self, ctx: WorkflowContext) -> None:
         for noted in _listed(ctx, _FAILED):

@@ -150,9 +150,10 @@ class Race(AwaitedTimeout):
         return "the first of " + ", ".join(f"{name} ({step.awaits})" for name, step in named)
 
 
-class RaceOfCalls(Race):
-    """A race that also has jobs or children. Its notes say when each job ended, and list the ids
-    of the children. Both are keyed by the index of the step.
+class RaceOfCalls(children.Parent, Race):
+    """A race that also has jobs or children.
+
+    Its notes have the time at which each job ended and the id of each child, by the step's index.
     """
 
     kind = "race_of_calls"
@@ -260,18 +261,9 @@ class RaceOfCalls(Race):
     def needs_every_job(self) -> bool:
         return False
 
-    def pause(self, ctx: WorkflowContext) -> None:
-        super().pause(ctx)
-        children.pause(ctx, self.own_children(ctx))
-
     def unpause(self, ctx: WorkflowContext) -> None:
         offer_pending(ctx, ctx.unfinished_jobs())
-        children.unpause(ctx, self.own_children(ctx))
-
-    def abandon(self, ctx: WorkflowContext, reason: str) -> str | None:
-        if ids := self.own_children(ctx):
-            children.cancel(ctx, ids, ctx.rows.lock_others(ids))
-        return super().abandon(ctx, reason)
+        super().unpause(ctx)
 
     def leave(self, ctx: WorkflowContext) -> None:
         super().leave(ctx)
