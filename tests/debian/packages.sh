@@ -4,7 +4,7 @@
 # Usage: unpack FOLDER SUITE PACKAGE...
 # FOLDER/root gets the packages and all that they depend on. The SUITE "own" is the machine's.
 unpack() {
-    local folder=$1 suite=$2 mirror own package
+    local folder=$1 suite=$2 mirror own package merged
     shift 2
     read -r mirror own < <(
         apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE)' \
@@ -16,6 +16,10 @@ unpack() {
     rm -rf "$apt" "$folder/root"
     mkdir -p "$apt"/{lists/partial,archives/partial,empty} "$folder/root"
     touch "$apt/status"
+    for merged in bin lib lib64 sbin; do
+        mkdir -p "$folder/root/usr/$merged"
+        ln -s "usr/$merged" "$folder/root/$merged"
+    done
     echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \
         >"$apt/sources.list"
     # The machine's settings apply, for the sake of its proxy, but its hooks must not run.
@@ -40,4 +44,16 @@ CONF
         dpkg-deb --fsys-tarfile "$package" | tar -x --keep-directory-symlink -C "$folder/root"
     done
     rm -r "$apt"
+}
+
+# Usage: run_from ROOT PROGRAM ARGUMENT...
+# Runs an unpacked program with the loader and the libraries that were unpacked with it.
+run_from() {
+    local loader
+    loader=$(loader_in "$1")
+    "$loader" --library-path "$(dirname "$loader")" "$1$2" "${@:3}"
+}
+
+loader_in() {
+    find "$1/usr/lib" -type f -name 'ld-linux*.so.*' -print -quit
 }

@@ -22,11 +22,11 @@ fetch() {
     unpack "$folder" sid mysql-server-core mariadb-server-core postgresql-18 patchelf
     # The programs need a newer C library than the machine may have, so they get their own.
     local loader libraries program
-    loader=$(find "$root/usr/lib" -type f -name 'ld-linux*.so.*' -print -quit)
+    loader=$(loader_in "$root")
     libraries=$(dirname "$loader"):$(dirname "$loader")/systemd
     for program in "$root"/usr/sbin/{mysqld,mariadbd} "$root"/usr/bin/{my_print_defaults,resolveip} \
         "$postgres"/{postgres,initdb,pg_ctl,pg_basebackup,pg_isready}; do
-        "$loader" --library-path "$libraries" "$root/usr/bin/patchelf" \
+        run_from "$root" /usr/bin/patchelf \
             --set-interpreter "$loader" --force-rpath --set-rpath "$libraries" "$program"
     done
     touch "$folder/fetched"
