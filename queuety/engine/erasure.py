@@ -26,6 +26,8 @@ from queuety.workflows.engine_state import EngineState
 
 #: Work may start more work until it is stopped, so an erasure searches again, at most this often.
 MAX_SEARCHES = 50
+#: Runs of one definition have ids near each other, so this many on each side are searched first.
+NEIGHBOURS = 5000
 
 Key = TypeVar("Key", int, str)
 
@@ -49,7 +51,9 @@ class Erasure:
         #: The models whose rows do not go with a workflow, such as schedules.
         self._others = [name for name in self._models if table_name(name) not in with_runs]
         self._deleted = Counter[str]()
-        self._stopped, self._digests = set[int](), set[str]()
+        self._stopped = set[int]()
+        #: The id of an erased run of each definition, by the definition's digest.
+        self._digests: dict[str, int] = {}
 
     def count(self) -> dict[str, int]:
         """Return what `run` would delete."""
@@ -116,7 +120,7 @@ class Erasure:
         self._stopped.update(ids)
         for some in batched(ids, WORKFLOWS_AT_ONCE):
             runs = db.rows("Workflow").filter(pk__in=some)
-            self._digests.update(runs.values_list("definition_digest", flat=True))
+            self._digests.update(runs.values_list("definition_digest", "pk"))
             yield db.transact(partial(stop_workflows, db, some))
         for some in batched(job_ids, JOBS_AT_ONCE):
             count = db.transact(partial(deleting.delete_jobs, db, some, clock.now()))
@@ -134,12 +138,15 @@ class Erasure:
     def _delete_definitions(self) -> Iterator[bool]:
         """Delete the definitions that only erased runs had, since a builder may hold values."""
         db, runs, newest = self._db, self._db.rows("Workflow"), self._db.newest_id(WORKFLOWS)
-        names = {each.digest: each.name for d in self._digests for each in family_of(db, d)}
-        unused = {
-            digest
-            for digest, name in names.items()
-            if not runs.filter(name=name, definition_digest=digest).exists()
-        }
+        unused = set[str]()
+        for digest, run_id in self._digests.items():
+            near = runs.filter(pk__range=(run_id - NEIGHBOURS, run_id + NEIGHBOURS))
+            for each in family_of(db, digest):
+                same = {"name": each.name, "definition_digest": each.digest}
+                if not (near.filter(**same).exists() or runs.filter(**same).exists()):
+                    unused.add(each.digest)
+                elif each.digest == digest:
+                    break  # It keeps the definitions of its children too.
         yield from delete_definitions(db, unused, catalogue.definition_ids(db), newest)
 
 
