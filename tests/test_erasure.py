@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import signal
 import time
 from datetime import timedelta
@@ -291,6 +292,7 @@ def test_no_table_and_no_file_has_the_marker_of_a_subject_erased_under_load(
     worker.signal(signal.SIGTERM)
     assert worker.wait() == 0
     assert places_with(MARKER, folder) == set()
+    assert not re.search("damaged|refuse[ds] (a|to)|Blocked", worker.output)
     assert trail.read("hook") == trail.read("undone") == []
     assert others <= set(Workflow.objects.values_list("id", flat=True))
     assert places_with(OTHER, folder) >= places - {"worker.progress", *CONTEXTS}

@@ -17,9 +17,9 @@ def erase(
 ) -> dict[str, int]:
     """Delete all the work of a subject or a tenant, and all that is stored about that work.
 
-    Return how many `workflows`, plain `jobs`, `files` and `schedules` were deleted. Unfinished work
-    stops, with no hooks or compensations. A running handler's result is dropped, even if that is
-    the handler which calls this, and its dispatches raise `InvalidContext`.
+    Return how many `workflows`, plain `jobs`, `schedules`, published `events` and `files` went.
+    Unfinished work stops, with no hooks or compensations. A running handler's result is dropped,
+    even if that is the handler which calls this, and its dispatches raise `InvalidContext`.
 
     If you also give a tenant, or one is active, only that tenant's work on the subject is erased,
     because tenants may have rows with the same key. In your transaction the erasure commits with

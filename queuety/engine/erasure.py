@@ -28,6 +28,14 @@ from queuety.workflows.engine_state import EngineState
 MAX_SEARCHES = 50
 #: Runs of one definition have ids near each other, so this many on each side are searched first.
 NEIGHBOURS = 5000
+#: What the result counts, with its name there. Other rows, such as totals, go uncounted.
+COUNTED = {
+    "Workflow": "workflows",
+    "Job": "jobs",
+    "Schedule": "schedules",
+    "PublishedEvent": "events",
+    "files": "files",
+}
 
 Key = TypeVar("Key", int, str)
 
@@ -59,36 +67,35 @@ class Erasure:
         """Return what `run` would delete."""
         ids = self._workflow_ids()
         files = sum(len(artifacts.paths_of(some)) for some in batched(ids, WORKFLOWS_AT_ONCE))
-        counts = {"workflows": len(ids), "jobs": len(self._job_ids()), "files": files}
-        return counts | {self._plural(name): len(self._find(name)) for name in self._others}
+        counts = {name: len(self._find(name)) for name in self._others}
+        return _named(counts | {"Workflow": len(ids), "Job": len(self._job_ids()), "files": files})
 
     def run(self, on_progress: Callable[[int], object] = lambda total: None) -> dict[str, int]:
         """Delete it all and return the counts. `on_progress` is told their total as it grows."""
 
         def erase() -> None:
             for _ in self._each_batch():
-                on_progress(self._deleted.total())
+                on_progress(sum(_named(self._deleted).values()))
 
         erase()
         if self._db.in_callers_transaction and not self._db.commits_by_hand:
             # Until the commit, running handlers still find their jobs, and go on writing.
             self._db.after_commit(erase)
-        kinds = ["workflows", "jobs", "files", *map(self._plural, self._others)]
-        return {kind: self._deleted[kind] for kind in kinds}
+        return _named(self._deleted)
 
     def _each_batch(self) -> Iterator[object]:
         db, earlier = self._db, self._stopped.copy()
         for _ in range(MAX_SEARCHES):
             for name in self._others:  # These go first, since a schedule makes work.
                 for keys in batched(self._find(name), JOBS_AT_ONCE):
-                    self._deleted[self._plural(name)] += len(keys)
+                    self._deleted[name] += len(keys)
                     yield db.rows(name).filter(pk__in=keys).delete()
             ids, job_ids = self._workflow_ids(), self._job_ids()
             if not (ids or job_ids or earlier):
                 break
             yield from self._stop(ids, job_ids)
             for count in delete_stopped(db, {*ids, *earlier}, self._delete_files):
-                self._deleted["workflows"] += count
+                self._deleted["Workflow"] += count
                 yield count
             earlier = set()
         else:
@@ -112,9 +119,6 @@ class Erasure:
         ids = self._find("Workflow")  # Children that 0.2.0 started have no subject of their own.
         return sorted({*ids, *deleting.descendants(self._db, ids, only_steps=False)})
 
-    def _plural(self, name: str) -> str:
-        return str(self._db.rows(name).model._meta.verbose_name_plural)
-
     def _stop(self, ids: list[int], job_ids: list[int]) -> Iterator[object]:
         db = self._db
         self._stopped.update(ids)
@@ -124,7 +128,7 @@ class Erasure:
             yield db.transact(partial(stop_workflows, db, some))
         for some in batched(job_ids, JOBS_AT_ONCE):
             count = db.transact(partial(deleting.delete_jobs, db, some, clock.now()))
-            self._deleted["jobs"] += count
+            self._deleted["Job"] += count
             yield count
         db.notify()  # Slots may have been freed.
 
@@ -148,6 +152,10 @@ class Erasure:
                 elif each.digest == digest:
                     break  # It keeps the definitions of its children too.
         yield from delete_definitions(db, unused, catalogue.definition_ids(db), newest)
+
+
+def _named(counts: Mapping[str, int]) -> dict[str, int]:
+    return {shown: counts.get(name, 0) for name, shown in COUNTED.items()}
 
 
 def stop_workflows(db: Database, ids: Collection[int]) -> None:

@@ -41,10 +41,6 @@ def advance(db: Database, keys: Sequence[str], work: Callable[[list["Schedule"]]
     return db.transact(locked)
 
 
-def create(db: Database, key: str) -> None:
-    db.transact(lambda: schedules.create_or_lock(db, key, clock.now()))
-
-
 def last_run_is_unfinished(db: Database, row: "Schedule") -> bool:
     if not (run_id := row.last_job_id or row.last_workflow_id):
         return False

@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from queuety import clock
+from queuety.batched import batched
 from queuety.db import Database, schedules
 from queuety.db.schedules import Pending
 from queuety.engine import schedules as stored
@@ -69,14 +70,9 @@ class Ticker:
                 keys += schedules.due(db, until, BATCH_SIZE)
             if pending.any_buffered:
                 keys += schedules.released(db, BATCH_SIZE)
-        keys = list(dict.fromkeys(keys))
-        return sum(
-            count
-            for n in range(0, len(keys), BATCH_SIZE)
-            for count in isolate_failures(
-                keys[n : n + BATCH_SIZE], self._tick, self._stop, db.is_transient
-            )
-        )
+        batches = batched(dict.fromkeys(keys), BATCH_SIZE)
+        counts = (isolate_failures(b, self._tick, self._stop, db.is_transient) for b in batches)
+        return sum(map(sum, counts))
 
     def tick_all(self) -> datetime | None:
         """Dispatch every tick that is due now, and return when a schedule is next due."""
@@ -94,7 +90,7 @@ class Ticker:
                 at = self._followed[key] = self._own_time(row, until)
                 due += [key] if at and at <= until else []
             else:
-                stored.create(db, key)
+                stored.change(db, key, lambda new: None, create=True)
                 due.append(key)
         return due
 
