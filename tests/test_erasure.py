@@ -15,7 +15,7 @@ from django.db import connection, transaction
 
 import queuety
 from queuety import durable, signals
-from queuety.db import database, jobs
+from queuety.db import database
 from queuety.engine import erasure, timers
 from queuety.jobs import artifacts
 from queuety.models import Artifact, Job, Slot, Workflow
@@ -32,6 +32,7 @@ from tests.support.driving import (
     prune,
     status,
     wait_until,
+    with_row_locks,
 )
 from tests.support.jobs import echo
 from tests.tenants.test_inheritance import KINDS
@@ -376,29 +377,36 @@ WRITES = {
 
 @pytest.mark.parametrize("kind", WRITES)
 @pytest.mark.parametrize("whose", [{"subject": ANNE}, {"tenant": "acme"}])
-def test_an_erased_handler_is_refused_or_its_write_is_taken_back(
-    sim, script, folder, monkeypatch, kind, whose
-):
-    existing, seen = jobs.existing, []
-
-    def erase_after_the_look(db, ids):
-        monkeypatch.setattr(jobs, "existing", existing)
-        found = existing(db, ids)
-        queuety.erase(**whose)
-        return found
-
+def test_what_an_erased_handler_starts_is_refused(sim, script, folder, kind, whose):
     @script
     def write(state):
-        monkeypatch.setattr(jobs, "existing", erase_after_the_look)
-        WRITES[kind]()
+        queuety.erase(**whose)
         with pytest.raises(queuety.InvalidContext, match="has been erased"):
             WRITES[kind]()
-        seen.append(queuety.current().should_stop())
+        trail.leave("refused", should_stop=queuety.current().should_stop())
 
     with queuety.tenant(whose.get("tenant")):
         flow(handlers.scripted).dispatch(subject=whose.get("subject"))
     sim.drain()
-    assert (seen, places_with(MARKER, folder)) == ([True], set())
+    assert [each.should_stop for each in trail.read("refused")] == [True]
+    assert places_with(MARKER, folder) == set()
+
+
+@committing
+@with_row_locks
+@pytest.mark.parametrize("kind", WRITES)
+def test_what_a_handlers_transaction_commits_after_the_erasure_is_taken_back(script, folder, kind):
+    @script
+    def write(state):
+        with transaction.atomic():
+            WRITES[kind]()
+            in_thread(lambda: queuety.erase(subject=ANNE)).result(20)
+            trail.leave("written", places=len(places_with(MARKER, folder)))
+
+    flow(handlers.scripted).dispatch(subject=ANNE)
+    drain()
+    assert [each.places > 0 for each in trail.read("written")] == [True]
+    assert places_with(MARKER, folder) == set()
 
 
 @committing

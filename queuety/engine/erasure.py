@@ -14,9 +14,9 @@ from django.apps import apps
 from queuety import clock
 from queuety.batched import batched
 from queuety.db import Database, catalogue, database, deleting, jobs, workers
-from queuety.db.backends.base import Lock
+from queuety.db.backends.base import PRIMARY, Lock
 from queuety.db.deleting import JOBS_AT_ONCE, WORKFLOWS_AT_ONCE
-from queuety.db.tables import WORKFLOWS, table_name
+from queuety.db.tables import JOBS, WORKFLOWS, table_name
 from queuety.engine.definitions import family_of
 from queuety.exceptions import InvalidContext, InvalidTransition
 from queuety.jobs import artifacts
@@ -199,23 +199,30 @@ def delete_definitions(
 def unless_erased(model: str, labels: Labels, write: Callable[[], list[Key]]) -> list[Key]:
     """Write rows and return their keys, unless they would inherit from a handler that is erased.
 
-    An erasure deletes the handler's job and then searches again, and this looks for the job again
-    after the commit. So one of the two finds the new rows, and no lock is needed.
+    An erasure deletes the handler's job and then searches again. So if the write holds the job's
+    lock, either it is refused or the search finds it. In the handler's own transaction that lock
+    could delay an expiry, so there the job is looked for again after the commit.
     """
     claim = running_claim.get(None)
     # An atomic handler's writes are rolled back if its job has gone.
     if not (claim and labels.overlap(claim.job)) or claim.options.atomic:
         return write()
     db, job_ids = database(), [claim.job.id]
-    if not jobs.existing(db, job_ids):
-        raise InvalidContext("This handler's work has been erased, so it cannot start any more.")
-    keys = write()
+    lock = Lock.NONE if db.in_callers_transaction else Lock.WAIT
+
+    def write_if_wanted() -> list[Key]:
+        written = write()
+        if not db.ids(JOBS, PRIMARY, f"id {db.among(job_ids)}", (), lock):
+            raise InvalidContext("This handler's work has been erased, so it cannot start more.")
+        return written
+
+    keys = db.transact(write_if_wanted)
 
     def take_back() -> None:
         if not jobs.existing(db, job_ids):
             for some in batched(keys, JOBS_AT_ONCE):
                 Erasure(db, labels._asdict() | {"pk__in": some}, [model]).run()
 
-    if not db.commits_by_hand:
+    if lock is Lock.NONE and not db.commits_by_hand:
         db.after_commit(take_back)
     return keys
