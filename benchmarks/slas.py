@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import queuety
 from django.conf import settings
 from django.contrib.auth import get_user_model
 from django.test import Client
+from django.utils import timezone
 
 from handlers import five, query, wait_50_ms
 from project import (
@@ -86,14 +88,25 @@ def meet_urgent_slas(bursts: int) -> None:
 
 
 def fill(clocks: int) -> None:
-    """Make running clocks, and the figures of some that were met, for each tenant."""
+    """Make running clocks for each tenant, and a month's figures for a tenth as many."""
     empty()
     flow = queuety.workflow("ticket").wait_for_signal("solved").with_sla(RESOLVE)
-    for number in range(TENANTS):
-        with queuety.tenant(f"account-{number}"):
-            queuety.signal(flow.dispatch(), "solved")
+    chance, now, result = random.Random(1), timezone.now(), model("SlaResult")
+    result.objects.bulk_create(
+        (
+            result(
+                workflow_id=0,
+                name=chance.choice(["reply", "resolve"]),
+                tenant=f"account-{chance.randrange(TENANTS)}",
+                happened_at=now - chance.random() * timedelta(days=30),
+                is_missed=False,
+                used_microseconds=int(chance.lognormvariate(8, 1.5) * 10**6),
+            )
+            for _ in range(clocks // 10)
+        ),
+        batch_size=2000,
+    )
     queuety.check_deadlines()
-    model("Workflow").objects.all().delete()
     for number in range(TENANTS):
         with queuety.tenant(f"account-{number}"):
             flow.dispatch_many([{}] * (SEED // TENANTS))
@@ -109,9 +122,10 @@ def time_the_check_and_the_page() -> None:
     settings.ALLOWED_HOSTS, settings.DEBUG = ["testserver"], False
     client = Client()
     client.force_login(get_user_model().objects.create_superuser("operator"))
-    for url in ("/admin/queuety/deadlines/", "/admin/queuety/deadlines/?tenant=account-7"):
-        if b"resolve" not in client.get(url).content:
-            raise SystemExit(f"{url} does not show the SLA.")
+    for options in ("", "?tenant=account-7", "?range=month", "?range=month&tenant=account-7"):
+        page = client.get(url := f"/admin/queuety/deadlines/{options}").text
+        if "SLAs nearest to a miss" not in page or "95th percentile" not in page:
+            raise SystemExit(f"{url} does not show the clocks and their figures.")
         print(f"{median_milliseconds(partial(client.get, url), 5):8.1f} ms  {url} (target: 300 ms)")
 
 

@@ -24,6 +24,7 @@ QUEUETY = {
 
 IMPORT_ALERTS_TO = env.list("IMPORT_ALERTS_TO", default=["imports@example.com"])
 ORDER_APPROVERS = env.list("ORDER_APPROVERS", default=["approvals@example.com"])
+SUPPORT_LEADS = env.list("SUPPORT_LEADS", default=["support@example.com"])
 _mail_backend = env("MAIL_BACKEND", default="example_project.mail.PrintingBackend")
 if django.VERSION >= (6, 1):
     MAILERS = {"default": {"BACKEND": _mail_backend}}
@@ -40,6 +41,7 @@ INSTALLED_APPS = [
     "queuety",
     "example_project.catalogue",
     "example_project.shop",
+    "example_project.helpdesk",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

@@ -77,8 +77,13 @@ def valid_moment(moment: object, label: str) -> datetime:
 
 def parse(text: str) -> timedelta:
     """Read a duration as people type it: `90s`, `15 min`, `1h30m`, `1.5 hours`, `2d`."""
+    return duration(*parse_parts(text))
+
+
+def parse_parts(text: str) -> list[float]:
+    """Read a duration's seconds, minutes, hours and days, for when a day may be a working day."""
     part = r"(\d{1,9}(?:\.\d+)?|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)"
     if len(text) > 200 or not re.fullmatch(rf"(\s*{part})+\s*", text.lower()):
         raise InvalidValue(f"{brief(text)} is not a duration. Give its unit: 90s, 15m, 1h30m, 2d.")
-    units = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-    return duration(sum(float(n) * units[unit[0]] for n, unit in re.findall(part, text.lower())))
+    found = re.findall(part, text.lower())
+    return [sum(float(n) for n, unit in found if unit[0] == letter) for letter in "smhd"]

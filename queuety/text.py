@@ -64,14 +64,14 @@ def number_for(*parts: object) -> int:
     return int(digest_of(*parts)[:16], 16) >> 1
 
 
-def spell_span(span: timedelta, units: int = 2) -> str:
+def spell_span(span: timedelta, units: int = 2, *, in_days: bool = True) -> str:
     """Format a duration in its largest units, as in `2 h 5 min`."""
     seconds = abs(span.total_seconds())
     if seconds < 1:
         return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else "1 s"
     if seconds < 59.95:
         return f"{seconds:.1f}".removesuffix(".0") + " s"
-    days, rest = divmod(round(seconds), 86_400)
+    days, rest = divmod(round(seconds), 86_400) if in_days else (0, round(seconds))
     parts = [(days, "d"), (rest // 3600, "h"), (rest // 60 % 60, "min"), (rest % 60, "s")]
     first = next(at for at, (count, _) in enumerate(parts) if count)
     return " ".join(f"{count} {unit}" for count, unit in parts[first : first + units] if count)

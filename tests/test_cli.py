@@ -60,6 +60,7 @@ def ids(sim, tmp_path):
     queuety.approve(failed)
     sim.drain()
     queuety.pause_workflow(paused)
+    timed = flow().wait_for_signal("done", sla=queuety.Sla("reply", hours=4)).dispatch()
     pending = jobs.echo.using(delay=5).dispatch()
     run("workflow", "export", completed, "--output", export := tmp_path / "export.json")
     pages.register_worker()
@@ -88,6 +89,7 @@ EXAMPLES = {
     "workflow resume": ("{paused}", "is waiting_for_signal"),
     "workflow cancel": ("{waiting}", "is cancelled"),
     "workflow extend": ("{waiting} 1h30m", "2030-01-10 01:30:00"),
+    "workflow goal": ("{timed} reply 2h --reason Urgent", "was given a new goal"),
     "workflow signal": ("{waiting} approval 5", "is running"),
     "workflow approve": ("{waiting}", "is running"),
     "workflow reject": ("{waiting}", "is failed"),

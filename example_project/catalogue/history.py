@@ -1,6 +1,7 @@
 """A day in the life of the shop, played on the simulator so that the admin has something to show.
 
-All of it is made up. The workflows and the engine are the real ones.
+The support desk's tickets go back further. All of it is made up.
+The workflows and the engine are the real ones.
 """
 
 import logging
@@ -18,6 +19,7 @@ from django.utils import timezone
 import queuety
 from example_project.catalogue import workflows as imports
 from example_project.catalogue.models import Product
+from example_project.helpdesk.history import DAYS, Desk
 from example_project.shop import jobs, workflows
 from example_project.shop.models import Order, Stock
 from queuety.testing import Simulator
@@ -36,7 +38,7 @@ def play() -> None:
         else {"EMAIL_BACKEND": memory}
     )
     try:
-        with override_settings(**quiet), Simulator(timezone.now() - timedelta(hours=HOURS)) as sim:
+        with override_settings(**quiet), Simulator(timezone.now() - timedelta(days=DAYS)) as sim:
             Day(sim).play()
     finally:
         logging.disable(logging.NOTSET)
@@ -45,10 +47,12 @@ def play() -> None:
 class Day:
     def __init__(self, sim: Simulator) -> None:
         self.sim, self.chance = sim, random.Random(7)
-        self.end = sim.now + timedelta(hours=HOURS)
+        self.end = sim.now + timedelta(days=DAYS)
+        self.desk = Desk(sim)
 
     def play(self) -> None:
         sim = self.sim
+        self.desk.work_until(self.end - timedelta(hours=HOURS))
         self.take(imports.ReadFile, 20)
         self.take(imports.stage, 150)
         self.take(workflows.charge, 3, ConnectionError("The bank did not answer"), 0.15)
@@ -61,7 +65,8 @@ class Day:
         while self.end - sim.now > timedelta(hours=1):
             is_day = 7 <= timezone.localtime().hour < 21
             self.order(price=self.chance.choice([12, 30, 45, 80] * 3 + [900]))
-            sim.advance(minutes=self.chance.uniform(5, 25 if is_day else 70))
+            quiet = timedelta(minutes=self.chance.uniform(5, 25 if is_day else 70))
+            self.desk.work_until(sim.now + quiet)
             if self.chance.random() < 0.6:  # A price change, which should be live within minutes.
                 imports.data_import.dispatch(deadline=timedelta(seconds=210))
                 sim.drain()
@@ -75,7 +80,7 @@ class Day:
         queuety.cancel_workflow(self.order(price=900, quantities=[1]))
         self.order(price=1200, quantities=[1])
         queuety.pause_workflow(imports.data_import.dispatch())
-        sim.advance_to(max(sim.now, self.end))
+        self.desk.work_until(self.end)
 
     def take(
         self, handler: Any, seconds: float, error: Exception | None = None, odds: float = 0

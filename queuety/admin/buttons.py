@@ -73,6 +73,7 @@ FOR_WORKFLOWS = (
     Button(workflows.pause, "Pause", ignores=WORKFLOW_FACTS),
     Button(workflows.resume, "Resume", forms.ResumingForm),
     Button(workflows.extend, "Extend the deadline", forms.ExtendForm, _PROGRESS),
+    Button(workflows.goal, "Change a goal", forms.GoalForm, [VISIT, LATENESS], needs="extend"),
     Button(workflows.signal, "Send a signal", forms.SignalForm, [VISIT]),
     Button(workflows.rewind, "Rewind", forms.RewindForm),
     Button(workflows.upgrade, "Upgrade", forms.UpgradeForm, [VISIT, LATENESS]),

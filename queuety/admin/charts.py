@@ -1,19 +1,22 @@
 """The geometry of the charts. Positions are percentages, so the SVG fits any width unscaled."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from itertools import starmap
+from itertools import groupby, pairwise, starmap
 
 from django.utils import timezone
 
 from queuety import clock
 from queuety.reports import moments, statistics
-from queuety.reports.deadlines import Record
+from queuety.reports.clocks import ClockReport
+from queuety.reports.deadlines import DeadlineRecord, Record
 from queuety.reports.timeline import CONDITION, TimelineEntry
 from queuety.reports.workflow import WorkflowReport
 from queuety.text import spell_span
+from queuety.workflows.calendars import open_times
 
 #: The length and the number of periods in each range.
 RANGES = {
@@ -23,7 +26,11 @@ RANGES = {
 }
 #: A deadline is not drawn if it is further off than this many times the run's age.
 FURTHEST_DEADLINE = 4
-NARROWEST = 0.5
+NARROWEST = 0.005
+#: The closed hours of a longer clock would be too narrow to see.
+LONGEST_WITH_CLOSED_HOURS = timedelta(days=100)
+#: At their true length, nights and weekends would take up most of a clock's bar.
+CLOSED_SCALE = 0.05
 
 LEGEND = {
     "queued": "Queued",
@@ -33,6 +40,13 @@ LEGEND = {
     "wait": "Waiting",
     "stopped": "Stopped",
     "forecast": "Forecast",
+}
+CLOCK_LEGEND = {
+    "used": "Time used",
+    "over": "Over the goal",
+    "left": "Time left",
+    "paused": "Paused",
+    "closed": "Closed hours",
 }
 
 
@@ -50,12 +64,33 @@ def _percent(share: float) -> str:
     return f"{100 * share:.2f}%"
 
 
-@dataclass(frozen=True, slots=True)
+def _stacked(titles: Sequence[str], **kinds: Sequence[int]) -> list[Bar]:
+    """Draw a column for each title, with its count of each kind. Even the smallest count shows."""
+    peak, step, bars = max(map(sum, zip(*kinds.values(), strict=True))), 1 / len(titles), []
+    for n, title in enumerate(titles):
+        top = 1.0
+        for kind, counts in kinds.items():
+            if counts[n]:
+                top -= (height := 0.04 + (1 - 0.04 * len(kinds)) * counts[n] / peak)
+                shape = map(_percent, (n * step, 0.8 * step, top, height))
+                bars.append(Bar(kind, f"{counts[n]:,} {kind}, {title}", *shape))
+    return bars
+
+
+def _timed(kind: str, start: datetime, end: datetime, x: float, width: float) -> Bar:
+    title = f"{(LEGEND | CLOCK_LEGEND)[kind]}: {spell_span(end - start)} {_since(start)}"
+    return Bar(kind, title, _percent(x), _percent(max(width, NARROWEST)))
+
+
+def _since(start: datetime) -> str:
+    return f"from {moments.short(start)}"
+
+
 class Lane:
-    kind: str
-    total: int
-    peak: int
-    bars: list[Bar]
+    def __init__(self, kind: str, periods: Sequence[statistics.Period]) -> None:
+        counts = [getattr(each, kind) for each in periods]
+        self.kind, self.total, self.peak = kind, sum(counts), max(counts)
+        self.bars = _stacked([_since(each.start) for each in periods], **{kind: counts})
 
 
 class ThroughputChart:
@@ -67,46 +102,55 @@ class ThroughputChart:
         length, count = RANGES[self.range]
         periods = statistics.throughput(length, count)
         self.period = spell_span(length)
-        self.lanes = [self._lane(kind, periods) for kind in ("succeeded", "failed")]
+        self.lanes = [Lane(kind, periods) for kind in ("succeeded", "failed")]
         pattern = "%a %H:%M" if length > timedelta(hours=1) else "%H:%M"
         starts = [periods[n * count // 3].start for n in range(3)]
         self.ticks = [*(timezone.localtime(start).strftime(pattern) for start in starts), "now"]
 
-    def _lane(self, kind: str, periods: Sequence[statistics.Period]) -> Lane:
-        counts = [getattr(period, kind) for period in periods]
-        peak, step, bars = max(counts), 1 / len(periods), []
-        for n, (period, count) in enumerate(zip(periods, counts, strict=True)):
-            if count:
-                height = max(count / peak, 0.04)
-                shape = map(_percent, (n * step, 0.8 * step, 1 - height, height))
-                bars.append(Bar(kind, f"{count:,} from {moments.short(period.start)}", *shape))
-        return Lane(kind, sum(counts), peak, bars)
 
-
-class DeadlineCharts:
-    """Draws one workflow's trend, with misses on top, and how much of their time its runs used."""
+class RecordCharts:
+    """Draws a trend, with misses on top. For a workflow, it also draws the time that runs used."""
 
     def __init__(self, record: Record) -> None:
-        self.record = record
-        self.trend = _stacked(
-            [(f"from {moments.short(each.start)}", each.met, each.missed) for each in record.trend]
-        )
-        *within, over = record.used
-        tenths = [(f"using {10 * n} to {10 * n + 10}%", count, 0) for n, count in enumerate(within)]
-        self.used = _stacked([*tenths, ("past the deadline", 0, over)])
-        self.deadline = _percent((len(within) - 0.1) / len(record.used))
+        self.record, starts = record, [_since(each.start) for each in record.trend]
+        met, missed = zip(*((each.met, each.missed) for each in record.trend), strict=True)
+        self.trend = _stacked(starts, met=met, missed=missed)
+        if isinstance(record, DeadlineRecord):
+            *within, over = record.used
+            titles = [*(f"using {n} to {n + 10}%" for n in range(0, 100, 10)), "past the deadline"]
+            self.used = _stacked(titles, met=[*within, 0], missed=[0] * len(within) + [over])
+            self.deadline = _percent((len(within) - 0.1) / len(record.used))
 
 
-def _stacked(columns: Sequence[tuple[str, int, int]]) -> list[Bar]:
-    peak, step, bars = max(met + missed for _, met, missed in columns), 1 / len(columns), []
-    for n, (title, *counts) in enumerate(columns):
-        top = 1.0
-        for kind, count in zip(("met", "missed"), counts, strict=True):
-            if count:
-                top -= (height := 0.04 + 0.92 * count / peak)
-                shape = map(_percent, (n * step, 0.8 * step, top, height))
-                bars.append(Bar(kind, f"{count:,} {kind}, {title}", *shape))
-    return bars
+class ClockChart:
+    """Draws a clock from its start, as far as its due time or its latest moment."""
+
+    def __init__(self, report: ClockReport) -> None:
+        self.report, row, pauses = report, report.row, report.clock.pauses
+        start, stop = row.started_at, max(row.started_at, row.ended_at or report.now)
+        end, due_at = max(stop, row.due_at or stop), row.due_at or stop
+        calendar = report.clock.calendar if end - start < LONGEST_WITH_CLOSED_HOURS else None
+        opening = [at for period in open_times(calendar, start, end) for at in period]
+
+        def kind_from(at: datetime) -> str:
+            if bisect(pauses, at) % 2 and at < stop:
+                return "paused"
+            if not bisect(opening, at) % 2:
+                return "closed"
+            return "left" if at >= stop else "over" if at >= due_at else "used"
+
+        cuts = sorted(at for at in {start, stop, due_at, *pauses, *opening} if start <= at <= end)
+        places = {start: timedelta()}
+        for a, b in pairwise(cuts):
+            places[b] = places[a] + (b - a) * (1 if bisect(opening, a) % 2 else CLOSED_SCALE)
+        x = {at: place / (places[end] or timedelta.resolution) for at, place in places.items()}
+        changes = [next(same) for _, same in groupby(cuts[:-1], kind_from)]
+        pieces = [(kind_from(a), a, b) for a, b in pairwise([*changes, end])]
+        self.bars = [_timed(kind, a, b, x[a], x[b] - x[a]) for kind, a, b in pieces]
+        self.due, self.is_due_early = _percent(x.get(due_at, 0)), x.get(due_at, 0) < 0.5
+        drawn = sum((b - a for kind, a, b in pieces if kind in ("used", "over")), timedelta())
+        #: Earlier calendars, and the oldest of very many pauses, are not stored.
+        self.is_rough = abs(drawn - report.used) > timedelta(seconds=1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,6 +247,6 @@ class TimeChart:
             yield self._bar(kind, attempt.started_at, min(self._end(attempt), self.end))
 
     def _bar(self, kind: str, start: datetime, end: datetime) -> Bar:
-        title = f"{LEGEND[kind]}: {spell_span(end - start)} from {moments.short(start)}"
-        width = max((end - start) / self._span, NARROWEST / 100)
-        return Bar(kind, title, _percent((start - self.start) / self._span), _percent(width))
+        return _timed(
+            kind, start, end, (start - self.start) / self._span, (end - start) / self._span
+        )

@@ -104,6 +104,19 @@ class ExtendForm(OperationForm):
     more = _more_time(required=True)
 
 
+class GoalForm(OperationForm):
+    sla = forms.CharField(label="SLA", strip=False)
+    # The text is only checked here, since the length of a day depends on each clock's calendar.
+    goal = Parsed(lambda text: durations.parse(text) and text, "30m, 2h or 1d", label="New goal")
+    reason = forms.CharField(max_length=MAX_REASON)
+    cautions = ("The time used so far counts. With a calendar, 1d is one working day.",)
+
+    def adapt(self, rows: Sequence[Workflow], report: WorkflowReport | None) -> None:
+        if report:
+            found = report.workflow.clocks.filter(is_latest=True, ended_at=None).order_by("name")
+            self._choose("sla", list(found.values_list("name", flat=True)))
+
+
 class SendingForm(ResumingForm):
     """For an operation that sends a signal. An answer is for the question that the page showed."""
 

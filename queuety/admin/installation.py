@@ -10,10 +10,11 @@ from django.http import HttpRequest, HttpResponse
 from queuety.admin import buttons, charts
 from queuety.admin.base import ReadOnlyAdmin
 from queuety.admin.operating import OperatorAdmin
+from queuety.exceptions import InvalidValue
 from queuety.models import Queue, Worker, Workflow
 from queuety.reports import failures, health, listing, queues
 from queuety.reports.counting import Count, Excerpt, rows
-from queuety.reports.deadlines import HOW_RUNS_COUNT, RANGES, DeadlineReport
+from queuety.reports.deadlines import RANGES, DeadlineReport
 from queuety.reports.overview import LINES, MAX_WAIT, Overview
 
 WORKERS_SHOWN = 12
@@ -81,25 +82,30 @@ class ReportAdmin(ReadOnlyAdmin):
 class DeadlinesAdmin(ReportAdmin):
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         self.require_view(request)
-        report = DeadlineReport(request.GET.get("range", ""))
+        chosen, warnings = request.GET.get("range", ""), []
+        try:
+            report = DeadlineReport(chosen, request.GET.get("tenant", "").strip())
+        except InvalidValue as error:
+            report, warnings = DeadlineReport(chosen), [f"{error} This page is for all tenants."]
         workflows = cast("OperatorAdmin", self.admin_site.get_model_admin(Workflow))
-        shown = Excerpt.of(report.records, None if "all" in request.GET else RECORDS_SHOWN)
+        most = None if "all" in request.GET else RECORDS_SHOWN
+        shown = [*report.slas[:most], *report.records[:most]]
         return self.page(
             request,
             "deadlines",
             "Deadlines",
             report=report,
             ranges=list(RANGES),
-            shown=shown,
-            records=[charts.DeadlineCharts(record) for record in shown],
-            how_runs_count=HOW_RUNS_COUNT,
+            warnings=warnings,
+            records=list(map(charts.RecordCharts, shown)),
+            left_out=len(report.slas) + len(report.records) - len(shown),
             late=[
                 (each, listing.step_name(each), workflows.offers(request, each, only="extend"))
                 for each in report.past_deadline
             ],
             at_risk=[
-                (run, workflows.offers(request, run.workflow, only="extend"))
-                for run in report.at_risk
+                (each, listing.step_name(each), at, workflows.offers(request, each, only="extend"))
+                for each, at in report.at_risk
             ],
             checks=health.deadline_checks(),
         )

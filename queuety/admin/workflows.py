@@ -21,6 +21,7 @@ from queuety.exceptions import QueuetyError
 from queuety.jobs import artifacts
 from queuety.models import Job, Workflow
 from queuety.reports import deadlines, failures, health, listing, search
+from queuety.reports.clocks import clocks_of
 from queuety.reports.listing import Workflows
 from queuety.reports.workflow import WorkflowReport
 from queuety.statuses import ENDED, WorkflowStatus
@@ -179,6 +180,8 @@ class WorkflowAdmin(ListAdmin):
             "workflow": row,
             "is_late": listing.is_late(row),
             "chart": charts.TimeChart(report),
+            "clocks": clocks_of(row).map(charts.ClockChart),
+            "clock_legend": charts.CLOCK_LEGEND,
             "subject_url": self._subject_url(request, row),
             "failed_jobs": [
                 (failed, jobs.offers(request, failed.job)) for failed in report.ending.failed_jobs

@@ -8,12 +8,12 @@ from django.template.defaultfilters import pluralize
 import queuety
 from queuety import clock, durations
 from queuety.cli.terminal import Terminal
-from queuety.cli.verbs import DURATION, LIMIT, argument, valid_limit, verb
-from queuety.cli.workflows import line_of
+from queuety.cli.verbs import DURATION, LIMIT, TENANT, argument, valid_limit, verb
+from queuety.cli.workflows import clock_line, line_of
 from queuety.db.metrics import ALWAYS
 from queuety.models import Workflow
 from queuety.reports import listing, moments
-from queuety.reports.deadlines import HOW_RUNS_COUNT, RANGES, DeadlineReport, Record
+from queuety.reports.deadlines import RANGES, DeadlineReport, Record
 from queuety.text import spell_span
 from queuety.worker.running.reporting import log_to_stderr
 
@@ -49,55 +49,43 @@ def due_lines(found: Iterable[Workflow]) -> list[dict[str, object]]:
 @verb(
     "deadlines report",
     argument("--over", "How far back (week).", choices=list(RANGES), default="week"),
+    TENANT,
 )
-def report(terminal: Terminal, over: str) -> None:
-    """Show how many deadlines each workflow has met, and the runs that are late or at risk now."""
-    found = DeadlineReport(over)
-    at_risk = [
-        {
-            "id": run.workflow.pk,
-            "name": run.workflow.name,
-            "step_name": run.step_name,
-            "deadline_at": run.workflow.deadline_at,
-            "expected_at": run.expected_at,
-        }
-        for run in found.at_risk
-    ]
-    late = due_lines(found.past_deadline)
-    terminal.json(
-        {
-            "since": found.since,
-            "workflows": found.records,
-            "past_their_deadline": late,
-            "at_risk": at_risk,
-            "more": {
-                "past_their_deadline": found.past_deadline.more,
-                "at_risk": found.at_risk.more,
-            },
-        }
-    )
+def report(terminal: Terminal, over: str, tenant: str) -> None:
+    """Show how many deadlines and SLAs have been met, and what is late or nearly so now."""
+    found = DeadlineReport(over, tenant)
+    tables = {
+        "past_their_deadline": due_lines(found.past_deadline),
+        "at_risk": [due_lines([run])[0] | {"expected_at": at} for run, at in found.at_risk],
+        "missed_clocks": [clock_line(terminal, each) for each in found.missed_clocks],
+        "nearest_clocks": [clock_line(terminal, each) for each in found.nearest_clocks],
+    }
+    more = {"past_their_deadline": found.past_deadline.more, "at_risk": found.at_risk.more}
+    more |= {"missed_clocks": found.missed_clocks.more, "nearest_clocks": found.nearest_clocks.more}
+    figures = {"since": found.since, "workflows": found.records, "slas": found.slas}
+    terminal.json(figures | tables | {"more": more})
     terminal.say(f"Since {moments.local(found.since)}, as of the latest deadline check.")
-    terminal.say(fill(HOW_RUNS_COUNT, 80))
+    terminal.say(fill(" ".join(found.notes), 80))
     for record in found.records:
+        steps = [f"{s.name} in {s.runs:,} ({spell_span(s.mean)})" for s in record.longest_steps]
+        used = f"0% {_bars(record.used[:-1])} 100%, and {record.missed:,} over"
         terminal.heading(record.name)
-        terminal.facts(_facts(record))
+        terminal.facts(_facts(record, "runs", allowance_used=used, longest_step_in_misses=steps))
+    for sla in found.slas:
+        median, p95 = (each and spell_span(each, in_days=False) for each in (sla.median, sla.p95))
+        terminal.heading(f"SLA {sla.name}")
+        terminal.facts(_facts(sla, "clocks", median_time_used=median, p95_time_used=p95))
     if not found.records:
         terminal.say("No deadline has been met or missed.")
-    terminal.tables(
-        {"past_their_deadline": late, "runs_at_risk_now": at_risk},
-        {"past_their_deadline": found.past_deadline.more, "runs_at_risk_now": found.at_risk.more},
-    )
+    terminal.tables(tables, more)
 
 
-def _facts(record: Record) -> dict[str, object]:
-    steps = (f"{s.name} in {s.runs:,} ({spell_span(s.mean)})" for s in record.longest_steps)
+def _facts(record: Record, noun: str, **others: object) -> dict[str, object]:
     return {
         "met": f"{record.met:,} of {record.met + record.missed:,} ({record.share_met})",
-        "runs_over_time": _bars([each.met + each.missed for each in record.trend]),
+        f"{noun}_over_time": _bars([each.met + each.missed for each in record.trend]),
         "misses_over_time": _bars([each.missed for each in record.trend]),
-        "allowance_used": f"0% {_bars(record.used[:-1])} 100%, and {record.missed:,} over",
-        "longest_step_in_misses": list(steps) or None,
-    }
+    } | others
 
 
 def _bars(counts: list[int]) -> str:

@@ -35,6 +35,7 @@ from queuety.operations import workflows
 from queuety.operations.base import Operation
 from queuety.reports import graph, listing, moments, values
 from queuety.reports import search as searching
+from queuety.reports.clocks import ClockReport, clocks_of
 from queuety.reports.counting import rows
 from queuety.reports.endings import was_compensated
 from queuety.reports.status import read_workflow
@@ -48,6 +49,8 @@ WATCH_INTERVAL = 0.25
 ID = argument("id", "The workflow's id.")
 DATA = argument("data", "JSON, @file, or - for standard input.", nargs="?")
 MORE_TIME = argument("--extend", f"Move the deadline too. {DURATION}", metavar="DURATION")
+GOAL = argument("goal", f"{DURATION} With a calendar, 1d is one working day.")
+REASON = argument("--reason", "Why, for the log.", required=True)
 KEY = argument("key", "The key.")
 ONCE = argument("--idempotency-key", "Do nothing if this key has been used.", metavar="KEY")
 STEP = argument("--step", "Only if it is waiting at this step.")
@@ -65,6 +68,13 @@ def line_of(workflow: Workflow) -> dict[str, object]:
         "deadline_at": workflow.deadline_at,
         "error_message": workflow.error_message,
     }
+
+
+def clock_line(terminal: Terminal, each: ClockReport) -> dict[str, object]:
+    row, spans = each.row, {"used": each.used, "goal": each.goal}
+    line = {"workflow_id": row.workflow_id, "name": row.name, "tenant": row.tenant or None}
+    shown = spans if terminal.wants_json else {name: each.spell(spans[name]) for name in spans}
+    return line | {"status": each.status, **shown, "due_at": row.due_at, "ended_at": row.ended_at}
 
 
 def _report(id: str) -> WorkflowReport:
@@ -119,7 +129,7 @@ def list_workflows(
 def status(terminal: Terminal, id: str) -> None:
     """Show how a workflow stands, and why."""
     report, snapshot = _report(id), read_workflow(database(), as_id(id) or 0, as_stored=True)
-    ending, branches = report.ending, report.branches
+    ending, branches, clocks = report.ending, report.branches, clocks_of(report.workflow)
     more = {
         "why": report.why,
         "progress": report.progress,
@@ -130,6 +140,7 @@ def status(terminal: Terminal, id: str) -> None:
         "unique_key": report.unique_key,
     }
     tables = {
+        "clocks": [clock_line(terminal, each) for each in clocks],
         "compensations": [
             {"step": name, "status": status} for name, status in ending.compensations.items()
         ],
@@ -138,6 +149,7 @@ def status(terminal: Terminal, id: str) -> None:
         "unread_signals": list(report.unread_signals),
     }
     left_out = {
+        "clocks": clocks.more,
         "failed_items": branches.failed_items.more,
         "failed_children": branches.failed_children.more,
         "unread_signals": report.unread_signals.more,
@@ -290,6 +302,7 @@ declare(workflows.resume, MORE_TIME)
 declare(workflows.pause)
 declare(workflows.cancel)
 declare(workflows.extend, argument("duration", DURATION))
+declare(workflows.goal, argument("sla", "The SLA's name."), GOAL, REASON)
 declare(workflows.rewind, argument("step", "The last step to keep."), MORE_TIME)
 declare(
     workflows.signal, argument("name", "The signal's name."), DATA, ONCE, STEP, VISIT, MORE_TIME

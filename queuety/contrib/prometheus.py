@@ -6,9 +6,12 @@ from itertools import accumulate
 
 from queuety import clock
 from queuety.db import database
+from queuety.db.metrics import Series
 from queuety.engine.metrics import longest_in
 from queuety.extras import extra
+from queuety.models import Tally
 from queuety.reports import deadlines, health, listing, queues, statistics
+from queuety.reports.counting import rows
 
 with extra("prometheus"):
     from prometheus_client.core import (
@@ -70,20 +73,13 @@ class _Metrics:
         )
         self.workflows = _gauge("workflows", "Workflows in the database, by status.", "status")
         self.processes = _gauge("worker_processes", "Worker processes that are alive.")
-        self.attempts = CounterMetricFamily(
-            "queuety_attempts", "Attempts that have ended.", labels=["handler", "outcome"]
-        )
+        self.attempts = _counter("attempts", "Attempts that have ended.", "handler", "outcome")
         self.durations = HistogramMetricFamily(
             "queuety_attempt_duration_seconds", "How long attempts ran.", labels=["handler"]
         )
-        self.missed = CounterMetricFamily(
-            "queuety_deadlines_missed", "Expiries. A workflow that is retried can expire again."
-        )
-        self.results = CounterMetricFamily(
-            "queuety_deadlines",
-            "Runs that met or missed their deadline. Each counts once.",
-            labels=["workflow", "outcome"],
-        )
+        self.missed = _counter("deadlines_missed", "Expiries. A retried run can expire again.")
+        self.results = _counter("deadlines", "Runs that met or missed one.", "workflow", "outcome")
+        self.slas = _counter("slas", "Clocks that were met or missed.", "sla", "outcome")
         self.at_risk = _gauge("workflows_at_risk", "Workflows forecast to miss their deadline.")
         self.late = _gauge("workflows_past_deadline", "Unfinished workflows that are late.")
         self.check_age = _gauge(
@@ -119,14 +115,20 @@ class _Metrics:
         age = (clock.now() - checks.last_at).total_seconds() if checks.last_at else float("inf")
         self.missed.add_metric([], checks.expired)
         self.check_age.add_metric([], age)
-        totals = deadlines.totals()
-        for name in sorted({name for name, _ in totals}):
-            self.results.add_metric([name, "met"], totals[name, False])
-            self.results.add_metric([name, "missed"], totals[name, True])
+        kinds = {Series.DEADLINE_TOTALS: self.results, Series.SLA_TOTALS: self.slas}
+        for series, metric in kinds.items():
+            found = rows(Tally).filter(series=series).values_list("handler", "failed", "count")
+            totals = {(name, is_missed): count for name, is_missed, count in found}
+            for name in sorted({name for name, _ in totals}):
+                metric.add_metric([name, "met"], totals.get((name, False), 0))
+                metric.add_metric([name, "missed"], totals.get((name, True), 0))
+        late = listing.past_deadline(listing.workflows())
         self.at_risk.add_metric([], deadlines.count_at_risk(None))
-        self.late.add_metric(
-            [], listing.count_due(listing.past_deadline(listing.workflows()), None)
-        )
+        self.late.add_metric([], listing.count_due(late, None))
+
+
+def _counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"queuety_{name}", meaning, labels=labels)
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:

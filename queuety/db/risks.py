@@ -100,17 +100,18 @@ def next_due(db: Database, now: datetime) -> datetime | None:
     return min(filter(None, times), default=None)
 
 
-def due_between(db: Database, after: datetime, by: datetime, count: int) -> list[int]:
+def due_between(
+    db: Database, after: datetime, by: datetime, count: int, tenant: str | None
+) -> list[int]:
     """Return some unfinished runs whose deadlines are in this time, including the earliest."""
     kinds = product(sorted(UNFINISHED), [False, True])
+    where = "deadline_at > %s AND deadline_at <= %s" + (" AND tenant = %s" if tenant else "")
     parts = [
         f"SELECT * FROM (SELECT id FROM {source} LIMIT {count:d}) p{n}"
-        for n, source in enumerate(
-            _by_deadline(db, kinds, "deadline_at > %s AND deadline_at <= %s")
-        )
+        for n, source in enumerate(_by_deadline(db, kinds, where))
     ]
-    times = [db.instant(after), db.instant(by)] * len(parts)
-    return [i for (i,) in db.fetch(" UNION ALL ".join(parts), times)]
+    values = [db.instant(after), db.instant(by), *([tenant] if tenant else [])] * len(parts)
+    return [i for (i,) in db.fetch(" UNION ALL ".join(parts), values)]
 
 
 def certain(db: Database) -> list[int]:

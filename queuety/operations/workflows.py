@@ -5,11 +5,13 @@ from datetime import timedelta
 from typing import Any
 
 import queuety
+from queuety import durations
 from queuety.builders import registry
 from queuety.control import edits
 from queuety.control.history import checkpoint_after, state_to_copy
 from queuety.db import database, workflows
 from queuety.db.tables import WORKFLOWS
+from queuety.engine.unit_of_work import apply
 from queuety.masking import masked
 from queuety.models import LogEvent, Workflow
 from queuety.operations.base import Check, Needless, Refused, Result, Target
@@ -17,7 +19,12 @@ from queuety.reports import listing
 from queuety.reports.counting import rows
 from queuety.reports.endings import was_compensated
 from queuety.reports.workflow import WorkflowReport
-from queuety.statuses import ENDED, FINAL, Event, WorkflowStatus
+from queuety.statuses import ENDED, FINAL, Event, SlaStatus, WorkflowStatus
+from queuety.text import brief
+from queuety.workflows import slas
+from queuety.workflows.calendars import length_of
+from queuety.workflows.context import WorkflowContext
+from queuety.workflows.slas import Call, Verb
 from queuety.workflows.steps.waits import APPROVAL, QUESTIONS, REJECTION
 
 WORKFLOW = Target(Workflow, listing.find_workflow)
@@ -44,6 +51,10 @@ def _if_not_paused(run: Workflow) -> str | None:
 
 def _if_no_deadline(run: Workflow) -> str | None:
     return None if run.deadline_at else "it has no deadline"
+
+
+def _if_no_slas(run: Workflow) -> str | None:
+    return None if run.has_slas else "it has no SLA"
 
 
 def _if_not_asking(run: Workflow) -> str | None:
@@ -162,6 +173,25 @@ def extend(run: Workflow, more: timedelta) -> Result:
     queuety.extend_deadline(run.pk, more)
     has_failed = run.status == WorkflowStatus.FAILED
     return Result("it has failed, and goes on only if it is retried" if has_failed else "")
+
+
+@operation("given a new goal", _not_if(FINAL), _if_no_slas)
+def goal(run: Workflow, sla: str, goal: str, reason: str) -> Result:
+    """Change the goal of an SLA. The time that its clock has used counts."""
+    parts = durations.parse_parts(goal)
+
+    def change(ctx: WorkflowContext) -> Result:
+        if not (clock := ctx.clocks.get(sla)) or clock.row.ended_at:
+            raise Refused(f"it has no open clock for the SLA {brief(sla)}")
+        wanted = length_of(clock.calendar, *parts)
+        slas.apply_from_outside(ctx, Call(Verb.CHANGE, sla, "", [parts, slas.SAME_CALENDAR]))
+        if clock.row.status is SlaStatus.MISSED:
+            return Result("the SLA has been missed, and a miss is final")
+        return Result("" if clock.goal == wanted else "it is shown only once the run has caught up")
+
+    if not reason.strip():
+        raise Refused("no reason was given")
+    return apply(run.pk, change)
 
 
 @operation("rewound", _if_compensated)

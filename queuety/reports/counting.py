@@ -1,6 +1,6 @@
 """Reading from the database that queuety writes to, and counting no further than is useful."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
@@ -10,12 +10,17 @@ from queuety.db import database
 
 M = TypeVar("M", bound=Model)
 T = TypeVar("T")
+U = TypeVar("U")
 
 MAX_COUNTED = 10_000
 
 
 def rows(model: type[M]) -> QuerySet[M]:
     return model._default_manager.using(database().alias)
+
+
+def of_tenant(found: QuerySet[M], tenant: str | None) -> QuerySet[M]:
+    return found.filter(tenant=tenant) if tenant else found
 
 
 class Count(int):
@@ -64,6 +69,9 @@ class Excerpt(Generic[T]):
             Count.within(queryset[: MAX_COUNTED + 1].count(), MAX_COUNTED) if found[most:] else None
         )
         return cls.of(found, most, total)
+
+    def map(self, change: Callable[[T], U]) -> "Excerpt[U]":
+        return Excerpt(list(map(change, self.shown)), self.more)
 
     def __iter__(self) -> Iterator[T]:
         return iter(self.shown)

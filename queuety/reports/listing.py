@@ -16,7 +16,7 @@ from queuety.jobs.lifecycle import is_cancelled
 from queuety.models import Dismissal, Job, Workflow
 from queuety.models.job import IN_LINE
 from queuety.reports import counting
-from queuety.reports.counting import Count, Excerpt, rows
+from queuety.reports.counting import Count, Excerpt, of_tenant, rows
 from queuety.statuses import (
     CANCELLATIONS,
     DISMISSIBLE,
@@ -115,11 +115,13 @@ def is_late(workflow: Workflow) -> bool:
     return workflow.status in UNFINISHED and deadline_at is not None and deadline_at <= clock.now()
 
 
-def first_due(after: datetime, by: datetime, count: int) -> Excerpt[Workflow]:
+def first_due(
+    after: datetime, by: datetime, count: int, tenant: str | None = None
+) -> Excerpt[Workflow]:
     """Return those of `due_between` whose deadlines are earliest."""
-    ids = risks.due_between(database(), after, by, count + 1)
+    ids = risks.due_between(database(), after, by, count + 1, tenant)
     found = list(workflows().filter(pk__in=ids).order_by("deadline_at", "id")[: count + 1])
-    every = due_between(workflows(), after, by)
+    every = due_between(of_tenant(workflows(), tenant), after, by)
     return Excerpt.of(
         found, count, count_due(every, counting.MAX_COUNTED) if found[count:] else None
     )

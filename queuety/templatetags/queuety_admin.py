@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 from django import template
 from django.http import HttpRequest
 from django.urls import reverse
+from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
@@ -18,33 +19,16 @@ from queuety.text import spell_span
 register = template.Library()
 
 #: Each status has a mark, so that none is told by its colour alone.
-_MARKS = {
-    "good": ("✓", "completed", "done"),
-    "bad": (
-        "✕",
-        "failed",
-        "buried",
-        "blocked",
-        "silent",
-        "unserved",
-        "rejected",
-        "past its deadline",
-    ),
-    "busy": ("▸", "running", "processing", "ready", "alive"),
-    "held": (
-        "‖",
-        "paused",
-        "held",
-        "limited",
-        "scheduled",
-        "restarting",
-        "finished late",
-        "pending",
-    ),
-    "warn": ("!", "at risk"),
-    "asks": ("◷", "waiting for signal", "waiting for workflows"),
+_MARKS = {"good": "✓", "bad": "✕", "busy": "▸", "held": "‖", "warn": "!", "asks": "◷", "quiet": "○"}
+_MISSES = ("missed", "past its deadline")
+_TONES = {
+    "good": ("completed", "done", "met"),
+    "bad": ("failed", "buried", "blocked", "silent", "unserved", "rejected", *_MISSES),
+    "busy": ("running", "processing", "ready", "alive"),
+    "held": ("paused", "held", "limited", "scheduled", "restarting", "finished late", "pending"),
+    "warn": ("at risk", "due"),
+    "asks": ("waiting for signal", "waiting for workflows"),
 }
-_TONES = {status: (tone, mark) for tone, (mark, *statuses) in _MARKS.items() for status in statuses}
 
 
 @register.filter
@@ -61,13 +45,12 @@ def whole_words(text: str) -> str:
 
 @register.filter
 def tone(status: str) -> str:
-    return _TONES.get(words(status), ("quiet",))[0]
+    return next((name for name, statuses in _TONES.items() if words(status) in statuses), "quiet")
 
 
 @register.filter
 def badge(status: str) -> str:
-    mark = _TONES.get(words(status), ("", "○"))[1]
-    symbol = format_html('<span aria-hidden="true">{}</span>&nbsp;', mark)
+    symbol = format_html('<span aria-hidden="true">{}</span>&nbsp;', _MARKS[tone(status)])
     html = '<span class="queuety-status" data-tone="{}">{}{}</span>'
     return format_html(html, tone(status), symbol, words(status))
 
@@ -75,6 +58,12 @@ def badge(status: str) -> str:
 @register.filter
 def moment(at: datetime | None) -> str:
     return moments.local(at) if at else ""
+
+
+@register.filter
+def minute(at: datetime) -> str:
+    """Give the weekday too, since it explains closed hours."""
+    return f"{timezone.localtime(at):%a %Y-%m-%d %H:%M}"
 
 
 @register.filter
@@ -97,6 +86,11 @@ def span(length: timedelta | None) -> str:
 
 
 @register.filter
+def hours(length: timedelta) -> str:
+    return spell_span(length, in_days=False)
+
+
+@register.filter
 def number(count: int) -> str:
     return str(count) if isinstance(count, Count) else f"{count:,}"
 
@@ -116,6 +110,7 @@ def link_html(
         url = reverse(f"admin:queuety_{model}_change", args=[row_id], current_app=site)
     else:
         url = reverse(f"admin:queuety_{model}_changelist", current_app=site)
+    query = {name: value for name, value in query.items() if value is not None}
     return format_html('<a href="{}">{}</a>', f"{url}?{urlencode(query)}" if query else url, text)
 
 

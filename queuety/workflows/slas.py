@@ -111,7 +111,8 @@ def _change(
     before, calendar = clock.goal, clock.spec.calendar if calendar == SAME_CALENDAR else calendar
     goal = calendars.length_of(calendars.read_calendar(calendar), *parts) if any(parts) else before
     if clock.change(goal.total_seconds(), calendar, at):
-        ctx.log(Event.SLA_CHANGED, f"{clock.row.name}: {spell_span(before)} to {spell_span(goal)}")
+        old, new = (spell_span(each, in_days=not calendar) for each in (before, goal))
+        ctx.log(Event.SLA_CHANGED, f"{clock.row.name}: {old} to {new}")
         _settle(ctx, clock, at)
 
 

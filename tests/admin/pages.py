@@ -74,7 +74,7 @@ def selection_of(model, key):
         return Selection({str(key): []}).signed()
 
 
-def do(client, model, operation, key, **fields):
+def do(client, model, operation, key, /, **fields):
     back = f"{ROOT}{model}/{key}/change/" if model in ("workflow", "job") else ""
     url = f"{ROOT}{model}/do/{operation}/?back={back}"
     return client.post(url, {"selection": selection_of(model, key), **fields}, follow=True)
@@ -130,6 +130,8 @@ def fill_with(text, subject):
     with queuety.tenant(text):
         queuety.set_schedule(f"{text} 2", jobs.echo, "@daily")
     slow = queuety.workflow(text).delay(days=1, name=text)
+    with queuety.tenant(text):
+        slow.with_sla([queuety.Sla(text, 0.001), queuety.Sla(f"{text} 2", days=1)]).dispatch()
     slow.dispatch(deadline=timedelta(hours=1)), slow.dispatch(deadline=PAST)
     drain()
     queuety.check_deadlines()

@@ -244,9 +244,14 @@ def test_every_fact_on_every_page_can_be_reached(browser, request, admin_user):
     buried = Job.objects.filter(role="job", status="buried").first()
     urls = {name: f"{pages.ROOT}{name}/" for name in pages.LISTS} | {
         "missed-deadline": of(deadline_exceeded=True),
-        "waiting": of(status="waiting_for_signal"),
+        "waiting": of(name="fulfil_order", status="waiting_for_signal"),
         "compensated": of(name="fulfil_order", status="cancelled"),
         "completed": of(name="fulfil_order", status="completed"),
+        "tenant": f"{pages.ROOT}deadlines/?tenant=acme",
+        **{
+            f"sla-{each}": of(clocks__status=each)
+            for each in ("running", "paused", "met", "missed")
+        },
         "long": of(pk=long_run),
         "buried": f"{pages.JOBS}{buried.pk}/change/",
         "held": f"{pages.JOBS}{held}/change/",

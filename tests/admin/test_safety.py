@@ -29,7 +29,7 @@ from tests.admin.pages import (
     offered,
 )
 from tests.support import handlers, jobs
-from tests.support.driving import PAST, all_at_once, all_rows, drain, flow
+from tests.support.driving import HOUR, PAST, all_at_once, all_rows, drain, flow
 from tests.support.machines import ticket
 
 pytestmark = pytest.mark.django_db
@@ -55,6 +55,10 @@ def _own_registry(monkeypatch):
 def paused():
     queuety.pause_workflow(run := waiting())
     return run
+
+
+def timed():
+    return flow().wait_for_approval(sla=queuety.Sla("reply", hours=4)).dispatch(deadline=HOUR)
 
 
 def buried():
@@ -89,7 +93,12 @@ OPERATIONS = {
     ("workflow", "reject"): (waiting, {}),
     ("workflow", "pause"): (waiting, {}),
     ("workflow", "resume"): (paused, {}),
-    ("workflow", "extend"): (waiting, {"more": "1h"}),
+    ("workflow", "extend"): (timed, {"more": "1h"}),
+    ("workflow", "goal"): (timed, {"sla": "reply", "goal": "1h", "reason": "Urgent"}),
+    ("workflow", "publish"): (
+        lambda: flow().wait_for_event("key").dispatch({"key": "paid"}),
+        {"key": "paid"},
+    ),
     ("workflow", "signal"): (waiting, {"name": "go"}),
     ("workflow", "cancel"): (waiting, {}),
     ("workflow", "rewind"): (failed_workflow, {"step": "count"}),
@@ -107,10 +116,11 @@ OPERATIONS = {
     ("worker", "restart"): (lambda: pages.register_worker(7) or 7, {}),
 }
 EVERY_OPERATION = {
-    (model._meta.model_name, operation.name): operation
+    (model._meta.model_name, button.name): button
     for model, model_admin in admin.site._registry.items()
-    for operation in getattr(model_admin, "operations", ())
+    for button in getattr(model_admin, "buttons", ())
 }
+assert EVERY_OPERATION.keys() == OPERATIONS.keys()
 
 
 def rights_for(*key):

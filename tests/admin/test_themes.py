@@ -21,6 +21,8 @@ from tests.support.machines import ticket
 
 pytestmark = pytest.mark.any_database
 
+TYPED = {"more": "1h", "name": "note", "goal": "2h", "reason": "Asked for"}
+
 
 @pytest.fixture
 def browser(workers, admin_user, settings):
@@ -46,6 +48,7 @@ def test_every_page_and_action_works_under_unfold(browser, request):
     flow().delay(days=1).on_deadline(handlers.explode).dispatch(deadline=PAST)
     machine = ticket.dispatch()
     listening = flow().wait_for_event("key").dispatch({"key": "opened"})
+    timed = flow().wait_for_approval(sla=queuety.Sla("reply", hours=4)).dispatch()
     drain()
     queuety.check_deadlines()
     hook = Job.objects.get(role="on_deadline").pk
@@ -67,6 +70,7 @@ def test_every_page_and_action_works_under_unfold(browser, request):
         f"{WORKFLOWS}{rejected}/change/": ["Reject"],
         f"{WORKFLOWS}{machine}/change/": ["Send an event"],
         f"{WORKFLOWS}{listening}/change/": ["Publish its event"],
+        f"{WORKFLOWS}{timed}/change/": ["Change a goal"],
         f"{WORKFLOWS}{old}/change/": ["Upgrade"],
         f"{JOBS}{buried}/change/": ["Retry", "Cancel"],
         f"{JOBS}{hook}/change/": ["Dismiss"],
@@ -93,7 +97,7 @@ def test_every_page_and_action_works_under_unfold(browser, request):
             for label in labels:
                 for summary in page.get_by_text(f"{label}…").all():
                     summary.click()
-                    for name, value in {"more": "1h", "name": "note"}.items():
+                    for name, value in TYPED.items():
                         for field in page.locator(f"details[open] [name={name}]").all():
                             field.fill(value)
                 photograph(page, label)

@@ -22,7 +22,7 @@ class Command(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         call_command("migrate", verbosity=0)
         if not Job.objects.exists():
-            self.say("Simulating a day of orders and imports, for the admin to show")
+            self.say("Simulating orders, imports and support tickets, for the admin to show")
             history.play()
         self.say("Starting a worker. It checks deadlines every second, not every minute.")
         exit_on_stop_signals()
