@@ -49,6 +49,8 @@ class MySQL(Database):
     ROWS_PER_STATEMENT = 250  # FIELD() searches its arguments for each row.
     CHARACTERS_PER_STATEMENT = (_SMALLEST_PACKET - _ROW_MARGIN) // 4
 
+    _id_step = 0
+
     @property
     def is_mariadb(self) -> bool:
         if self.connection.connection is None:
@@ -134,8 +136,8 @@ class MySQL(Database):
         if not ids:
             return ()
         # In every lock mode, InnoDB reserves the ids of a list of VALUES in one piece.
-        [(step,)] = self.fetch("SELECT @@auto_increment_increment")
-        return range(first, first + count * step, step)
+        self._id_step = self._id_step or self.fetch("SELECT @@auto_increment_increment")[0][0]
+        return range(first, first + count * self._id_step, self._id_step)
 
     def _update(self, table: str, columns: list[Column], ids: Sequence[int]) -> None:
         keys = ",".join(map(str, ids))
@@ -159,6 +161,7 @@ class MySQL(Database):
             )
 
     def _begin(self, outermost: bool) -> None:
+        self._id_step = 0  # After a failover, the server may have another.
         if outermost and not self._reads_committed:
             self.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
 
