@@ -33,7 +33,7 @@ def nothing(*args: object, **kwargs: object) -> None:
 SWITCHES = {
     "prefetch": setting("worker.running.prefetch:MAX_PREFETCHED", 0),
     "next steps": setting("engine.work_cycle:claim_next_steps", nothing),
-    "claiming at admission": setting("engine.admission:Admission._claim", nothing),
+    "claiming at admission": setting("engine.admission:_claim", nothing),
     "last batch": setting("db.backends.last_batch:LastBatch.on", nothing),
     "one statement": setting("engine.dispatch:start_in_one_statement", nothing),
     "shared prepare": setting(

@@ -18,7 +18,7 @@ from queuety.db import Database, slots
 from queuety.db.backends.base import Lock
 from queuety.db.records import JobRecord, LimitRecord, SlotRecord
 from queuety.db.tables import JOBS, LIMITS, SLOTS, STATELESS_WORKFLOWS
-from queuety.engine.claim import Capacity, Claimant, read_inputs
+from queuety.engine.claim import Capacity, read_inputs
 from queuety.engine.limits import gate_of, gates_after, new_slot, reminder
 from queuety.engine.turns import LastServed, Position, Turn, each_turn, make_urgent
 from queuety.jobs import lifecycle
@@ -73,142 +73,130 @@ class Opening:
         self.limit.last_served = json.dumps(last_served)
 
 
-def admit(
-    db: Database, claimant: Claimant | None = None, capacity: Capacity | None = None
-) -> list[JobRecord] | None:
+def admit(db: Database, capacity: Capacity | None = None) -> list[JobRecord] | None:
     """Admit one batch. Return the jobs that have passed a gate, or None if no slot was due.
 
-    A worker passes its `claimant` and `capacity`, to claim those jobs without a poll and a cycle.
+    It deletes the slots that are due, and gives new slots to the jobs that are next in line. A
+    worker passes its `capacity`, to claim those jobs without a poll and a cycle.
     """
-    admission = Admission(db, claimant, capacity)
-    return db.transact(admission.run, batched=True, retried=claimant is None)
 
-
-@dataclass(frozen=True, slots=True)
-class Admission:
-    """Deletes the slots that are due, and gives new slots to the jobs that are next in line."""
-
-    _db: Database
-    _claimant: Claimant | None
-    _capacity: Capacity | None
-
-    def run(self) -> list[JobRecord] | None:
-        """Do what `admit` does, in the caller's transaction."""
-        if not (due := slots.free_by(self._db, clock.now(), BATCH)):
+    def work() -> list[JobRecord] | None:
+        if not (due := slots.free_by(db, clock.now(), BATCH)):
             return None
-        openings = self._lock_limits(due)
-        self._read_waiting(openings)
-        self._let_tenants_take_turns(openings)
+        openings = _lock_limits(db, due)
+        _read_waiting(db, openings)
+        _let_tenants_take_turns(db, openings)
         now = clock.now()  # The locks may have taken a while.
         for opening in openings:
             opening.fill()
             for job in opening.admitted:
                 _pass(job, opening.limit.id)
         admitted = [job for opening in openings for job in opening.admitted]
-        if self._claimant and self._capacity:
-            self._claimant.now = now
-            self._claim(admitted, self._claimant, self._capacity)
-        self._join_next_lines([job for job in admitted if job.gate], now)
-        self._write(due, openings, admitted, now)
-        if self._claimant:
-            self._claimant.committing_at = time.monotonic()
+        if capacity:
+            _claim(db, admitted, capacity, now)
+        _join_next_lines(db, [job for job in admitted if job.gate], now)
+        db.delete(SLOTS, due)
+        _write(db, openings, admitted, now)
+        if capacity:
+            capacity.claimant.committing_at = time.monotonic()
         return admitted
 
-    def _claim(self, admitted: list[JobRecord], claimant: Claimant, capacity: Capacity) -> None:
-        # A job with several gates has other slots, and a debounced job may have to be cancelled.
-        # Both could mean waiting for a row, which is not allowed while limits are locked.
-        jobs = [
-            job
-            for job in admitted
-            if capacity.may_claim(job)
-            and len(gates(job.limits or "")) == 1
-            and not (job.unique_digest and read_options(job.options).debounce)
-        ]
-        jobs.sort(key=lambda job: -job.priority)
-        claimant.take(read_inputs(self._db, list(takewhile(capacity.admits, jobs)))[0])
+    return db.transact(work, batched=True, retried=capacity is None)
 
-    def _lock_limits(self, due: list[SlotRecord]) -> list[Opening]:
-        capacities = {slot.gate: slot.capacity for slot in sorted(due, key=lambda s: s.capacity)}
-        freed = Counter(slot.gate for slot in due if slot.job_id)
-        limits = slots.lock_limits(self._db, capacities)
-        for limit in limits:
-            limit.used -= freed[limit.id]
-        return [Opening(limit, capacities[limit.id]) for limit in limits]
 
-    def _read_waiting(self, openings: list[Opening]) -> None:
-        for each in openings:
-            # Read one job more than fits, since it may have been dispatched under a wider limit.
-            room = each.capacity - each.limit.used
-            each.wanted = 1 + max(0, room)
-        wide = [each for each in openings if each.wanted > 2]
-        for each in wide:
-            each.wanted = min(each.wanted, max(2, BATCH // len(wide)))
-        counts = {each.limit.id: each.wanted for each in openings}
-        found = slots.GATES.first_of_each(self._db, counts, Lock.SKIP)
-        for each in openings:
-            each.waiting = found[each.limit.id]
+def _claim(db: Database, admitted: list[JobRecord], capacity: Capacity, now: datetime) -> None:
+    # A job with several gates has other slots, and a debounced job may have to be cancelled.
+    # Both could mean waiting for a row, which is not allowed while limits are locked.
+    jobs = [
+        job
+        for job in admitted
+        if capacity.may_claim(job)
+        and len(gates(job.limits or "")) == 1
+        and not (job.unique_digest and read_options(job.options).debounce)
+    ]
+    jobs.sort(key=lambda job: -job.priority)
+    capacity.claimant.now = now
+    capacity.claimant.take(read_inputs(db, list(takewhile(capacity.admits, jobs)))[0])
 
-    def _let_tenants_take_turns(self, openings: list[Opening]) -> None:
-        """Read the jobs again, in turns, at each gate where they are not all of one tenant."""
-        db = self._db
-        in_use = [each for each in openings if each.waiting and each.limit.used < each.capacity]
-        lasts = [each.waiting[-1] for each in in_use if len(each.waiting) == each.wanted]
-        with_later_tenant = set(slots.with_later_tenant(db, lasts))
-        for each in in_use:
-            gate_id, first = each.limit.id, each.waiting[0]
-            all_fit = len(each.waiting) <= min(each.wanted - 1, each.capacity - each.limit.used)
-            is_mixed = not all_fit and any(job.tenant != first.tenant for job in each.waiting)
-            if is_mixed or gate_id in with_later_tenant:
-                served, size = _read_last_served(each.limit), math.ceil(each.wanted / TURNS)
-                each.turns += each_turn(
-                    db, slots.GATES, gate_id, first.priority, each.wanted, served, Lock.SKIP, size
-                )
-                each.waiting = [job for turn in each.turns for job in turn.jobs]
 
-    def _join_next_lines(self, jobs: list[JobRecord], now: datetime) -> None:
-        """Put jobs at the back of their next gates' lines, unless deadlines make them urgent."""
-        ids = {job.workflow_id for job in jobs if job.workflow_id and job.role is Role.STEP}
-        runs = {run.id: run for run in self._db.get(STATELESS_WORKFLOWS, ids)}
-        for job in jobs:
-            if job.role is Role.STEP and (run := runs.get(job.workflow_id or 0)):
-                job.rank_at = urgency.rank_of_step(run, now, now)
-            else:
-                job.rank_at = lifecycle.rank(now, job.expires_at)
-            if job.rank_at < now:
-                make_urgent(job)
+def _lock_limits(db: Database, due: list[SlotRecord]) -> list[Opening]:
+    capacities = {slot.gate: slot.capacity for slot in sorted(due, key=lambda s: s.capacity)}
+    freed = Counter(slot.gate for slot in due if slot.job_id)
+    limits = slots.lock_limits(db, capacities)
+    for limit in limits:
+        limit.used -= freed[limit.id]
+    return [Opening(limit, capacities[limit.id]) for limit in limits]
 
-    def _write(
-        self,
-        due: list[SlotRecord],
-        openings: list[Opening],
-        admitted: list[JobRecord],
-        now: datetime,
-    ) -> None:
-        db, limits = self._db, [each.limit for each in openings]
-        added = [
-            new_slot(job, gate_of(job, each.limit.id), now)
-            for each in openings
-            for job in each.admitted
-        ]
-        with_room = {}
-        for each in openings:
-            if each.turns:
-                each.record_turns()
-            if not each.is_full and len(each.waiting) == each.wanted:
-                added.append(reminder(each.limit.id, each.capacity, now))
-            elif not each.is_full and each.limit.used < each.capacity:
-                with_room[each.limit.id] = each.capacity
-        db.delete(SLOTS, due)
-        db.save(LIMITS, [limit for limit in limits if limit.used])
-        db.delete(LIMITS, [limit for limit in limits if not limit.used])
-        db.save(JOBS, admitted)
-        skipped = slots.with_jobs_waiting(db, with_room)
-        added += [reminder(i, with_room[i], now + RETRY_INTERVAL) for i in skipped]
-        next_gates = {gate_of(job, job.gate) for job in admitted if job.gate}
-        added += [reminder(gate.id, gate.capacity, now) for gate in next_gates]
-        db.insert(SLOTS, added, ids=False)
-        if any(job.worker_id is None for job in admitted):
-            db.notify()
+
+def _read_waiting(db: Database, openings: list[Opening]) -> None:
+    for each in openings:
+        # Read one job more than fits, since it may have been dispatched under a wider limit.
+        room = each.capacity - each.limit.used
+        each.wanted = 1 + max(0, room)
+    wide = [each for each in openings if each.wanted > 2]
+    for each in wide:
+        each.wanted = min(each.wanted, max(2, BATCH // len(wide)))
+    counts = {each.limit.id: each.wanted for each in openings}
+    found = slots.GATES.first_of_each(db, counts, Lock.SKIP)
+    for each in openings:
+        each.waiting = found[each.limit.id]
+
+
+def _let_tenants_take_turns(db: Database, openings: list[Opening]) -> None:
+    """Read the jobs again, in turns, at each gate where they are not all of one tenant."""
+    in_use = [each for each in openings if each.waiting and each.limit.used < each.capacity]
+    lasts = [each.waiting[-1] for each in in_use if len(each.waiting) == each.wanted]
+    with_later_tenant = set(slots.with_later_tenant(db, lasts))
+    for each in in_use:
+        gate_id, first = each.limit.id, each.waiting[0]
+        all_fit = len(each.waiting) <= min(each.wanted - 1, each.capacity - each.limit.used)
+        is_mixed = not all_fit and any(job.tenant != first.tenant for job in each.waiting)
+        if is_mixed or gate_id in with_later_tenant:
+            served, size = _read_last_served(each.limit), math.ceil(each.wanted / TURNS)
+            each.turns += each_turn(
+                db, slots.GATES, gate_id, first.priority, each.wanted, served, Lock.SKIP, size
+            )
+            each.waiting = [job for turn in each.turns for job in turn.jobs]
+
+
+def _join_next_lines(db: Database, jobs: list[JobRecord], now: datetime) -> None:
+    """Put jobs at the back of their next gates' lines, unless deadlines make them urgent."""
+    ids = {job.workflow_id for job in jobs if job.workflow_id and job.role is Role.STEP}
+    runs = {run.id: run for run in db.get(STATELESS_WORKFLOWS, ids)}
+    for job in jobs:
+        if job.role is Role.STEP and (run := runs.get(job.workflow_id or 0)):
+            job.rank_at = urgency.rank_of_step(run, now, now)
+        else:
+            job.rank_at = lifecycle.rank(now, job.expires_at)
+        if job.rank_at < now:
+            make_urgent(job)
+
+
+def _write(db: Database, openings: list[Opening], admitted: list[JobRecord], now: datetime) -> None:
+    limits = [each.limit for each in openings]
+    added = [
+        new_slot(job, gate_of(job, each.limit.id), now)
+        for each in openings
+        for job in each.admitted
+    ]
+    with_room = {}
+    for each in openings:
+        if each.turns:
+            each.record_turns()
+        if not each.is_full and len(each.waiting) == each.wanted:
+            added.append(reminder(each.limit.id, each.capacity, now))
+        elif not each.is_full and each.limit.used < each.capacity:
+            with_room[each.limit.id] = each.capacity
+    db.save(LIMITS, [limit for limit in limits if limit.used])
+    db.delete(LIMITS, [limit for limit in limits if not limit.used])
+    db.save(JOBS, admitted)
+    skipped = slots.with_jobs_waiting(db, with_room)
+    added += [reminder(i, with_room[i], now + RETRY_INTERVAL) for i in skipped]
+    next_gates = {gate_of(job, job.gate) for job in admitted if job.gate}
+    added += [reminder(gate.id, gate.capacity, now) for gate in next_gates]
+    db.insert(SLOTS, added, ids=False)
+    if any(job.worker_id is None for job in admitted):
+        db.notify()
 
 
 def _pass(job: JobRecord, gate_id: int) -> None:

@@ -137,9 +137,9 @@ def _inputs(db: Database, ready: list[JobRecord]) -> dict[bool, dict[int, workfl
 
 @dataclass(slots=True)
 class Capacity:
-    """How many jobs a process can take, and of which kinds."""
+    """How many jobs a process can take in one transaction, and of which kinds."""
 
-    worker_id: int
+    claimant: Claimant
     lane: Lane
     queues: Queues
     room: int
@@ -153,11 +153,8 @@ class Capacity:
     was_cut_short: bool = False
     #: False if `room` is a strict limit, as it is when the process is about to stop.
     may_exceed_room: bool = False
-
-    @property
-    def is_unmet(self) -> bool:
-        """Whether the process would have taken another job."""
-        return self.room > 0 and not self.was_cut_short
+    #: Whether a work cycle has claimed every job that was ready, and had room for more.
+    took_all: bool = False
 
     def may_claim(self, job: JobRecord) -> bool:
         """Return whether a job that has just become ready is one that a poll could give it next."""

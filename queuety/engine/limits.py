@@ -1,7 +1,7 @@
 """Keeping the slots of limits in step with the jobs that hold them.
 
 A job that waits at a gate is outside the index that claims read. A transaction that frees a
-slot, or adds a waiting job, writes a due `Slot` row. An `Admission` then lets in as many as fit.
+slot, or adds a waiting job, writes a due `Slot` row. `admit` then lets in as many as fit.
 """
 
 from collections.abc import Collection, Iterable

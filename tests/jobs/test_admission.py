@@ -26,7 +26,7 @@ ONE = Concurrency(1)
 
 def admit_and_claim(room=100, queues=None, **more):
     claimant = Claimant(1)
-    admit(database(), claimant, Capacity(1, Lane.SHARED, queues, room, 4, True, **more))
+    admit(database(), Capacity(claimant, Lane.SHARED, queues, room, 4, True, **more))
     return claimant.claims
 
 

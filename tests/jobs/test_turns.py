@@ -14,10 +14,10 @@ from queuety.db import database
 from queuety.db import jobs as stored
 from queuety.db.backends.base import Lock
 from queuety.db.lines import Lines
-from queuety.engine.claim import Capacity
+from queuety.engine.claim import Capacity, Claimant
 from queuety.engine.queues import QueueSelector
 from queuety.engine.turns import Position, take_turns
-from queuety.engine.work_cycle import WorkCycle
+from queuety.engine.work_cycle import work_cycle
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.models import Job
 from queuety.statuses import Lane
@@ -35,9 +35,12 @@ class Worker:
     def claim(self, room, finished=()):
         selector, db = self.selector, database()
         selector.update(stored.poll(db, Lane.SHARED, None, selector.heads).heads, 0)
-        cycle = WorkCycle(db, Capacity(1, Lane.SHARED, None, room, room, True), selector)
-        assert cycle.run([Outcome(job, Ending.SUCCEEDED) for job in finished]) == []
-        return [claim.job for claim in cycle.claimant.claims]
+        capacity = Capacity(Claimant(1), Lane.SHARED, None, room, room, True)
+        assert (
+            work_cycle(db, capacity, selector, [Outcome(job, Ending.SUCCEEDED) for job in finished])
+            == []
+        )
+        return [claim.job for claim in capacity.claimant.claims]
 
 
 def dispatch(tenant, count, **options):

@@ -19,7 +19,7 @@ from queuety.engine.claim import Capacity, Claimant, claim_jobs, ready_jobs
 from queuety.engine.complete import record_outcomes
 from queuety.engine.queues import QueueSelector
 from queuety.engine.retention import Pruning
-from queuety.engine.work_cycle import WorkCycle
+from queuety.engine.work_cycle import work_cycle
 from queuety.jobs.lifecycle import FAILURES, Ending, Outcome
 from queuety.models import Job, LogEvent, Workflow
 from queuety.statuses import Lane
@@ -163,9 +163,9 @@ def turn(outcomes, room, *, worker_id=1, lane=Lane.SHARED, queue="default"):
     """Record and claim in one work cycle, as a worker does. Return the claims."""
     selector = QueueSelector()
     selector.update({queue: Head(0)}, 0)
-    cycle = WorkCycle(database(), Capacity(worker_id, lane, None, room, room, True), selector)
-    assert cycle.run(outcomes) == []
-    return cycle.claimant.claims
+    capacity = Capacity(Claimant(worker_id), lane, None, room, room, True)
+    assert work_cycle(database(), capacity, selector, outcomes) == []
+    return capacity.claimant.claims
 
 
 def query(sql):

@@ -10,9 +10,9 @@ from queuety import durable
 from queuety.db import database
 from queuety.db import jobs as stored
 from queuety.db.lines import Lines
-from queuety.engine.claim import Capacity
+from queuety.engine.claim import Capacity, Claimant
 from queuety.engine.queues import QueueSelector
-from queuety.engine.work_cycle import WorkCycle
+from queuety.engine.work_cycle import work_cycle
 from queuety.jobs.lifecycle import EXPIRED, Ending, Outcome
 from queuety.models import Job, LogEvent
 from queuety.statuses import UNRANKED, Lane
@@ -35,9 +35,17 @@ def cycle(outcomes, room):
     """Poll, record and claim as a worker with quick handlers does."""
     polled, selector = stored.poll(database(), Lane.SHARED, None), QueueSelector()
     selector.update(polled.heads, 0)
-    work = WorkCycle(database(), Capacity(1, Lane.SHARED, None, room, room, True), selector)
-    assert work.run([Outcome(each.job, Ending.SUCCEEDED) for each in outcomes]) == []
-    return work.claimant.claims
+    capacity = Capacity(Claimant(1), Lane.SHARED, None, room, room, True)
+    assert (
+        work_cycle(
+            database(),
+            capacity,
+            selector,
+            [Outcome(each.job, Ending.SUCCEEDED) for each in outcomes],
+        )
+        == []
+    )
+    return capacity.claimant.claims
 
 
 @pytest.mark.parametrize("window", [3600, 600, 0])

@@ -3,14 +3,13 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from queuety.db import Database
 from queuety.engine.admission import admit
 from queuety.engine.claim import Capacity, Claimant
 from queuety.engine.complete import record_outcomes
 from queuety.engine.queues import QueueSelector
-from queuety.engine.work_cycle import WorkCycle
+from queuety.engine.work_cycle import work_cycle
 from queuety.worker.polling.decisions import start_by
 from queuety.worker.polling.finished_jobs import FinishedJobs
 from queuety.worker.running.pool import Pool
@@ -25,29 +24,28 @@ class Claiming:
         #: Whether the last cycle stopped at a job with one attempt, which is never prefetched.
         self._meets_single_attempts = False
 
-    def run_cycle(self, capacity: Capacity, selector: QueueSelector) -> WorkCycle | None:
-        """Run a work cycle. If it fails, record its outcomes separately and return None."""
+    def run_cycle(self, capacity: Capacity, selector: QueueSelector) -> int:
+        """Run a work cycle, and count its claims. If it fails, record its outcomes separately."""
         db, finished = self._db, self._finished
         if self._meets_single_attempts:
             capacity.room = max(0, min(capacity.room, capacity.free_threads + 1))
-        cycle = WorkCycle(db, capacity, selector)
         try:
-            with self._starting(cycle.claimant):
-                finished.keep_only(cycle.run(finished.unrecorded))
+            with self._starting(capacity.claimant):
+                finished.keep_only(work_cycle(db, capacity, selector, finished.unrecorded))
         except Exception as error:
             if db.is_transient(error) or not finished.unrecorded:
                 raise
             finished.keep_only(record_outcomes(db, finished.unrecorded))
-            return None
+            return 0
         self._meets_single_attempts = capacity.was_cut_short
-        return cycle
+        return len(capacity.claimant.claims)
 
     def admit(self, capacity: Capacity, selector: QueueSelector) -> bool:
         """Admit jobs at limits, and claim those that it may. Return whether any slot was due."""
         # Only a higher priority goes ahead of the jobs that are ready already.
-        capacity = replace(capacity, min_priority=selector.min_priority + bool(selector))
-        with self._starting(claimant := Claimant(capacity.worker_id)):
-            return admit(self._db, claimant, capacity) is not None
+        capacity.min_priority += bool(selector)
+        with self._starting(capacity.claimant):
+            return admit(self._db, capacity) is not None
 
     @contextmanager
     def _starting(self, claimant: Claimant) -> Iterator[None]:

@@ -11,7 +11,7 @@ from queuety.db.jobs import PollResult
 from queuety.db.lines import MAX_PROBES
 from queuety.db.queues import Queues
 from queuety.engine import timers
-from queuety.engine.claim import Capacity
+from queuety.engine.claim import Capacity, Claimant
 from queuety.engine.queues import QueueSelector
 from queuety.engine.timers import Timer
 from queuety.engine.unblocking import Unblocker
@@ -90,17 +90,16 @@ class Poller:
         self._may_have_work, waiting = False, len(self.finished.unrecorded)
         polled = self._poll(now)
         capacity = self._capacity(max_claims, polled)
-        has_room, cycle = capacity.room > 0, None
+        has_room, claimed = capacity.room > 0, 0
         if waiting or (has_room and polled.heads):
-            cycle = self._claiming.run_cycle(capacity, self._selector)
-        claimed = len(cycle.claimant.claims) if cycle else 0
+            claimed = self._claiming.run_cycle(capacity, self._selector)
         until_admission = self._admit(polled, has_freed_slots, max_claims - claimed)
         last = Round(
             claimed=claimed,
             recorded=max(0, waiting - len(self.finished.unrecorded)),
             unrecorded=len(self.finished.unrecorded),
             has_room=has_room,
-            left_ready=bool(polled.heads) and not (cycle and claimed and cycle.took_all),
+            left_ready=bool(polled.heads) and not (claimed and capacity.took_all),
             was_just_notified=now < self._notified_at + NOTIFY_INTERVAL + BURST_INTERVAL,
             until_timer=min(until_admission, self._run_timers(polled)),
         )
@@ -120,7 +119,7 @@ class Poller:
     def _capacity(self, max_claims: float, polled: PollResult) -> Capacity:
         pool = self._pool
         return Capacity(
-            self._worker_id,
+            Claimant(self._worker_id),
             self._lane,
             self._queues,
             room=int(min(pool.room(), max_claims)),
