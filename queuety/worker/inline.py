@@ -124,7 +124,7 @@ class InlineWorker:
         child = start_handler_process(WorkerConfig(once=True, grace=math.inf), jobs)
         self._children.append(child)
 
-        def exit(*, is_expected: bool) -> ProcessExit | None:
+        def exit(is_expected: bool) -> ProcessExit | None:
             if process_exit := child.wait(self.id, WATCH_INTERVAL if is_expected else 0):
                 self._children.remove(child)
             return process_exit

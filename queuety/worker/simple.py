@@ -91,4 +91,4 @@ class SimpleWorker(InlineWorker):
         if isinstance(message, messages.Heartbeat) and message.restarting and not self._is_done:
             logger.warning("A simple worker cannot restart itself, so it stops. Start it again.")
             self._is_done = True
-        self._is_done |= isinstance(message, messages.Drained)
+        self._is_done |= message is messages.Notice.DRAINED

@@ -59,7 +59,7 @@ class MaintenanceProcess:
             self._end_orphans()
         self._urgent_tasks.close(CLOSING_SECONDS)
         self._background_tasks.close(1)
-        self._link.send(messages.Leaving())
+        self._link.send(messages.Notice.LEAVING)
         exit_process()
 
     def _handle(self, message: object) -> None:
@@ -70,7 +70,7 @@ class MaintenanceProcess:
                 self._check_background_tasks()
             case messages.Watch(pids):
                 self._watched = {pid: each for pid in pids if (each := self._process(pid))}
-            case messages.CaughtUp():
+            case messages.Notice.CAUGHT_UP:
                 self._has_caught_up = True
             case ProcessExit():
                 self._urgent_tasks.free_jobs_of(message)

@@ -73,7 +73,7 @@ class UrgentTasks(MaintenanceThread):
             and self._may_drain()
             and not jobs.anything_left(db, self._config.queues, clock.now())
         ):
-            self._tell(messages.Drained())
+            self._tell(messages.Notice.DRAINED)
             return math.inf
         return RETRY_INTERVAL
 

@@ -57,7 +57,7 @@ class ChildProcess:
         match message:
             case messages.Stalled(seconds):
                 self.stalled_for = seconds
-            case messages.Leaving():
+            case messages.Notice.LEAVING:
                 self._exit_is_deliberate = True
                 now = time.monotonic()
                 # It has answered the order to stop, so it gets more time to run its exit hooks.

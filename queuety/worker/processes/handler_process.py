@@ -11,15 +11,11 @@ import time
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import fields
-from datetime import datetime
 from operator import attrgetter
-from typing import Any, NamedTuple
 
 from queuety import clock
 from queuety.conf import settings
 from queuety.db import database, dedicated_database
-from queuety.db.records import JobRecord
-from queuety.db.tables import JOBS
 from queuety.engine import recovery
 from queuety.jobs.context import Claim
 from queuety.jobs.lifecycle import Outcome
@@ -40,37 +36,6 @@ from queuety.worker.running.watching import refresh_claims
 WATCH_INTERVAL = 0.1
 
 _outcome_fields = attrgetter(*[field.name for field in fields(Outcome)][1:])
-
-
-class Run(NamedTuple):
-    """A claim as it is sent to a handler process. Plain tuples are quicker to pickle."""
-
-    job: tuple[Any, ...]
-    state: str
-    deadline_at: datetime | None
-    start_by: float
-    is_probe: bool
-    clock_offset: float | None
-
-    @classmethod
-    def of(cls, claim: Claim) -> "Run":
-        job = JOBS.fields_of(claim.job)
-        return cls(
-            job, claim.state, claim.deadline_at, claim.start_by, claim.is_probe, clock.offset
-        )
-
-    def claim(self) -> Claim:
-        job = JobRecord(*self.job)
-        claim = Claim(job, read_options(job.options), self.state, self.deadline_at, self.start_by)
-        claim.is_probe = self.is_probe
-        return claim
-
-
-class Ended(NamedTuple):
-    """The answer to a `Run`: the outcome without its job, and whether the process then exits."""
-
-    outcome: tuple[Any, ...]
-    is_last: bool
 
 
 def start_handler_process(config: WorkerConfig, jobs: Link) -> ChildProcess:
@@ -116,17 +81,18 @@ class HandlerProcess:
             executor.connections.close()
             self._status.phase = Phase.EXITING
             self._jobs.close()
-            self._parent.send(messages.Leaving())
+            self._parent.send(messages.Notice.LEAVING)
             forking.exit_process()
 
     def _next_claim(self, own: HandlerConnections) -> Claim | None:
         waiting_since = time.monotonic()
         while not self._jobs.has_ended:
             for message in self._jobs.receive(IDLE_SECONDS):
-                if isinstance(message, Run):  # Anything else was meant for an earlier job.
+                if isinstance(message, messages.Run):  # Anything else was meant for an earlier job.
                     own.check_before_next_use()
-                    clock.offset = message.clock_offset
-                    return message.claim()
+                    job, state, deadline_at, start_by, is_probe, clock.offset = message
+                    options = read_options(job.options)
+                    return Claim(job, options, state, deadline_at, start_by, is_probe=is_probe)
             if time.monotonic() >= waiting_since + IDLE_SECONDS:
                 own.close()
         return None
@@ -147,7 +113,7 @@ class HandlerProcess:
             outcome.set_result(await unfinished)
 
         claim.start_by = math.inf  # The loop runs no other handler.
-        self._jobs.send(messages.Awaiting())
+        self._jobs.send(messages.Notice.AWAITING)
         event_loop.shared.start(finish())
         return outcome.result()
 
@@ -160,14 +126,14 @@ class HandlerProcess:
         if claim.timed_out:
             # The worker process waits for this process to be gone before it records the outcome.
             outcome.timed_out = True
-            self._jobs.send(Ended(_outcome_fields(outcome), is_last=True))
+            self._jobs.send(messages.Ended(_outcome_fields(outcome), is_last=True))
             self._timeout.has_unwound.set()
             threading.Event().wait()
         # A later handler's timeout must not kill a program that this one has left running.
         most = self._config.max_memory
         self._is_last = forking.has_programs() or bool(most and forking.megabytes() > most)
         self._status.phase = Phase.IDLE
-        if not self._jobs.send(Ended(_outcome_fields(outcome), self._is_last)):
+        if not self._jobs.send(messages.Ended(_outcome_fields(outcome), self._is_last)):
             # The worker process has died.
             self._is_last, self._status.phase = True, Phase.BUSY
             if not outcome.recorded:
@@ -193,7 +159,7 @@ class HandlerProcess:
             if self._jobs.has_ended and not claim.stopping:
                 with suppress(Exception):  # No worker process is left to do this.
                     refresh_claims(database(), [claim])
-        self._parent.send(messages.Leaving())
+        self._parent.send(messages.Notice.LEAVING)
         if claim.timed_out:
             self._timeout.interrupt()
         forking.exit_process(stops_handlers=True)

@@ -5,28 +5,21 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
 from datetime import timedelta
-from typing import Protocol
 
+from queuety import clock
 from queuety.engine.recovery import ProcessExit
 from queuety.jobs.context import Claim, Stage
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.worker.processes import messages
-from queuety.worker.processes.handler_process import WATCH_INTERVAL, Ended, Run
+from queuety.worker.processes.handler_process import WATCH_INTERVAL
 from queuety.worker.processes.ipc import Link
 from queuety.worker.running import reporting
 
 #: A handler process that has had no job for this long exits.
 IDLE_SECONDS = 30.0
-
-
-class Exit(Protocol):
-    """Tells whether a handler process is gone."""
-
-    def __call__(self, *, is_expected: bool) -> ProcessExit | None:
-        """Return None while the process lives. If its exit `is_expected`, wait a little for it.
-
-        Raise OSError if the process could not be started.
-        """
+#: Returns None while a handler process lives, and raises OSError if it could not be started. Its
+#: argument says whether the exit is expected, in which case it waits a little.
+Exit = Callable[[bool], ProcessExit | None]
 
 
 class HandlerProcesses:
@@ -44,7 +37,8 @@ class HandlerProcesses:
         try:
             link, exit = self._take()
             claim.stage[0] = Stage.CALLED  # This process cannot see any later stage.
-            link.send(Run.of(claim))
+            given = claim.job, claim.state, claim.deadline_at, claim.start_by, claim.is_probe
+            link.send(messages.Run(*given, clock.offset))
             outcome, is_reusable = _wait(claim, link, exit, on_async)
         except OSError as error:
             reason = f"No process could be started for it: {error}"
@@ -79,27 +73,22 @@ def _wait(
     while True:
         for message in (received := link.receive(0 if process_exit else WATCH_INTERVAL)):
             match message:
-                case Ended(values, is_last):
+                case messages.Ended(values, is_last):
                     if not (outcome := Outcome(claim.job, *values)).timed_out or not is_last:
                         return outcome, not is_last
                     timed_out = outcome  # It counts only once the handler's process is gone.
                 case messages.ProgressMade(report):
                     claim.progress = report
-                case messages.Awaiting():
+                case messages.Notice.AWAITING:
                     on_async()
         if process_exit:
-            return timed_out or _outcome_after(process_exit, claim), False
-        process_exit = exit(is_expected=link.has_ended)
+            if not timed_out and (outcome := process_exit.outcome_of(claim.job)).error:
+                reporting.warn(claim.job, "was stopped", outcome.error)
+            return timed_out or outcome, False
+        process_exit = exit(link.has_ended)
         if not received:
             if claim.refresh:
                 claim.refresh(claim)
             changed = messages.ClaimChanged(claim.unwanted, claim.stopping, claim.deadline_at)
             if changed != sent:
                 link.send(sent := changed)
-
-
-def _outcome_after(process_exit: ProcessExit, claim: Claim) -> Outcome:
-    outcome = process_exit.outcome_of(claim.job)
-    if outcome.error:
-        reporting.warn(outcome.job, "was stopped", outcome.error)
-    return outcome

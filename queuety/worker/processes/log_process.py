@@ -90,7 +90,7 @@ class _LogProcess(ChildProcess):
         self.unwritten: deque[messages.Log] = deque()
 
     def handle(self, message: object) -> None:
-        if isinstance(message, messages.Logged):
+        if message is messages.Notice.LOGGED:
             self.unwritten.popleft()
         super().handle(message)
 
@@ -103,10 +103,10 @@ def _write_records(link: Link, status: SharedStatus) -> None:
                 status.deadline = time.monotonic() + settings().worker_timeout
                 _write(message)
                 status.deadline = math.inf
-                link.send(messages.Logged())
+                link.send(messages.Notice.LOGGED)
             else:
                 link.stop_receiving()
-    link.send(messages.Leaving())
+    link.send(messages.Notice.LEAVING)
     exit_process()
 
 

@@ -2,87 +2,74 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from queuety.conf import settings
+from queuety.db.records import JobRecord
 from queuety.db.workers import WorkerRecord
 from queuety.engine.recovery import ProcessExit
 from queuety.statuses import Lane
 
-# From the supervisor to any child
+
+class Notice(Enum):
+    """The messages that carry nothing."""
+
+    READY = auto()  # A worker process has started.
+    LEAVING = auto()  # A child is about to exit on purpose.
+    #: A worker process has released the blocked jobs that it can run. Once every process has, the
+    #: supervisor passes this on, and a drain may end.
+    CAUGHT_UP = auto()
+    DRAINED = auto()  # Nothing is due or claimed.
+    LOGGED = auto()  # The project's logging handlers have had one more record.
+    AWAITING = auto()  # The handler is async, so it need not count against `--threads`.
 
 
-@dataclass(frozen=True, slots=True)
-class Stop:
+# Between the supervisor and any child
+
+
+class Stop(NamedTuple):
     """Tells a process to take no more work, and to exit by this time."""
 
     by: float
 
 
-# From any child to the supervisor
-
-
-@dataclass(frozen=True, slots=True)
-class Stalled:
+class Stalled(NamedTuple):
     """Says how long the process's main loop has been stuck while its other threads could run."""
 
     seconds: float
 
 
-@dataclass(frozen=True, slots=True)
-class Leaving:
-    """Says that the process is about to exit on purpose."""
-
-
 # Between the supervisor and a worker process
 
 
-@dataclass(frozen=True, slots=True)
-class Lease:
+class Lease(NamedTuple):
     """Says that a heartbeat is recorded, so nobody will take jobs claimed before this time."""
 
     until: float
     clock_offset: float | None
 
 
-@dataclass(frozen=True, slots=True)
-class Poll:
+class Poll(NamedTuple):
     """Says that a lane may have work. The maintenance process sends this too."""
 
     lane: Lane
 
 
-@dataclass(frozen=True, slots=True)
-class Ready:
-    """Says that the process has started."""
-
-
-@dataclass(frozen=True, slots=True)
-class CaughtUp:
-    """Says that the process has released the blocked jobs that it can run.
-
-    Once every process has, the supervisor passes this on, and a drain may end.
-    """
-
-
-@dataclass(frozen=True, slots=True)
-class Retiring:
+class Retiring(NamedTuple):
     """Says that the process claims no more, and should be replaced now."""
 
     by: float
 
 
-@dataclass(frozen=True, slots=True)
-class StartHandlerProcess:
+class StartHandlerProcess(NamedTuple):
     """Asks for a handler process on the link that is attached."""
 
     number: int
 
 
-@dataclass(frozen=True, slots=True)
-class HandlerProcessEnded:
+class HandlerProcessEnded(NamedTuple):
     """Says that a handler process is gone. Without a `process_exit`, it could not be started."""
 
     number: int
@@ -92,22 +79,19 @@ class HandlerProcessEnded:
 # Between the supervisor and the maintenance process
 
 
-@dataclass(frozen=True, slots=True)
-class Beat:
+class Beat(NamedTuple):
     """Asks for one heartbeat. Heartbeats therefore stop if either of the two processes freezes."""
 
     workers: Sequence[WorkerRecord]
 
 
-@dataclass(frozen=True, slots=True)
-class Watch:
+class Watch(NamedTuple):
     """Lists the processes to kill if they outlive the supervisor."""
 
     pids: Sequence[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Heartbeat:
+class Heartbeat(NamedTuple):
     """Says that a heartbeat is recorded."""
 
     at: float
@@ -123,23 +107,16 @@ class Heartbeat:
         return time.monotonic() - self.at < settings().worker_timeout / 2
 
 
-@dataclass(frozen=True, slots=True)
-class Freed:
+class Freed(NamedTuple):
     """Says that a worker process which has gone holds no more jobs."""
 
     worker_id: int
 
 
-@dataclass(frozen=True, slots=True)
-class Drained:
-    """Says that nothing is due or claimed."""
-
-
 # Between the supervisor and the process that logs for it
 
 
-@dataclass(frozen=True, slots=True)
-class Log:
+class Log(NamedTuple):
     """Carries a log record. Error trackers group by the template, so it is not filled in."""
 
     level: int
@@ -149,16 +126,28 @@ class Log:
     args: Any
 
 
-@dataclass(frozen=True, slots=True)
-class Logged:
-    """Says that the project's logging handlers have had one more record."""
+# Between a worker process and its handler processes.
 
 
-# Between a worker process and its handler processes. Claims and outcomes are plain tuples.
+class Run(NamedTuple):
+    """Carries a claim."""
+
+    job: JobRecord
+    state: str
+    deadline_at: datetime | None
+    start_by: float
+    is_probe: bool
+    clock_offset: float | None
 
 
-@dataclass(frozen=True, slots=True)
-class ClaimChanged:
+class Ended(NamedTuple):
+    """Answers a `Run` with the outcome but not its job, and says whether the process then exits."""
+
+    outcome: tuple[Any, ...]
+    is_last: bool
+
+
+class ClaimChanged(NamedTuple):
     """Carries what `queuety.current()` reports about the running job."""
 
     unwanted: bool
@@ -166,11 +155,5 @@ class ClaimChanged:
     deadline_at: datetime | None
 
 
-@dataclass(frozen=True, slots=True)
-class ProgressMade:
+class ProgressMade(NamedTuple):
     report: tuple[float, float | None, str]
-
-
-@dataclass(frozen=True, slots=True)
-class Awaiting:
-    """Says that the handler is async, so it need not count against `--threads`."""

@@ -62,9 +62,9 @@ class SupervisedWorker(ChildProcess):
 
     def handle(self, message: object) -> None:
         match message:
-            case messages.Ready():
+            case messages.Notice.READY:
                 self.is_ready = True
-            case messages.CaughtUp():
+            case messages.Notice.CAUGHT_UP:
                 self.has_caught_up = True
             case messages.Retiring(by):
                 self.stop(by)

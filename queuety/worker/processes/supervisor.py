@@ -124,7 +124,7 @@ class Supervisor:
             due.append(maintenance.keep_informed(records, pids))
             if not maintenance.may_drain and self._has_both_lanes(lambda each: each.has_caught_up):
                 maintenance.may_drain = True
-                maintenance.link.post(messages.CaughtUp())
+                maintenance.link.post(messages.Notice.CAUGHT_UP)
         forking.reap_as_init({child.pid for child in self._children})
         return min(*due, self._report(now), self._log.check(now))
 
@@ -168,7 +168,7 @@ class Supervisor:
                     worker.link.post(message)
             case messages.Freed(worker_id):
                 self._unfreed.pop(worker_id, None)
-            case messages.Drained():
+            case messages.Notice.DRAINED:
                 self._is_drained = True
 
     def _stop_maintenance(self) -> None:

@@ -67,7 +67,7 @@ class WorkerProcess:
     def run(self) -> None:
         with on_stop_signals(lambda number: self._stop(time.monotonic() + self._config.grace)):
             forking.start_thread("queuety-link", self._serve_link)
-            self._link.send(messages.Ready())
+            self._link.send(messages.Notice.READY)
             gc.freeze()  # Otherwise each full collection would walk all of Django.
             self._work_until_stopped()
             self._leave()
@@ -95,7 +95,7 @@ class WorkerProcess:
         had_caught_up = self._poller.unblocker.has_caught_up
         wake_at = self._poller.work(self._max_claims())
         if self._poller.unblocker.has_caught_up and not had_caught_up:
-            self._link.send(messages.CaughtUp())
+            self._link.send(messages.Notice.CAUGHT_UP)
         return 0 if self._poller.may_claim_more and self._max_claims() else wake_at
 
     def _max_claims(self) -> float:
@@ -190,7 +190,7 @@ class WorkerProcess:
         self._handler_processes.close_idle(0)
         if not self._pool.uncollected:
             self._status.phase = Phase.EXITING
-        self._link.send(messages.Leaving())
+        self._link.send(messages.Notice.LEAVING)
         forking.exit_process(stops_handlers=self._pool.uncollected > 0)
 
     # The link to the supervisor
@@ -202,7 +202,7 @@ class WorkerProcess:
         if not self._link.send(messages.StartHandlerProcess(number), jobs):
             raise OSError("The supervisor has died.")
 
-        def exit(*, is_expected: bool) -> ProcessExit | None:
+        def exit(is_expected: bool) -> ProcessExit | None:
             with suppress(TimeoutError):
                 return ended.result(TICK if is_expected else 0)
             is_lost = is_expected and self._link.has_ended
