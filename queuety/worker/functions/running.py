@@ -7,6 +7,7 @@ what the function has missed, or replays it from the top.
 
 import json
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
@@ -282,3 +283,28 @@ def go_on(outcome: Outcome) -> Request | None:
         return None
     _keep_or_drop(workflow_id, execution, job.visit + 1, request)
     return request
+
+
+class GoingOn:
+    """Lets the functions of a pool's steps go on, without letting them hold the steps back."""
+
+    def __init__(self) -> None:
+        #: The outcomes whose functions are running, and since when. Whoever removes one has it.
+        self._held: dict[Claim, tuple[Outcome, float]] = {}
+
+    def run(self, claim: Claim, outcome: Outcome) -> bool:
+        """Add the function's request to an outcome. Return False if it was taken meanwhile."""
+        if not can_go_on(outcome):
+            return True
+        self._held[claim] = outcome, time.monotonic()
+        request = go_on(outcome)
+        if not self._held.pop(claim, None):
+            return False
+        outcome.request = request
+        return True
+
+    def take_stuck(self, since: float) -> Iterator[tuple[Claim, Outcome]]:
+        """Yield the outcomes whose functions have run since then, to be recorded without them."""
+        for claim, (outcome, began) in self._held.copy().items():
+            if began <= since and self._held.pop(claim, None) is not None:
+                yield claim, outcome

@@ -8,14 +8,17 @@ import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from enum import IntEnum
+from itertools import count
 from typing import Self
 from weakref import WeakSet
 
 from queuety.jobs.context import Claim, ClaimKey, Stage
+from queuety.jobs.lifecycle import Outcome
 
+CELLS = 2**16
 _LENGTH = struct.Struct("Q")
 _READ_SIZE = 2**16
 
@@ -174,6 +177,31 @@ class SharedStatus:
         """Return the stage of each attempt that has begun."""
         used = enumerate(bytes(self._stages).rstrip(b"\0"))
         return {self.key(cell): Stage(stage) for cell, stage in used if stage}
+
+
+class Cells:
+    """Gives each claim of a worker process a cell, until its outcome is recorded."""
+
+    def __init__(self, status: SharedStatus) -> None:
+        self._status = status
+        self._in_use: dict[ClaimKey, int] = {}
+        self._released: list[int] = []
+        self._unused = count()
+
+    @property
+    def free(self) -> int:
+        return CELLS - len(self._in_use)
+
+    def assign(self, claims: Iterable[Claim]) -> None:
+        for claim in claims:
+            cell = self._released.pop() if self._released else next(self._unused)
+            self._in_use[claim.key] = cell
+            self._status.track(claim, cell)
+
+    def release(self, recorded: Iterable[Outcome]) -> None:
+        for outcome in recorded:
+            if (cell := self._in_use.pop((outcome.job.id, outcome.job.token), None)) is not None:
+                self._released.append(cell)
 
 
 def wait_for_any(sources: Collection[object], seconds: float) -> list[int]:

@@ -4,12 +4,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
-from datetime import timedelta
 
 from queuety import clock
 from queuety.engine.recovery import ProcessExit
 from queuety.jobs.context import Claim, Stage
-from queuety.jobs.lifecycle import Ending, Outcome
+from queuety.jobs.lifecycle import Outcome
 from queuety.worker.processes import messages
 from queuety.worker.processes.handler_process import WATCH_INTERVAL
 from queuety.worker.processes.ipc import Link
@@ -42,8 +41,7 @@ class HandlerProcesses:
             outcome, is_reusable = _wait(claim, link, exit, on_async)
         except OSError as error:
             reason = f"No process could be started for it: {error}"
-            reporting.warn(claim.job, "could not start", reason)
-            outcome = Outcome(claim.job, Ending.POSTPONED, delay=timedelta(seconds=1))
+            outcome = reporting.postponed(claim.job, "could not start", reason)
         if link and is_reusable:
             self._idle.append((time.monotonic(), link, exit))
         elif link:

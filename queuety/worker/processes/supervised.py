@@ -14,10 +14,9 @@ from queuety.worker.config import WorkerConfig
 from queuety.worker.maintenance.heartbeats import BEATS_PER_TIMEOUT
 from queuety.worker.maintenance.process import MaintenanceProcess
 from queuety.worker.processes import messages
-from queuety.worker.processes.cells import CELLS
 from queuety.worker.processes.child_process import ChildProcess
 from queuety.worker.processes.handler_process import start_handler_process
-from queuety.worker.processes.ipc import Link, Phase
+from queuety.worker.processes.ipc import CELLS, Link, Phase
 from queuety.worker.processes.messages import Heartbeat
 from queuety.worker.processes.worker_process import WorkerProcess
 

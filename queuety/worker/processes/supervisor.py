@@ -26,7 +26,6 @@ from queuety.worker.processes.log_process import SupervisorLog
 from queuety.worker.processes.messages import Heartbeat
 from queuety.worker.processes.stop_signals import on_stop_signals
 from queuety.worker.processes.supervised import SupervisedMaintenance, SupervisedWorker
-from queuety.worker.processes.watchdog import Watchdog
 
 TICK = 1.0
 #: A child that dies younger than this, before it has run a job, counts towards the back-off.
@@ -57,7 +56,7 @@ class Supervisor:
         self._stop_by = math.inf
         self._told_to_stop_by = math.inf
         self._status = ""
-        self._watchdog = Watchdog(config.health_file)
+        self._watchdog = systemd.Watchdog(config.health_file)
         self._feed_at = 0.0 if self._watchdog.interval < math.inf else math.inf
 
     def stop(self) -> None:

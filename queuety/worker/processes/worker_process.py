@@ -18,8 +18,7 @@ from queuety.statuses import Lane
 from queuety.worker.config import WorkerConfig, queues_of
 from queuety.worker.polling.poller import Poller
 from queuety.worker.processes import forking, messages
-from queuety.worker.processes.cells import Cells
-from queuety.worker.processes.ipc import Link, Phase, SharedStatus, WakeupPipe, wait_for_any
+from queuety.worker.processes.ipc import Cells, Link, Phase, SharedStatus, WakeupPipe, wait_for_any
 from queuety.worker.processes.isolation import Exit, HandlerProcesses
 from queuety.worker.processes.stop_signals import on_stop_signals
 from queuety.worker.running import open_connections

@@ -74,8 +74,7 @@ def run_atomically(claim: Claim, call: Callable[[], object], started_at: datetim
         if called and is_undone and _is_within_conflict_limit(db, job):
             return Outcome(job, Ending.INTERRUPTED, describe(error))
         if not called and db.is_transient(error):
-            reporting.warn(job, "could not start", describe(error))
-            return Outcome(job, Ending.POSTPONED, delay=timedelta(seconds=1))
+            return reporting.postponed(job, "could not start", describe(error))
         if is_missing_table or isinstance(error, MemoryError):
             return Outcome(job, Ending.INTERRUPTED, describe(error), delay=timedelta(seconds=1))
         if not isinstance(error, Error) and (isinstance(error, Mismatch) or not db.in_transaction):

@@ -3,7 +3,7 @@
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -73,8 +73,7 @@ def _run_function(claim: Claim) -> Outcome:
     except Error as error:
         if not database().is_transient(error):
             raise
-        reporting.warn(claim.job, "could not read its history", describe(error))
-        return Outcome(claim.job, Ending.POSTPONED, delay=timedelta(seconds=1))
+        return reporting.postponed(claim.job, "could not read its history", describe(error))
 
 
 def _probed(claim: Claim, handler: Callable[..., Any], arguments: Arguments) -> Outcome:

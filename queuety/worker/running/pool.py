@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 from queuety.jobs.context import Claim
 from queuety.jobs.lifecycle import Ending, Outcome
-from queuety.worker.processes.cells import Cells
+from queuety.worker.functions.running import GoingOn
+from queuety.worker.processes.ipc import Cells
 from queuety.worker.processes.isolation import HandlerProcesses
 from queuety.worker.running import main_thread
 from queuety.worker.running.async_handlers import MAX_AWAITING, AsyncHandlers
 from queuety.worker.running.connections import HandlerConnections
 from queuety.worker.running.executor import Executor, WorkingDirectory
-from queuety.worker.running.going_on import GoingOn
 from queuety.worker.running.prefetch import Pace
 from queuety.worker.running.sync_calls import SharedThreadExecutor
 from queuety.worker.running.thread_count import STUCK_SECONDS, PoolSize

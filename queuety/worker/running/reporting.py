@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from datetime import timedelta
 
 from queuety.db.records import JobRecord
 from queuety.jobs.context import Claim
@@ -52,6 +53,12 @@ def failure(claim: Claim, outcome: Outcome, error: BaseException) -> Outcome:
 
 def warn(job: JobRecord, what: str, why: str, error: BaseException | None = None) -> None:
     _log(logger, logging.WARNING, job, what, why, error)
+
+
+def postponed(job: JobRecord, what: str, why: str) -> Outcome:
+    """Log why an attempt could not be made, and have the job tried again in a second."""
+    warn(job, what, why)
+    return Outcome(job, Ending.POSTPONED, delay=timedelta(seconds=1))
 
 
 def _log(
