@@ -6,21 +6,27 @@ With the default of 100,000 waiters, there are a million stored events, and a ru
 10,000 times. A smaller number scales all three down.
 """
 
-import io
+import statistics
 import sys
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 
 import queuety
 from django.conf import settings
 from django.contrib.auth import get_user_model
-from django.core.management import call_command
 from django.db import connection
 from django.test import Client
+from queuety.db import database, workflows
+from queuety.engine.definitions import read_definition
+from queuety.worker.functions.recorded import History
+from queuety.worker.functions.running import replayed
+from queuety.workflows.engine_state import first_visit_in
 
 from handlers import endless, step, tick
 from project import empty, median_milliseconds, model, set_up_empty_database, wait_until, worker
 
+SAMPLES = 200
 UNFINISHED = ("running", "waiting_for_signal")
 
 waiting = queuety.workflow("waiting").wait_for_event("key")
@@ -50,31 +56,39 @@ def dispatch_all(flow: queuety.WorkflowBuilder, keys: list[str]) -> None:
         flow.dispatch_many({"n": 0, "key": key} for key in keys[start : start + 5000])
 
 
+def in_turn(*actions: Callable[[], object], undo: Callable[[], object] = dict) -> list[float]:
+    """Return each action's median time. They take turns, so that a busy moment slows them all."""
+    rounds = []
+    for _ in range(SAMPLES):
+        rounds.append([median_milliseconds(action, 1) for action in actions])
+        undo()
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
 def compare(label: str, ours: float, other: float, unit: str, target: str) -> None:
     print(f"{label}: {ours:,.2f} against {other:,.2f} {unit}, {ours / other:.2f} times ({target})")
 
 
 def measure_events(waiters: int) -> None:
     store_events(10 * waiters)
-    dispatch_all(waiting, [f"one:{n}" for n in range(200)] + ["many"] * waiters)
+    dispatch_all(waiting, [f"one:{n}" for n in range(SAMPLES)] + ["many"] * waiters)
     with worker():
         wait_until(lambda: not model("EventWait").objects.filter(due=True).exists())
     stored, numbers = model("PublishedEvent").objects, count()
 
     def take_back() -> None:
         stored.filter(pk=digest).delete()
-        model("EventWait").objects.filter(workflow=None, due=True).delete()
+        model("EventWait").objects.filter(digest=digest, is_told=True).delete()
 
     digest = model("EventWait").objects.latest("pk").digest
-    dispatch = median_milliseconds(partial(tick.dispatch, 0), 200)
+    dispatch, many, one = in_turn(
+        partial(tick.dispatch, 0),
+        partial(queuety.publish, "many"),
+        lambda: queuety.publish(f"one:{next(numbers)}"),
+        undo=take_back,
+    )
     model("Job").objects.all().delete()
-    for label, took in (
-        (
-            f"{waiters:,} waiters",
-            median_milliseconds(lambda: queuety.publish("many"), 200, take_back),
-        ),
-        ("one waiter", median_milliseconds(lambda: queuety.publish(f"one:{next(numbers)}"), 200)),
-    ):
+    for label, took in ((f"{waiters:,} waiters", many), ("one waiter", one)):
         beside = f"publish for {label} beside {stored.count():,} events, against a job's dispatch"
         compare(beside, took, dispatch, "ms", "target: under 3")
 
@@ -104,20 +118,19 @@ def measure_continuing(times: int) -> None:
         if client.get(f"/admin/queuety/workflow/{run}/change/").status_code != 200:
             raise SystemExit("The page did not load.")
 
-    def replay(run: int) -> None:
-        """`deploy check` replays the only unfinished run as a worker would."""
-        call_command("queuety", "deploy", "check", stdout=io.StringIO())
+    def replay(run_id: int) -> None:
+        run = workflows.find(db := database(), run_id)
+        history = History(run.id, range(first_visit_in(run.memo), run.visit))
+        with replayed(run, read_definition(db, run.definition_digest), history):
+            pass
 
-    took = {}
-    for rounds in (0, times):
-        run = endless.dispatch(rounds)
-        with worker():
-            wait_until(lambda run=run: queuety.workflow_status(run).waiting_for, 1800)  # type: ignore[misc]
-        took |= {(f, rounds): median_milliseconds(partial(f, run), 50) for f in (replay, show)}
-        empty()
+    runs = [endless.dispatch(times), endless.dispatch(0)]
+    with worker():
+        wait_until(lambda: all(queuety.workflow_status(run).waiting_for for run in runs), 1800)
     for label, action in (("a replay", replay), ("the page", show)):
         label += f" after continuing {times:,} times, against a new run"
-        compare(label, took[action, times], took[action, 0], "ms", "target: about 1")
+        old, new = in_turn(*(partial(action, run) for run in runs))
+        compare(label, old, new, "ms", "target: about 1")
 
 
 if __name__ == "__main__":
