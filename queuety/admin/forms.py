@@ -10,11 +10,10 @@ from queuety import codec, durations
 from queuety.control.edits import Change
 from queuety.exceptions import QueuetyError
 from queuety.models import Workflow
-from queuety.operations.workflows import approve
 from queuety.reports import listing, moments
 from queuety.reports.workflow import WorkflowReport, is_past_deadline
 from queuety.statuses import WAITING
-from queuety.workflows.steps.waits import APPROVAL, QUESTIONS, REJECTION, waits_for
+from queuety.workflows.steps.waits import APPROVAL, QUESTIONS, REJECTION, WaitForApproval, waits_for
 
 MAX_REASON = 1000
 
@@ -131,25 +130,18 @@ class SendingForm(ResumingForm):
         return arguments | {"data": data, "visit": row.visit if is_answer else None}
 
 
-class AnswerForm(SendingForm):
+class ApproveForm(SendingForm):
     reason = forms.CharField(required=False, max_length=MAX_REASON)
-
-    def adapt(self, rows: Sequence[Workflow], report: WorkflowReport | None) -> None:
-        super().adapt(rows, report)
-        self.is_possible = not report or not approve.refusal(report.workflow, in_bulk=True)
-
-
-class ApproveForm(AnswerForm):
     given = _data()
 
 
-class RejectForm(AnswerForm):
+class RejectForm(SendingForm):
+    reason = forms.CharField(required=False, max_length=MAX_REASON)
+
     def adapt(self, rows: Sequence[Workflow], report: WorkflowReport | None) -> None:
         # Only a workflow that goes on after a rejection can need more time.
         steps = ((row, listing.current_step(row)) for row in rows)
-        super().adapt(
-            [row for row, step in steps if step and REJECTION in step.waiting_for({})], report
-        )
+        super().adapt([row for row, step in steps if not isinstance(step, WaitForApproval)], report)
 
 
 class SignalForm(SendingForm):

@@ -144,15 +144,19 @@ def event(run: Workflow, event: str, data: object = None, more: Any = None, **wh
 
 
 @operation("given its event", *_CAN_GO_ON)
-def publish(run: Workflow, key: str, given: object = None, more: Any = None) -> None:
+def publish(run: Workflow, key: str, given: object = None, more: Any = None) -> Result:
     """Publish an event that a workflow is waiting for, for all the runs of its tenant."""
     if key not in WorkflowReport(run).awaited_events:
         raise Refused(f"it is not waiting for the event {key!r}")
-    if more:
-        queuety.extend_deadline(run.pk, more)
-    with queuety.tenant(run.tenant):
-        if not queuety.publish(key, given):
-            raise Refused("that event has been published already")
+
+    def extend_and_publish(more: timedelta | None) -> None:
+        if more:
+            queuety.extend_deadline(run.pk, more)
+        with queuety.tenant(run.tenant):
+            if not queuety.publish(key, given):
+                raise Refused("that event has been published already")
+
+    return _move(run, extend_and_publish, more)
 
 
 @operation("paused", _not_if(ENDED), _if_paused)

@@ -88,6 +88,13 @@ def test_an_action_after_which_the_run_fails_at_once_says_so(admin_client):
     )
 
 
+def test_an_event_for_a_late_run_is_no_success(sim, admin_client):
+    run = flow().wait_for_event("key").dispatch({"key": "opened"}, deadline=HOUR)
+    sim.advance(hours=2)
+    [message] = said(do(admin_client, "workflow", "publish", run, key="opened"))
+    assert "but its deadline has passed" in message
+
+
 def test_a_run_that_waits_for_a_workflow_in_its_state_is_asked_for_no_answer(admin_client):
     run = flow().wait_for_workflow("other").dispatch({"other": flow().wait_for_input().dispatch()})
     offers = pages.offered(admin_client, f"{WORKFLOWS}{run}/change/")
