@@ -59,12 +59,14 @@ REFUSED_COMMANDS = {
     "schedule delete": ["nightly", "weekly", "weekly --tenant other"],
     "worker restart": ["8", "x"],
     "erase": [""],
+    "publish": ["opened {{"],
+    "workflow goal": ["{waiting} reply 1h --reason asked"],
     "prune": ["--completed 1s --failed x"],
 }
 #: The verbs that only read, or that take no argument to refuse.
 OTHER_VERBS = {
     *("status", "list", "watch", "timeline", "state-at", "graph", "export", "stream", "artifacts"),
-    *("artifact", "check", "report", "metrics", "log"),
+    *("artifact", "find", "check", "report", "metrics", "log"),
 }
 MORE = {"more": "2d"}
 REFUSED_FORMS = {
@@ -80,6 +82,8 @@ REFUSED_FORMS = {
     "workflow reject": [("answered", MORE)],
     "workflow event": [("machine", {"event": "nonsense", **MORE})],
     "workflow fork": [("completed", {})],
+    "workflow publish": [("waiting", {"key": "opened", **MORE})],
+    "workflow goal": [("waiting", {"sla": "reply", "parts": "1h", "reason": "Asked"})],
     "job retry": [("pending", {}), ("step", {})],
     "job cancel": [("buried", {})],
     "job dismiss": [("buried", {})],
