@@ -83,7 +83,7 @@ REFUSED_FORMS = {
     "workflow event": [("machine", {"event": "nonsense", **MORE})],
     "workflow fork": [("completed", {})],
     "workflow publish": [("waiting", {"key": "opened", **MORE})],
-    "workflow goal": [("waiting", {"sla": "reply", "parts": "1h", "reason": "Asked"})],
+    "workflow goal": [("waiting", {"sla": "reply", "goal": "1h", "reason": "Asked"})],
     "job retry": [("pending", {}), ("step", {})],
     "job cancel": [("buried", {})],
     "job dismiss": [("buried", {})],
