@@ -119,7 +119,6 @@ class RecordCharts:
             *within, over = record.used
             titles = [*(f"using {n} to {n + 10}%" for n in range(0, 100, 10)), "past the deadline"]
             self.used = _stacked(titles, met=[*within, 0], missed=[0] * len(within) + [over])
-            self.deadline = _percent((len(within) - 0.1) / len(record.used))
 
 
 class ClockChart:
@@ -182,9 +181,8 @@ class TimeChart:
         end = max(map(self._end, visits), default=self.start)
         done_at, end = end, max(end, report.expected_at or end)
         deadline_at, so_far = workflow.deadline_at, end - self.start
-        is_near = (
-            deadline_at and self.start <= deadline_at <= self.start + FURTHEST_DEADLINE * so_far
-        )
+        furthest = self.start + FURTHEST_DEADLINE * so_far
+        is_near = deadline_at and self.start <= deadline_at <= furthest
         self.end = max(end, deadline_at) if is_near else end
         self._span = 1.02 * max(self.end - self.start, timedelta(milliseconds=1))
         self.length = spell_span(self.end - self.start)

@@ -35,12 +35,10 @@ class QueuetyCollector(Collector):
         try:
             asyncio.get_running_loop()
         except RuntimeError:
-            pass
-        else:
-            # The client's ASGI app collects on the event loop, where Django refuses queries.
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(_read).result()
-        return _read()
+            return _read()
+        # The client's ASGI app collects on the event loop, where Django refuses queries.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(_read).result()
 
 
 def _read() -> list[Metric]:
@@ -68,9 +66,7 @@ class _Metrics:
         self.depth = _gauge("queue_depth", "Jobs that are ready to run.", "queue")
         self.wait = _gauge("queue_oldest_wait_seconds", "The longest wait of a ready job.", "queue")
         self.paused = _gauge("queue_paused", "1 if the queue is paused.", "queue")
-        self.held = _gauge(
-            "jobs_held", "Jobs that wait for a time or a limit, or are blocked.", "reason"
-        )
+        self.held = _gauge("jobs_held", "Jobs that are scheduled, limited or blocked.", "reason")
         self.workflows = _gauge("workflows", "Workflows in the database, by status.", "status")
         self.processes = _gauge("worker_processes", "Worker processes that are alive.")
         self.attempts = _counter("attempts", "Attempts that have ended.", "handler", "outcome")
@@ -82,9 +78,7 @@ class _Metrics:
         self.slas = _counter("slas", "Clocks that were met or missed.", "sla", "outcome")
         self.at_risk = _gauge("workflows_at_risk", "Workflows forecast to miss their deadline.")
         self.late = _gauge("workflows_past_deadline", "Unfinished workflows that are late.")
-        self.check_age = _gauge(
-            "deadline_check_age_seconds", "The time since deadlines were last checked."
-        )
+        self.check_age = _gauge("deadline_check_age_seconds", "The time since the last check.")
 
     def all(self) -> list[Metric]:
         return list(vars(self).values())

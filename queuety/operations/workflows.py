@@ -21,10 +21,9 @@ from queuety.reports.endings import was_compensated
 from queuety.reports.workflow import WorkflowReport
 from queuety.statuses import ENDED, FINAL, Event, SlaStatus, WorkflowStatus
 from queuety.text import brief
-from queuety.workflows import slas
 from queuety.workflows.calendars import length_of
 from queuety.workflows.context import WorkflowContext
-from queuety.workflows.slas import Call, Verb
+from queuety.workflows.slas import SAME_CALENDAR, Call, Verb, apply_from_outside
 from queuety.workflows.steps.waits import APPROVAL, QUESTIONS, REJECTION
 
 WORKFLOW = Target(Workflow, listing.find_workflow)
@@ -188,7 +187,7 @@ def goal(run: Workflow, sla: str, goal: str, reason: str) -> Result:
         if not (clock := ctx.clocks.get(sla)) or clock.row.ended_at:
             raise Refused(f"it has no open clock for the SLA {brief(sla)}")
         wanted = length_of(clock.calendar, *parts)
-        slas.apply_from_outside(ctx, Call(Verb.CHANGE, sla, "", [parts, slas.SAME_CALENDAR]))
+        apply_from_outside(ctx, Call(Verb.CHANGE, sla, "", [parts, SAME_CALENDAR]))
         if clock.row.status is SlaStatus.MISSED:
             return Result("the SLA has been missed, and a miss is final")
         return Result("" if clock.goal == wanted else "it is shown only once the run has caught up")

@@ -29,7 +29,6 @@ class ClockReport:
         elif row.status == SlaStatus.RUNNING and row.is_warned:
             self.status = "at risk"
         self.usage = f"{self.spell(self.used)} of {self.spell(self.goal)}"
-        self.share = self.used / self.goal
 
     @property
     def margin(self) -> str:

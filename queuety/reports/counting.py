@@ -65,10 +65,8 @@ class Excerpt(Generic[T]):
     @classmethod
     def of_rows(cls, queryset: QuerySet[Any], most: int) -> Self:
         found = list(queryset[: most + 1])
-        total = (
-            Count.within(queryset[: MAX_COUNTED + 1].count(), MAX_COUNTED) if found[most:] else None
-        )
-        return cls.of(found, most, total)
+        total = queryset[: MAX_COUNTED + 1].count() if found[most:] else len(found)
+        return cls.of(found, most, Count.within(total, MAX_COUNTED))
 
     def map(self, change: Callable[[T], U]) -> "Excerpt[U]":
         return Excerpt(list(map(change, self.shown)), self.more)

@@ -8,6 +8,7 @@ from itertools import accumulate, groupby
 from typing import Any, TypeVar
 
 from django.db.models import QuerySet, Sum
+from django.db.models.functions import Left
 
 from queuety import clock
 from queuety.db import database, risks
@@ -19,6 +20,7 @@ from queuety.models import SlaClock, Tally, Workflow
 from queuety.reports import clocks, listing
 from queuety.reports.counting import MAX_COUNTED, Count, Excerpt, of_tenant, rows
 from queuety.statuses import Risk, SlaStatus
+from queuety.text import NAME_LENGTH
 
 R = TypeVar("R", bound="Record")
 
@@ -92,8 +94,9 @@ class DeadlineReport:
         self.range = chosen if chosen in RANGES else "week"
         self.tenant = valid_tenant(tenant) or None
         self.length, self._count = RANGES[self.range]
-        self._now = now = clock.now()
+        now = clock.now()
         self.since = start_of_period(now, self.length) - (self._count - 1) * self.length
+        self._tallies = of_tenant(rows(Tally), self.tenant).filter(period__range=(self.since, now))
         #: The unfinished runs that are latest.
         self.past_deadline = listing.first_due(ALWAYS, now, RUNS_SHOWN, self.tenant)
         self.nearest_clocks = clocks.first_due(SlaStatus.RUNNING, self.tenant)
@@ -111,9 +114,10 @@ class DeadlineReport:
 
     def _sums(self, series: Series, *by: str) -> QuerySet[Any, Any]:
         """Return each name and the columns `by`, with the sums of the counts and the seconds."""
-        found = of_tenant(rows(Tally), self.tenant).filter(series=series.of(self.tenant))
-        cells = found.filter(period__range=(self.since, self._now)).values_list("handler", *by)
-        return cells.annotate(n=Sum("count"), s=Sum("seconds"))
+        found = self._tallies.filter(series=series.of(self.tenant))
+        # MariaDB groups a text column on disk. This one has at most two names and a line break.
+        found = found.annotate(name=Left("handler", 2 * NAME_LENGTH + 1)).values_list("name", *by)
+        return found.annotate(n=Sum("count"), s=Sum("seconds"))
 
     def _results(self, series: Series, kind: type[R]) -> dict[str, R]:
         """Return the records by name. Those with the most misses come first."""
@@ -144,7 +148,7 @@ class DeadlineReport:
     @cached_property
     def slas(self) -> list[SlaRecord]:
         records = self._results(Series.SLAS, SlaRecord)
-        cells = self._sums(Series.SLA_TIMES, "bucket").order_by("handler", "bucket")
+        cells = self._sums(Series.SLA_TIMES, "bucket").order_by("name", "bucket")
         for name, buckets in groupby(cells, lambda cell: cell[0]):
             if record := records.get(name):
                 *_, counts, seconds = zip(*buckets, strict=True)

@@ -53,8 +53,8 @@ def jobs_by_worker() -> dict[int, list[Job]]:
 
 
 def deadline_checks() -> Checks:
-    found = rows(Tally).filter(series=Series.EXPIRIES).values_list("updated_at", "count").first()
-    return Checks(*found) if found else Checks(None, 0)
+    found = rows(Tally).filter(series=Series.EXPIRIES).values_list("updated_at", "count")
+    return next((Checks(*row) for row in found), Checks(None, 0))
 
 
 def warnings(processes: Sequence[WorkerLine], *, any_late: bool) -> Iterator[str]:

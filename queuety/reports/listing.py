@@ -122,9 +122,8 @@ def first_due(
     ids = risks.due_between(database(), after, by, count + 1, tenant)
     found = list(workflows().filter(pk__in=ids).order_by("deadline_at", "id")[: count + 1])
     every = due_between(of_tenant(workflows(), tenant), after, by)
-    return Excerpt.of(
-        found, count, count_due(every, counting.MAX_COUNTED) if found[count:] else None
-    )
+    total = count_due(every, counting.MAX_COUNTED) if found[count:] else None
+    return Excerpt.of(found, count, total)
 
 
 def count_due(found: Workflows, most: int | None) -> Count:
