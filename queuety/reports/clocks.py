@@ -43,7 +43,7 @@ class ClockReport:
     def spell(self, span: timedelta) -> str:
         """Working time is given in hours, because a working day does not have 24 of them."""
         units = 1 if timedelta(minutes=10) <= span < timedelta(hours=1) else 2
-        return spell_span(span, units, in_days=not self.clock.calendar)
+        return spell_span(span, units, in_days=not self.clock.calendar) if span else "0 min"
 
 
 def clocks_of(workflow: Workflow) -> Excerpt[ClockReport]:

@@ -104,7 +104,7 @@ def test_a_long_conversation_shows_its_open_clocks_first(sim, admin_client):
     text = pages.page(admin_client, run)
     assert re.search("SLAs resolve ▸ running .*? reply ✓ met .*? Earlier clocks reply", text)
     assert "3 earlier clocks are not shown." in text
-    assert re.search(r"resolve +running +0 ms +16 h", command("workflow", "status", run))
+    assert re.search(r"resolve +running +0 min +16 h", command("workflow", "status", run))
     found = json.loads(command("workflow", "status", run, "--json"))
     assert (found["clocks"][0]["goal"], found["more"]["clocks"]) == (16 * 3600, 3)
 
