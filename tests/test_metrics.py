@@ -69,7 +69,7 @@ def test_prometheus_gets_depth_outcomes_durations_and_deadlines(sim):
 
 def test_registering_the_collector_makes_no_query():
     CollectorRegistry(auto_describe=True).register(collector := QueuetyCollector())
-    assert [family.samples for family in collector.describe()] == [[]] * 13
+    assert [family.samples for family in collector.describe()] == [[]] * 14
 
 
 @pytest.fixture

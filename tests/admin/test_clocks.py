@@ -254,12 +254,12 @@ def test_the_pages_take_a_fixed_number_of_queries(sim, desk, admin_client):
 
     run = desk["acme"][1]
     urls = [DEADLINES, f"{DEADLINES}?tenant=acme", f"{pages.WORKFLOWS}{run}/change/"]
-    assert [len(queries(url)) for url in urls] == [17, 16, 23]
+    assert [len(queries(url)) for url in urls] == [17, 16, 24]
     for n in range(clocks.DRAWN + 1):
         sla = queuety.Sla(f"sla {n}", hours=1)
         sla.start(run), sla.meet(run), sla.start(run)
     sim.advance(minutes=2)
     # Each list that is now too long is counted.
-    assert [len(queries(url)) for url in urls] == [18, 17, 24]
+    assert [len(queries(url)) for url in urls] == [18, 17, 25]
     plain = queries(f"{pages.WORKFLOWS}{waiting.dispatch()}/change/")
     assert not any("slaclock" in sql for sql in plain)

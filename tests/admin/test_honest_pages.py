@@ -47,7 +47,7 @@ async def four_parts():
 
 
 @durable.workflow
-async def review(payees, campaign):
+async def vet(payees, campaign):
     await functions.note.call()
     durable.compensate(functions.note.call())
     await durable.wait_for_decision("approval")
@@ -57,7 +57,7 @@ async def review(payees, campaign):
 def make_runs(sim):
     run = SimpleNamespace()
     run.billed = bill.dispatch({"name": "Ann", "_card": {"number": "4111111111111111"}})
-    run.review, run.rejected = (review.dispatch(PAYEES, CAMPAIGN) for _ in "ab")
+    run.review, run.rejected = (vet.dispatch(PAYEES, CAMPAIGN) for _ in "ab")
     run.gather = four_parts.dispatch()
     run.retried = flow(handlers.explode_until_mended, max_attempts=1).wait_for_input().dispatch()
     undoing = flow(count).compensate_with(handlers.undo).then(explode, max_attempts=1)
@@ -234,7 +234,7 @@ def a_schedule_without_code_and_a_paused_queue_are_shown(page, run):
 @check
 def a_search_finds_a_step_a_number_and_a_tenant(page, run):
     for url, text in [
-        (f"{WORKFLOWS}?q=approval", f"review #{run.review}"),
+        (f"{WORKFLOWS}?q=approval", f"vet #{run.review}"),
         (f"{JOBS}?q=503", f"bill #{run.billed}"),
         (f"{JOBS}?q=acme+", "acme"),
         (f"{JOBS}?tenant=acme+", "acme"),
@@ -284,7 +284,7 @@ def test_no_page_misleads_an_operator(browser, request):  # noqa: F811
                     page.screenshot(path=Path(folder, f"{each.__name__}.png"), full_page=True)
 
     browser.run(visit)
-    *_, without_ann, discounted = Workflow.objects.filter(name="review").order_by("pk")
+    *_, without_ann, discounted = Workflow.objects.filter(name="vet").order_by("pk")
     assert [queuety.codec.decode(each.whole_state) for each in (without_ann, discounted)] == [
         {"payees": PAYEES[1:], "campaign": CAMPAIGN},
         {"payees": PAYEES, "campaign": CAMPAIGN | {"discount": 9}},
