@@ -5,7 +5,6 @@ several tenants wait costs more, because the tenants take turns.
 """
 
 import json
-import math
 import time
 from collections import Counter
 from contextlib import suppress
@@ -20,7 +19,7 @@ from queuety.db.records import JobRecord, LimitRecord, SlotRecord
 from queuety.db.tables import JOBS, LIMITS, SLOTS, STATELESS_WORKFLOWS
 from queuety.engine.claim import Capacity, read_inputs
 from queuety.engine.limits import gate_of, gates_after, new_slot, reminder
-from queuety.engine.turns import LastServed, Position, Turn, each_turn, make_urgent
+from queuety.engine.turns import LastServed, Position, Turn, make_urgent, take_turns
 from queuety.jobs import lifecycle
 from queuety.jobs.limits import gates
 from queuety.jobs.options import read_options
@@ -152,9 +151,16 @@ def _let_tenants_take_turns(db: Database, openings: list[Opening]) -> None:
         all_fit = len(each.waiting) <= min(each.wanted - 1, each.capacity - each.limit.used)
         is_mixed = not all_fit and any(job.tenant != first.tenant for job in each.waiting)
         if is_mixed or gate_id in with_later_tenant:
-            served, size = _read_last_served(each.limit), math.ceil(each.wanted / TURNS)
-            each.turns += each_turn(
-                db, slots.GATES, gate_id, first.priority, each.wanted, served, Lock.SKIP, size
+            served = _read_last_served(each.limit)
+            each.turns += take_turns(
+                db,
+                slots.GATES,
+                gate_id,
+                first.priority,
+                each.wanted,
+                served,
+                Lock.SKIP,
+                turns=TURNS,
             )
             each.waiting = [job for turn in each.turns for job in turn.jobs]
 

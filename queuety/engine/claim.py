@@ -197,9 +197,10 @@ def ready_jobs(
                 served = {} if last_served is None else last_served[queue]
                 if last_served is None and head.is_shared:
                     served = guess_last_served(db, head.priority)
-                first = take_turns(
+                turns = take_turns(
                     db, lines, queue, head.priority, count, served, Lock.NONE, turns=count
                 )
+                first = [job for turn in turns for job in turn.jobs]
             found += first
     found.sort(key=lambda job: (job.rank_at, job.run_at, job.id))
     is_shared = len({job.tenant for job in found}) > 1

@@ -110,8 +110,7 @@ class QueueSelector:
             if self._is_new and queue not in unshared:
                 served |= guess_last_served(db, priority)
                 self._is_new = False
-            found[queue] = take_turns(
-                db, lines, queue, priority, count, served, Lock.SKIP, taken=taken
-            )
+            turns = take_turns(db, lines, queue, priority, count, served, Lock.SKIP, taken=taken)
+            found[queue] = taken + [job for turn in turns for job in turn.jobs]
             self._were_urgent = [*self._were_urgent[-_RECENT:], *map(is_urgent, found[queue])]
         return {queue: found[queue] for queue in shares}

@@ -86,30 +86,14 @@ def take_turns(
     *,
     turns: int = TURNS,
     taken: Sequence[JobRecord] = (),
-) -> list[JobRecord]:
-    """Return up to `count` jobs in the order of their turns, and update `last_served`.
+) -> Iterator[Turn]:
+    """Yield turns that have up to `count` jobs in all, and update `last_served`.
 
     `priority` is the highest that is thought to be in the line. `taken` are jobs from the front of
-    the line that the caller has read already. They are part of the result.
+    the line that the caller has read already. They count towards `count`, and are in no turn.
     """
-    size = math.ceil(count / turns)
-    found = each_turn(db, lines, line, priority, count, last_served, lock, size, taken)
-    return [*taken, *(job for turn in found for job in turn.jobs)]
-
-
-def each_turn(
-    db: Database,
-    lines: Lines,
-    line: object,
-    priority: int,
-    count: int,
-    last_served: LastServed,
-    lock: Lock,
-    usual_size: int,
-    taken: Sequence[JobRecord] = (),
-) -> Iterator[Turn]:
-    """Yield the turns of `take_turns`, for a caller that may not use them all."""
-    ids, size = [job.id for job in taken], usual_size
+    ids = [job.id for job in taken]
+    size = usual_size = math.ceil(count / turns)
     # A read after the last tenant can meet only the caller's jobs, until the turns wrap around.
     may_repeat = bool(taken)
     has_urgent: dict[int, bool] = {}

@@ -162,5 +162,6 @@ def test_no_job_is_taken_twice_if_a_higher_priority_arrives_between_two_reads(db
     lines, first = Lines.of_lane(Lane.SHARED), dispatch("b", 1, priority=5)
     taken = lines.first(database(), "default", 2, Lock.NONE)
     later, served = dispatch("c", 1, priority=5), {5: Position("a")}
-    found = take_turns(database(), lines, "default", 0, 3, served, Lock.NONE, taken=taken)
+    turns = take_turns(database(), lines, "default", 0, 3, served, Lock.NONE, taken=taken)
+    found = taken + [job for turn in turns for job in turn.jobs]
     assert [job.id for job in found] == [*first, *later]
