@@ -3,7 +3,7 @@
 `run_due` is the driver. The worker, `--once`, the deadline check and the simulator all use it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import datetime
 from enum import Flag, auto
 
@@ -24,6 +24,8 @@ from queuety.workflows import catching_up, compensation, transitions
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.wakers import add_waker
 
+Action = Callable[[Database], bool]
+
 
 class Timer(Flag):
     RETRIES = auto()
@@ -36,14 +38,7 @@ class Timer(Flag):
 def run_due(db: Database, polled: PollResult, kinds: Timer = Timer.ALL) -> bool:
     """Deal with one batch of each kind of timer that is due. Return whether anything moved."""
     now = clock.now()
-    due = [kind for kind, at in _due_times(polled, kinds, now).items() if at <= now]
-    actions: dict[Timer, Callable[[Database], bool]] = {
-        Timer.RETRIES: _enqueue_due_retries,
-        Timer.DELAYS: _end_due_delays,
-        Timer.LIMITS: lambda db: admit(db) is not None,
-        Timer.WAITS: lambda db: _resolve_due_waits(db) | pass_on_events(db),
-    }
-    return sum(actions[kind](db) for kind in due) > 0
+    return sum(run(db) for at, run in _timers(polled, kinds, now) if at <= now) > 0
 
 
 def run_all_due(db: Database, kinds: Timer = Timer.ALL) -> None:
@@ -53,17 +48,18 @@ def run_all_due(db: Database, kinds: Timer = Timer.ALL) -> None:
 
 
 def next_due(polled: PollResult, kinds: Timer = Timer.ALL) -> datetime | None:
-    return min(_due_times(polled, kinds, clock.now()).values(), default=None)
+    return min((at for at, _ in _timers(polled, kinds, clock.now())), default=None)
 
 
-def _due_times(polled: PollResult, kinds: Timer, now: datetime) -> dict[Timer, datetime]:
-    times = (
-        (Timer.RETRIES, polled.next_retry),
-        (Timer.DELAYS, polled.next_timer),
-        (Timer.LIMITS, polled.next_admission),
-        (Timer.WAITS, now if polled.waits_due else None),
-    )
-    return {kind: at for kind, at in times if at and kind in kinds}
+def _timers(polled: PollResult, kinds: Timer, now: datetime) -> list[tuple[datetime, Action]]:
+    """Return when each of these kinds of timer is next due, and what deals with it."""
+    every: list[tuple[Timer, datetime | None, Action]] = [
+        (Timer.RETRIES, polled.next_retry, _enqueue_due_retries),
+        (Timer.DELAYS, polled.next_timer, _end_due_delays),
+        (Timer.LIMITS, polled.next_admission, lambda db: admit(db) is not None),
+        (Timer.WAITS, now if polled.waits_due else None, _resolve_due_waits),
+    ]
+    return [(at, run) for kind, at, run in every if at and kind in kinds]
 
 
 def enqueue_all(db: Database, lock: Callable[[datetime], list[JobRecord]]) -> int:
@@ -102,7 +98,7 @@ def _end_due_delays(db: Database) -> bool:
 
 
 def _resolve_due_waits(db: Database) -> bool:
-    """Deal with the waits that are due, and return whether any was resolved.
+    """Deal with the waits that are due, and then with events. Return whether anything moved.
 
     A wait is due when it is new, and again when its target ends. If the target has ended, wake the
     waiter. If not, set the target's `awaited`, so that its end makes the wait due again.
@@ -118,7 +114,7 @@ def _resolve_due_waits(db: Database) -> bool:
     while waits := workflows.due_waits(db, after):
         resolved += sum(run_isolating_failures(db, [wait.id for wait in waits], _resolve, block))
         after = waits[-1].id
-    return bool(resolved)
+    return pass_on_events(db) or bool(resolved)
 
 
 def _block(unit: UnitOfWork, workflow_id: int, error: Exception) -> int:
@@ -152,6 +148,7 @@ def _resolve(unit: UnitOfWork, wait_ids: list[int]) -> int:
         if wait.target_id in busy or (wait.owns and wait.workflow_id in busy):
             continue
         parent = waiter if wait.owns and waiter and waiter.run.visit == wait.visit else None
+        has_failed = target and target.run.status is WorkflowStatus.FAILED
         if parent and parent.run.status in ENDED and wait.workflow_id not in abandoned:
             abandoned.add(wait.workflow_id)  # One look covers all the children of a gather.
             transitions.finish_abandoned_child(parent)
@@ -166,40 +163,23 @@ def _resolve(unit: UnitOfWork, wait_ids: list[int]) -> int:
         ):
             target.run.awaited, wait.due = True, None
             marked.append(wait)
-        elif waiter and target and _would_count_a_retry(wait, waiter, target):
+        elif has_failed and waiter and _still_waits(waiter, wait) and waiter.step.outlasts_failures:
             wait.due = None
             kept.append(wait)
         elif wait.workflow_id not in busy:
             over.append(wait)
     db.save(WAITS, marked + kept)
     db.delete(WAITS, over)
-    for waiter in _those_to_wake(contexts, over + kept):
+    woken = {}
+    for wait in over + kept:
+        waiter, target = contexts.get(wait.workflow_id), contexts.get(wait.target_id)
+        ending = target.run.status if target else None
+        if waiter and _still_waits(waiter, wait) and waiter.step.on_awaited_ended(waiter, ending):
+            woken[wait.workflow_id] = waiter
+    for waiter in woken.values():
         transitions.wake(waiter)
     return len(marked) + len(over) + len(kept)
 
 
-def _would_count_a_retry(
-    wait: WaitRecord, waiter: WorkflowContext, target: WorkflowContext
-) -> bool:
-    return (
-        target.run.status is WorkflowStatus.FAILED
-        and waiter.run.status in ACTIVE
-        and waiter.run.visit == wait.visit
-        and waiter.step.outlasts_failures
-    )
-
-
-def _those_to_wake(
-    contexts: dict[int, WorkflowContext], over: list[WaitRecord]
-) -> Iterable[WorkflowContext]:
-    woken = {}
-    for wait in over:
-        waiter, target = contexts.get(wait.workflow_id), contexts.get(wait.target_id)
-        still_waits = waiter and waiter.run.status in ACTIVE and waiter.run.visit == wait.visit
-        if (
-            waiter
-            and still_waits
-            and waiter.step.on_awaited_ended(waiter, target.run.status if target else None)
-        ):
-            woken[wait.workflow_id] = waiter
-    return woken.values()
+def _still_waits(waiter: WorkflowContext, wait: WaitRecord) -> bool:
+    return waiter.run.status in ACTIVE and waiter.run.visit == wait.visit
