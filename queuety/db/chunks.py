@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from queuety.batched import batched
 from queuety.db.backends.base import PRIMARY, Database, Lock
 from queuety.db.records import UNSAVED, ChunkRecord, JobRecord
 from queuety.db.tables import CHUNKS, JOBS, WORKFLOWS
@@ -81,8 +82,7 @@ def pages(db: Database, cursors: Collection[Cursor]) -> Iterator[tuple[Cursor, P
             behind.append(cursor)
         else:
             yield cursor, end
-    for start in range(0, len(behind), CURSORS_AT_ONCE):
-        some = behind[start : start + CURSORS_AT_ONCE]
+    for some in batched(behind, CURSORS_AT_ONCE):
         for cursor, found in zip(some, _chunks_after(db, some), strict=True):
             # Positions have no gaps, except while retention is deleting the workflow.
             is_whole = found and found[-1].position == cursor.position + len(found)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
+from queuety.batched import batched
 from queuety.db.backends.base import PRIMARY, Database, Lock, placeholders
 from queuety.db.lines import Head, HeadSearch
 from queuety.db.queues import READY, Queues, is_ready_sql, paused, paused_sql
@@ -162,9 +163,8 @@ def existing(db: Database, job_ids: Collection[int]) -> Collection[int]:
 
 def held_by(db: Database, worker_id: int) -> Iterator[list[JobRecord]]:
     """Yield a worker's jobs a few at a time, since recording one may read its workflow's state."""
-    ids = sorted(db.ids(JOBS, CLAIMED, f"worker_id = {worker_id:d}"))
-    for start in range(0, len(ids), 50):
-        yield [job for job in db.get(JOBS, ids[start : start + 50]) if job.worker_id == worker_id]
+    for ids in batched(sorted(db.ids(JOBS, CLAIMED, f"worker_id = {worker_id:d}")), 50):
+        yield [job for job in db.get(JOBS, ids) if job.worker_id == worker_id]
 
 
 def count_interruptions(db: Database, job_id: int) -> int:

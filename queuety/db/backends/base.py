@@ -9,6 +9,7 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any, ClassVar
 
+from queuety.batched import batched
 from queuety.db.backends.connection import Connection
 from queuety.db.records import Row
 from queuety.db.tables import Kind, R, Table
@@ -121,8 +122,7 @@ class Database(Connection):
     def fetch_each(self, column: str, source: str, groups: Sequence[Row]) -> list[Any]:
         """Read a column once for each group of parameters, and return all the values together."""
         query, values = self.UNION_MEMBER.format(f"SELECT {column} AS value FROM {source}"), []
-        for start in range(0, len(groups), MAX_UNION):
-            some = groups[start : start + MAX_UNION]
+        for some in batched(groups, MAX_UNION):
             union = f"({' UNION ALL '.join([query] * len(some))}) AS everything"
             params = [value for group in some for value in group]
             values += [value for (value,) in self.fetch_many(["value"], union, params)]
@@ -242,9 +242,8 @@ class Database(Connection):
 
         `changes` are the assignments for rows that exist, where `excluded.x` is the new value.
         """
-        key, ordered = columns[0], sorted(rows)
-        for start in range(0, len(ordered), self.ROWS_PER_STATEMENT):
-            some = ordered[start : start + self.ROWS_PER_STATEMENT]
+        key = columns[0]
+        for some in batched(sorted(rows), self.ROWS_PER_STATEMENT):
             self.execute(
                 f"INSERT INTO {table} ({', '.join(columns)}) "
                 f"VALUES {', '.join([placeholders(columns)] * len(some))} "
