@@ -11,25 +11,8 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from django.apps import apps
 from django.db.models import Model
 
-from queuety.db.records import (
-    CallRecord,
-    ChunkRecord,
-    ClockRecord,
-    DeadlineResultRecord,
-    EventRecord,
-    EventWaitRecord,
-    JobRecord,
-    JoinRecord,
-    LimitRecord,
-    PageRecord,
-    Row,
-    SignalRecord,
-    SlaResultRecord,
-    SlotRecord,
-    StepRecord,
-    WaitRecord,
-    WorkflowRecord,
-)
+from queuety.db import records
+from queuety.db.records import Row
 
 SMALL_STATE = 2**15
 IF_SMALL = f"CASE WHEN state_size <= {SMALL_STATE} THEN encoded_state ELSE '' END"
@@ -126,12 +109,12 @@ class Table(Generic[R]):
     def read(self, rows: Iterable[Sequence[Any]]) -> list[R]:
         """Make records of rows whose times are ISO text."""
         make: Callable[..., R] = self.record
-        records = []
+        found = []
         for row in map(list, rows):
             for at, convert in self._converters:
                 row[at] = row[at] and convert(row[at])
-            records.append(make(*row[self._fields], self._changing_in(row)))
-        return records
+            found.append(make(*row[self._fields], self._changing_in(row)))
+        return found
 
     def record_of(self, instance: Model) -> R:
         """Return a model's instance as a record to read. Deferred columns are None in it."""
@@ -164,13 +147,13 @@ class Table(Generic[R]):
         return [(at, by_name[name]) for at, name in enumerate(self.columns) if name in by_name]
 
 
-WORKFLOWS = Table("Workflow", WorkflowRecord)
+WORKFLOWS = Table("Workflow", records.WorkflowRecord)
 #: For transitions, most of which never look at a large state.
-SLIM_WORKFLOWS = Table("Workflow", WorkflowRecord, encoded_state=IF_SMALL)
-STATELESS_WORKFLOWS = Table("Workflow", WorkflowRecord, encoded_state="''")
+SLIM_WORKFLOWS = Table("Workflow", records.WorkflowRecord, encoded_state=IF_SMALL)
+STATELESS_WORKFLOWS = Table("Workflow", records.WorkflowRecord, encoded_state="''")
 JOBS = Table(
     "Job",
-    JobRecord,
+    records.JobRecord,
     fixed="workflow_id visit step_name role handler created_at item arguments "
     "context tenant subject_type subject_id unique_digest payload",
     derived="urgent_line",
@@ -179,18 +162,32 @@ JOBS = Table(
         for name in ("arguments", "payload")
     },
 )
-WHOLE_JOBS = Table("Job", JobRecord)
-CALLS = Table("Job", CallRecord)
-SLOTS = Table("Slot", SlotRecord)
-LIMITS = Table("Limit", LimitRecord)
-STEPS = Table("Step", StepRecord)
-EVENTS = Table("LogEvent", EventRecord)
-SIGNALS = Table("Signal", SignalRecord)
-WAITS = Table("Wait", WaitRecord)
-EVENT_WAITS = Table("EventWait", EventWaitRecord)
-JOINS = Table("Join", JoinRecord)
-PAGES = Table("ItemPage", PageRecord)
-CHUNKS = Table("Chunk", ChunkRecord)
-DEADLINE_RESULTS = Table("DeadlineResult", DeadlineResultRecord)
-CLOCKS = Table("SlaClock", ClockRecord, derived="open_status")
-SLA_RESULTS = Table("SlaResult", SlaResultRecord)
+WHOLE_JOBS = Table("Job", records.JobRecord)
+CALLS = Table("Job", records.CallRecord)
+SLOTS = Table("Slot", records.SlotRecord)
+LIMITS = Table("Limit", records.LimitRecord)
+STEPS = Table("Step", records.StepRecord)
+EVENTS = Table("LogEvent", records.EventRecord)
+SIGNALS = Table("Signal", records.SignalRecord)
+WAITS = Table("Wait", records.WaitRecord)
+EVENT_WAITS = Table("EventWait", records.EventWaitRecord)
+JOINS = Table("Join", records.JoinRecord)
+PAGES = Table("ItemPage", records.PageRecord)
+CHUNKS = Table("Chunk", records.ChunkRecord)
+DEADLINE_RESULTS = Table("DeadlineResult", records.DeadlineResultRecord)
+CLOCKS = Table("SlaClock", records.ClockRecord, derived="open_status")
+SLA_RESULTS = Table("SlaResult", records.SlaResultRecord)
+#: The tables to which a transition adds a workflow's rows, in the order in which it does so.
+CHILD_TABLES: tuple[Table[Any], ...] = (
+    JOBS,
+    STEPS,
+    EVENTS,
+    SIGNALS,
+    WAITS,
+    EVENT_WAITS,
+    JOINS,
+    PAGES,
+    DEADLINE_RESULTS,
+    CLOCKS,
+    SLA_RESULTS,
+)

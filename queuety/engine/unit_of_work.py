@@ -19,22 +19,14 @@ from queuety.db import Database, catalogue, database, metrics, new_workflows, wo
 from queuety.db.backends.base import Lock
 from queuety.db.backends.postgresql import PostgreSQL
 from queuety.db.new_workflows import NEW_WORKFLOWS
-from queuety.db.records import EventRecord, JobRecord, WorkflowRecord
+from queuety.db.records import EventRecord, EventWaitRecord, JobRecord, WaitRecord, WorkflowRecord
 from queuety.db.tables import (
+    CHILD_TABLES,
     CLOCKS,
-    DEADLINE_RESULTS,
-    EVENT_WAITS,
-    EVENTS,
     JOBS,
     JOINS,
-    PAGES,
-    SIGNALS,
-    SLA_RESULTS,
     SLIM_WORKFLOWS,
-    STEPS,
-    WAITS,
     WORKFLOWS,
-    Table,
 )
 from queuety.engine import launch, limits, notifications
 from queuety.engine.definitions import definition_of, read_definition, with_current_step
@@ -54,19 +46,6 @@ from queuety.workflows.workload import Workload
 #: How many damaged rows a process remembers, so as not to log them again.
 MAX_REPORTED = 10_000
 
-_CHILD_TABLES: tuple[Table[Any], ...] = (
-    JOBS,
-    STEPS,
-    EVENTS,
-    SIGNALS,
-    WAITS,
-    EVENT_WAITS,
-    JOINS,
-    PAGES,
-    DEADLINE_RESULTS,
-    CLOCKS,
-    SLA_RESULTS,
-)
 _STATUS = WORKFLOWS.changing.index("status")
 _STATE = WORKFLOWS.changing.index("encoded_state")
 _FAILED = WorkflowStatus.FAILED
@@ -205,14 +184,14 @@ class UnitOfWork(RelatedRows):
             db.save(JOBS, self.jobs.values())
             db.save(JOINS, filter(None, self.joins.values()))
             db.save(CLOCKS, (row for rows in self.clocks.values() for row in rows))
-            for table in _CHILD_TABLES:
+            for table in CHILD_TABLES:
                 db.delete(table, removed[table.record])
                 db.insert(table, added[table.record], ids=table is JOBS and job_ids)
         workflows.tell_waiters(db, ended + revived)
         jobs = [*added[JobRecord], *self.jobs.values()]
         offered = limits.update_slots(db, jobs, self.now)
         offered = offered or any(job.ready or job.wake_at for job in jobs)
-        waits = added[WAITS.record] or added[EVENT_WAITS.record]
+        waits = added[WaitRecord] or added[EventWaitRecord]
         self.has_made_work |= bool(offered or timers or ended or revived or waits)
         if self.has_made_work:
             db.notify()
