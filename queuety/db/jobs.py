@@ -90,7 +90,8 @@ def poll(db: Database, lane: Lane, queues: Queues, expected: Collection[str] = (
         )
         for table, column in _timers()
     ]
-    flags = [f"({probe} LIMIT 1)" for probe in (*_due_waits(), paused_sql(), _blocked(db))]
+    is_blocked = f"SELECT 1 FROM {JOBS.name} {db.index_hint(GATE)} WHERE gate < 0 ORDER BY gate"
+    flags = [f"({probe} LIMIT 1)" for probe in (*_due_waits(), paused_sql(), is_blocked)]
     [(retry, timer, admission, wait, event, any_paused, blocked, *found)] = db.fetch(
         f"SELECT {', '.join([*timers, *flags, *search.probes])}", search.starts
     )
@@ -111,10 +112,6 @@ def blocked_gates(db: Database, *, hooks: bool | None = None) -> list[int]:
     """Return one gate for each cause for which jobs are blocked, optionally of hooks or not."""
     gates = [int(gate) for gate in db.distinct(JOBS.name, GATE, "gate", "gate < 0")]
     return [gate for gate in gates if hooks in (None, gate % 2 == 1)]
-
-
-def _blocked(db: Database) -> str:
-    return f"SELECT 1 FROM {JOBS.name} {db.index_hint(GATE)} WHERE gate < 0 ORDER BY gate"
 
 
 def past_expiry(db: Database, now: datetime, count: int) -> list[JobRecord]:
@@ -200,8 +197,8 @@ def anything_left(db: Database, queues: Queues, now: datetime) -> bool:
     elif len(on_hold) > MAX_PROBED:
         starts, unpaused = starts[:1], f"AND queue NOT IN ({paused_sql()})"
     heads = [
-        f"SELECT queue {_ready(db, lane)} AND queue {operator} %s {unpaused} "
-        f"ORDER BY {'priority DESC' if names else 'queue'}"
+        f"SELECT queue FROM {JOBS.name} {db.index_hint(READY)} WHERE {is_ready_sql(lane)} "
+        f"AND queue {operator} %s {unpaused} ORDER BY {'priority DESC' if names else 'queue'}"
         for lane in Lane
         for operator, _ in starts
     ]
@@ -245,10 +242,6 @@ def save_progress(db: Database, reports: Mapping[int, str]) -> None:
 
 def _timers() -> list[tuple[str, str]]:
     return [(JOBS.name, "wake_at"), (WORKFLOWS.name, "wake_at"), (SLOTS.name, "free_at")]
-
-
-def _ready(db: Database, lane: Lane) -> str:
-    return f"FROM {JOBS.name} {db.index_hint(READY)} WHERE {is_ready_sql(lane)}"
 
 
 def _due_waits() -> list[str]:

@@ -166,6 +166,7 @@ class HeadSearch:
 
     def __init__(self, db: Database, lane: Lane, queues: Queues, expected: Collection[str]) -> None:
         self._db, self._lane, self._queues = db, lane, queues
+        self._ready = f"{db.index_hint(READY)} WHERE {is_ready_sql(lane)}"
         self._is_crowded = len(expected if queues is None else queues) > MAX_PROBES
         if self._is_crowded:
             self.starts, operators = [], []
@@ -192,22 +193,15 @@ class HeadSearch:
         groups: list[Row] = [(name,) for name in names]
         return dict(_read_heads(self._db.fetch_each(self._head(), self._first("="), groups)))
 
-    @property
-    def _is_ready(self) -> str:
-        return is_ready_sql(self._lane)
-
     def _first(self, operator: str) -> str:
         order = f"{'' if operator == '=' else 'queue, '}priority DESC, tenant, rank_at"
-        return (
-            f"{JOBS.name} head {self._db.index_hint(READY)} WHERE {self._is_ready} "
-            f"AND queue {operator} %s ORDER BY {order} LIMIT 1"
-        )
+        return f"{JOBS.name} head {self._ready} AND queue {operator} %s ORDER BY {order} LIMIT 1"
 
     def _head(self) -> str:
         """Return SQL for one text with a job's priority, tenants, rank if urgent, and queue."""
         db = self._db
         last_tenant = (
-            f"SELECT tenant FROM {JOBS.name} {db.index_hint(READY)} WHERE {self._is_ready} "
+            f"SELECT tenant FROM {JOBS.name} {self._ready} "
             "AND queue = head.queue AND priority = head.priority "
             f"{db.correlated_order('queue DESC, priority', 'tenant DESC')} LIMIT 1"
         )

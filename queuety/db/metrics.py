@@ -83,13 +83,9 @@ def add(
     db.upsert(table, columns, rows, ", ".join(changes))
 
 
-def note_deadline_check(db: Database, expired: int, now: datetime) -> None:
-    add(db, {Cell(Series.EXPIRIES): (expired, 0)}, now)
-
-
-def count_expiries(db: Database, expired: int, now: datetime) -> None:
-    """Add to the same total, but leave its `updated_at`, which is the time of the last check."""
-    add(db, {Cell(Series.EXPIRIES): (expired, 0)}, now, touches=False)
+def count_expiries(db: Database, expired: int, now: datetime, *, is_check: bool = False) -> None:
+    """Add to the total of expiries, whose `updated_at` is the time of the last deadline check."""
+    add(db, {Cell(Series.EXPIRIES): (expired, 0)}, now, touches=is_check)
 
 
 def forget_old(db: Database, now: datetime) -> None:

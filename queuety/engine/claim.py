@@ -80,7 +80,8 @@ def claim_jobs(db: Database, claimant: Claimant, ready: list[JobRecord]) -> list
 
 def read_inputs(db: Database, ready: list[JobRecord]) -> tuple[list[Claim], list[JobRecord]]:
     """Return claims that are still to be marked, and the jobs whose input was not found."""
-    found, room = _inputs(db, ready), workflows.BATCH_BYTES
+    found = {of_items: _inputs(db, ready, of_items) for of_items in (False, True)}
+    room = workflows.BATCH_BYTES
     claims, without_input = [], []
     for job in ready:
         given = found[job.is_item].get(job.workflow_id) if job.workflow_id else _NO_WORKFLOW
@@ -119,20 +120,15 @@ def _look_again(db: Database, missed: list[JobRecord]) -> tuple[list[JobRecord],
         return [], []
     existing = workflows.sizes_of(db, {job.workflow_id or 0 for job in missed})
     items = [job for job in missed if job.is_item and job.workflow_id in existing]
-    joined = _inputs(db, items)[True]
+    joined = _inputs(db, items, of_items=True)
     orphans = [job for job in missed if job.workflow_id not in existing]
     return orphans, [job for job in items if job.workflow_id not in joined]
 
 
-def _inputs(db: Database, ready: list[JobRecord]) -> dict[bool, dict[int, workflows.StepInput]]:
-    """Read the input of each workflow, separately for items (True) and for other jobs (False)."""
-    steps = [(job.workflow_id, job.is_item) for job in ready if job.workflow_id]
-    return {
-        of_items: workflows.step_inputs(
-            db, [i for i, kind in steps if kind is of_items], of_items=of_items
-        )
-        for of_items in (False, True)
-    }
+def _inputs(db: Database, ready: list[JobRecord], of_items: bool) -> dict[int, workflows.StepInput]:
+    """Read the input of each workflow, either for its items or for its other jobs."""
+    ids = [job.workflow_id for job in ready if job.workflow_id and job.is_item is of_items]
+    return workflows.step_inputs(db, ids, of_items=of_items)
 
 
 @dataclass(slots=True)
@@ -221,13 +217,11 @@ def _alternate(found: list[JobRecord], kind_of: Callable[[JobRecord], object]) -
 
 def claim_by_id(db: Database, seen: JobRecord, worker_id: int) -> Claim | None:
     """Claim a job that `ready_jobs` has found, if it is still ready on the same queue."""
-    return _claim_one(
-        db,
-        worker_id,
-        lambda: [
-            j for j in db.get(JOBS, [seen.id], Lock.SKIP) if j.ready and j.queue == seen.queue
-        ],
-    )
+
+    def lock() -> list[JobRecord]:
+        return [j for j in db.get(JOBS, [seen.id], Lock.SKIP) if j.ready and j.queue == seen.queue]
+
+    return _claim_one(db, worker_id, lock)
 
 
 def claim_probe(db: Database, gate: int, worker_id: int, queues: Queues) -> Claim | None:

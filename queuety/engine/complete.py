@@ -1,7 +1,7 @@
 """Recording the outcomes of attempts. `engine/atomic.py` records an atomic handler's success."""
 
 import time
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from django.db import DataError, Error, IntegrityError
 
@@ -108,10 +108,6 @@ def complete_jobs(unit: UnitOfWork, outcomes: Sequence[Outcome], lock: Lock) -> 
     return set_aside + (_still_owed(unit, unreached) if unreached else [])
 
 
-def _is_within(job: JobRecord, workflow_ids: Container[int]) -> bool:
-    return job.workflow_id is None or job.workflow_id in workflow_ids
-
-
 def apply_to_rows(unit: UnitOfWork, job: JobRecord, outcome: Outcome) -> None:
     """Apply an outcome to its job and its workflow, which the unit has locked."""
     if outcome.is_logged:
@@ -130,7 +126,7 @@ def _still_owed(unit: UnitOfWork, unreached: list[Outcome]) -> list[Outcome]:
     """Return the outcomes whose rows are only locked, and drop those whose rows do not exist."""
     db = unit.db
     existing = workflows.sizes_of(db, {o.job.workflow_id for o in unreached if o.job.workflow_id})
-    db.delete(JOBS, [o.job for o in unreached if not _is_within(o.job, existing)])
+    db.delete(JOBS, [o.job for o in unreached if (i := o.job.workflow_id) and i not in existing])
     # A workflow may be locked by a commit that is still in flight, whose job is not visible yet.
     locked = existing.keys() - unit.contexts.keys()
     visible = jobs.existing(db, {outcome.job.id for outcome in unreached})

@@ -131,7 +131,7 @@ class DeadlineCheck:
 
     def record(self) -> None:
         """Store when the check was made, and add its new expiries to the metrics."""
-        metrics.note_deadline_check(self._db, self.expired - self._recorded, clock.now())
+        metrics.count_expiries(self._db, self.expired - self._recorded, clock.now(), is_check=True)
         self._recorded = self.expired
 
     def _next_batch(self) -> bool:

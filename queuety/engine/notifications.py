@@ -46,8 +46,11 @@ class Notification(NamedTuple):
 
 
 def are_wanted() -> bool:
-    has_receivers = any(map(undocumented.has_receivers, signals.OUTCOMES.values()))
-    return has_receivers or bool(settings().webhooks)
+    return any(map(has_receivers, signals.OUTCOMES)) or bool(settings().webhooks)
+
+
+def has_receivers(event: str) -> bool:
+    return undocumented.has_receivers(signals.OUTCOMES[event])
 
 
 def collect(
@@ -77,14 +80,6 @@ def _about(job: JobRecord, error: str | None) -> dict[str, Any]:
     return about | {"attempt": job.attempts, "error_message": error, "tenant": job.tenant or None}
 
 
-def with_receivers(notifications: Iterable[Notification]) -> list[Notification]:
-    return [
-        notification
-        for notification in notifications
-        if undocumented.has_receivers(signals.OUTCOMES[notification.event])
-    ]
-
-
 def signal_jobs(notifications: Sequence[Notification], now: datetime) -> Iterator[JobRecord]:
     """Yield the jobs that send signals. They run in the process for hooks, after every hook.
 
@@ -108,29 +103,22 @@ def signal_jobs(notifications: Sequence[Notification], now: datetime) -> Iterato
 def webhook_jobs(
     notifications: Iterable[Notification], contexts: Mapping[int, WorkflowContext], now: datetime
 ) -> Iterator[JobRecord]:
-    for notification in notifications:
+    for event, data, labels in notifications:
         for each in endpoints.endpoints():
-            if notification.event in each.events:
-                given = {
-                    "endpoint": each.key,
-                    "event": notification.event,
-                    "at": now,
-                    "data": notification.data,
-                }
-                arguments = codec.encode(
-                    given | {"_state": _state(notification, contexts)}, limit=2**22
-                )
+            if event in each.events:
+                given = {"endpoint": each.key, "event": event, "at": now, "data": data}
+                arguments = codec.encode(given | {"_state": _state(data, contexts)}, limit=2**22)
                 job = lifecycle.new_job(
                     endpoints.SENDER, each.options, each.queue, each.priority, now, arguments
                 )
                 job.limits = each.limits
-                notification.labels.give_to(job)
+                labels.give_to(job)
                 lifecycle.enqueue(job, now)
                 yield job
 
 
-def _state(notification: Notification, contexts: Mapping[int, WorkflowContext]) -> str | None:
-    ctx = contexts[notification.data["workflow_id"]] if "name" in notification.data else None
+def _state(data: Mapping[str, Any], contexts: Mapping[int, WorkflowContext]) -> str | None:
+    ctx = contexts[data["workflow_id"]] if "name" in data else None
     fits = ctx and ctx.run.state_size <= MAX_WEBHOOK_STATE_BYTES
     return codec.only_public(ctx.state) if ctx and fits else None
 

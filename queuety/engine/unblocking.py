@@ -25,9 +25,8 @@ PROBE_INTERVAL = 60.0
 
 def release(db: Database, gate: int) -> bool:
     """Queue one batch of a gate's jobs. Return whether there may be more."""
-    return (
-        timers.enqueue_all(db, lambda now: slots.first_waiting(db, gate, BATCH_ROWS)) == BATCH_ROWS
-    )
+    count = timers.enqueue_all(db, lambda now: slots.first_waiting(db, gate, BATCH_ROWS))
+    return count == BATCH_ROWS
 
 
 class Unblocker:

@@ -210,7 +210,7 @@ class UnitOfWork(RelatedRows):
         contexts = self.contexts | {ctx.run.id: ctx for ctx in self._inserted}
         found = list(notifications.collect(self.events, contexts, self.jobs))
         jobs = list(notifications.webhook_jobs(found, contexts, self.now))
-        received = notifications.with_receivers(found)
+        received = [each for each in found if notifications.has_receivers(each.event)]
         if self.db.dedicated or self.db.commits_by_hand:
             jobs += notifications.signal_jobs(received, self.now)
         else:

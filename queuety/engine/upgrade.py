@@ -23,9 +23,7 @@ REMOVED = -1
 
 
 def upgrade(
-    workflow_id: object,
-    definitions: Sequence[Definition],
-    replayed: Request | None = None,
+    workflow_id: object, definitions: Sequence[Definition], replayed: Request | None
 ) -> None:
     """Move a run to the first definition. The others are those of its children.
 
@@ -65,11 +63,10 @@ def _check_same_workflow(ctx: WorkflowContext, new: Definition) -> None:
 def _move_function(ctx: WorkflowContext, new: Definition, replayed: Request | None) -> None:
     """Give a durable function's run the new path, hooks and budgets. Its steps are in its code."""
     _check_same_workflow(ctx, new)
-    if not ((old := ctx.definition).function and new.function and replayed):
+    if not (ctx.definition.function and new.function and replayed):
         raise _refusal(ctx, "a run cannot move between a builder and a durable function.")
     if new.digest != ctx.run.definition_digest:
-        ctx.definition, ctx.run.definition_digest = new, new.digest
-        ctx.log(Event.WORKFLOW_UPGRADED, f"From {_label(old)} to {_label(new)}")
+        _switch_to(ctx, new)
     functions.keep_choices(ctx, replayed)
     if isinstance(ctx.step, RunsFunction):
         bury_function_jobs(ctx, Cancellation.WORKFLOW_UPGRADED)
@@ -130,8 +127,8 @@ def _move(ctx: WorkflowContext, new: Definition) -> None:
         slas.replace_step(ctx, step, new.steps[index])
     if new.prune_state_after is not None and old.prune_state_after is None:
         ctx.memo.payload_keys = codec.keys(ctx.state)
-    ctx.definition, run.definition_digest, run.step_index = new, new.digest, index
-    ctx.log(Event.WORKFLOW_UPGRADED, f"From {_label(old)} to {_label(new)}")
+    run.step_index = index
+    _switch_to(ctx, new)
     if has_changed:
         transitions.wake(ctx)
 
@@ -162,5 +159,7 @@ def _work_of(step: Step) -> str:
     return write_node(replace(step, compensation=None, timed_by=(), pauses=()))
 
 
-def _label(definition: Definition) -> str:
-    return definition.version or definition.digest[:8]
+def _switch_to(ctx: WorkflowContext, new: Definition) -> None:
+    before, after = (each.version or each.digest[:8] for each in (ctx.definition, new))
+    ctx.definition, ctx.run.definition_digest = new, new.digest
+    ctx.log(Event.WORKFLOW_UPGRADED, f"From {before} to {after}")
