@@ -187,7 +187,7 @@ class InlineWorker:
             outcome = ProcessExit.stopped(self.id).outcome_of(claim.job)
         finally:
             self._running = None
-        self._progress.note([outcome], time.monotonic())
+        self._progress.note([outcome])
         self._statistics.note([outcome])
         if claim.progress:
             self._refresh(claim)

@@ -28,7 +28,7 @@ class FinishedJobs:
         self.count += len([each for each in finished if each.ending not in NEVER_CALLED])
         self.unrecorded += [each for each in finished if not each.recorded]
         self._pool.cells.release(each for each in finished if each.recorded)
-        self._progress.note(finished, time.monotonic())
+        self._progress.note(finished)
         self._statistics.note(finished)
         return finished
 

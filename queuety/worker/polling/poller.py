@@ -125,7 +125,7 @@ class Poller:
             self._queues,
             room=int(min(pool.room(), max_claims)),
             free_threads=pool.free_threads,
-            handlers_are_quick=pool.prefetch > 0,
+            handlers_are_quick=pool.pace.prefetch > 0,
             paused=polled.paused,
             min_priority=self._selector.min_priority,
             may_exceed_room=max_claims == math.inf,

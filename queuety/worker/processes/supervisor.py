@@ -161,9 +161,8 @@ class Supervisor:
             case Heartbeat():
                 self._heartbeat = message
             case messages.Poll(lane):
-                serving = self._serving(lane)
                 self._wanted[lane] = max(1, self._wanted[lane])
-                for worker in serving:
+                for worker in self._serving(lane):
                     worker.link.post(message)
             case messages.Freed(worker_id):
                 self._unfreed.pop(worker_id, None)

@@ -1,10 +1,10 @@
 """Loading a job's handler, arguments and limit keys, or saying why this code cannot."""
 
 import json
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from types import TracebackType
 from typing import Any
 
 from django.db import Error, transaction
@@ -29,6 +29,15 @@ from queuety.worker.running import calling, event_loop
 #: The prefix of the error for a handler whose signature does not fit its job's stored arguments.
 MISFIT = "The handler has changed."
 
+#: The modules that call a handler, and so are where arguments that do not fit it raise an error.
+_CALLERS = (
+    "queuety.jobs.",
+    "queuety.handlers.",
+    "queuety.builders.",
+    "django.tasks.",
+    "django_tasks.",
+    "contextlib",
+)
 _PARAMETERS = {1: ("state",), 2: ("state", "outcomes"), 3: ("state", "item", "index")}
 
 
@@ -92,21 +101,9 @@ def misfit(job: JobRecord, options: Options, handler: Any, given: Arguments) -> 
 
 def misfit_behind(claim: Claim, error: BaseException) -> str | None:
     """If an exception only says that the arguments do not fit the handler, return why."""
-    entry: TracebackType | None = error.__traceback__
-    while entry and entry.tb_next:
-        entry = entry.tb_next
-    raiser = entry.tb_frame.f_globals.get("__name__", "") if entry else ""
-    is_from_the_call = raiser.startswith(
-        (
-            "queuety.jobs.",
-            "queuety.handlers.",
-            "queuety.builders.",
-            "django.tasks.",
-            "django_tasks.",
-            "contextlib",
-        )
-    )
-    if not (is_from_the_call and isinstance(error, TypeError | AttributeError)):
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    raiser = frames[-1].f_globals.get("__name__", "") if frames else ""
+    if not (raiser.startswith(_CALLERS) and isinstance(error, TypeError | AttributeError)):
         return None
     try:
         handler, _, given = load(claim)

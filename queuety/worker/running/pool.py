@@ -47,14 +47,10 @@ class Pool:
         self._directory = WorkingDirectory()
         self._threads = Threads(size.threads, self._waiting, self._work)
         self._need_main_thread = main_thread.needed_by = set[str]()
-        self._pace = Pace()
+        self.pace = Pace()
         self._durations: list[float] = []
 
     # For the poller's thread
-
-    @property
-    def prefetch(self) -> int:
-        return self._pace.prefetch
 
     @property
     def free_threads(self) -> int:
@@ -71,7 +67,7 @@ class Pool:
 
     def room(self) -> int:
         """Return how many more jobs may be claimed."""
-        for_threads = self.free_threads + self.prefetch
+        for_threads = self.free_threads + self.pace.prefetch
         for_loop = MAX_AWAITING + self._size.threads - len(self._awaiting) - len(self._waiting)
         return max(0, min(for_threads, for_loop, self.cells.free))
 
@@ -90,7 +86,7 @@ class Pool:
         durations, self._durations = self._durations, []
         if durations:
             threads = self._threads
-            self._pace = self._pace.after(durations, threads.take_busy_seconds(), threads.limit)
+            self.pace = self.pace.after(durations, threads.take_busy_seconds(), threads.limit)
         return [self._finished.popleft() for _ in range(len(self._finished))]
 
     def give_back(self, stale_at: float) -> None:
@@ -183,7 +179,7 @@ class Pool:
         return in_time
 
     def _unstarted(self, claim: Claim) -> None:
-        self._pace, self._durations = Pace(), []
+        self.pace, self._durations = Pace(), []
         self._finish(claim, Outcome(claim.job, Ending.UNSTARTED))
 
     def _finish(self, claim: Claim, outcome: Outcome) -> None:

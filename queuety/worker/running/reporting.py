@@ -1,6 +1,7 @@
 """What a worker says about its work."""
 
 import logging
+import time
 from contextlib import suppress
 from datetime import timedelta
 
@@ -90,23 +91,15 @@ class Progress:
         self._period_ends = 0.0
         self._count = 0
 
-    def note(self, outcomes: list[Outcome], now: float) -> None:
+    def note(self, outcomes: list[Outcome]) -> None:
         with suppress(Exception):  # A project's broken log filter must not stop the work.
-            self._note(outcomes, now)
-
-    def _note(self, outcomes: list[Outcome], now: float) -> None:
-        if now >= self._period_ends:
-            if self._count > MAX_LINES:
-                logger.info("%s more jobs succeeded.", f"{self._count - MAX_LINES:,}")
-            self._period_ends, self._count = now + PERIOD, 0
-        if not outcomes or not logger.isEnabledFor(logging.INFO):
-            return
-        # A durable function's own job succeeds whenever it chooses what is next, even a failure.
-        successes = [
-            each
-            for each in outcomes
-            if each.ending is Ending.SUCCEEDED and not each.job.is_function
-        ]
-        for outcome in successes[: max(0, MAX_LINES - self._count)]:
-            logger.info("%s succeeded.", outcome.job.label, extra=log_fields(outcome.job))
-        self._count += len(successes)
+            if (now := time.monotonic()) >= self._period_ends:
+                if self._count > MAX_LINES:
+                    logger.info("%s more jobs succeeded.", f"{self._count - MAX_LINES:,}")
+                self._period_ends, self._count = now + PERIOD, 0
+            for outcome in outcomes if logger.isEnabledFor(logging.INFO) else ():
+                # A function's own job succeeds whenever it chooses what is next, even a failure.
+                if outcome.ending is Ending.SUCCEEDED and not (job := outcome.job).is_function:
+                    self._count += 1
+                    if self._count <= MAX_LINES:
+                        logger.info("%s succeeded.", job.label, extra=log_fields(job))
