@@ -20,14 +20,7 @@ from queuety.db.backends.base import Lock
 from queuety.db.backends.postgresql import PostgreSQL
 from queuety.db.new_workflows import NEW_WORKFLOWS
 from queuety.db.records import EventRecord, EventWaitRecord, JobRecord, WaitRecord, WorkflowRecord
-from queuety.db.tables import (
-    CHILD_TABLES,
-    CLOCKS,
-    JOBS,
-    JOINS,
-    SLIM_WORKFLOWS,
-    WORKFLOWS,
-)
+from queuety.db.tables import CHILD_TABLES, CLOCKS, JOBS, JOINS, SLIM_WORKFLOWS, WORKFLOWS
 from queuety.engine import launch, limits, notifications
 from queuety.engine.definitions import definition_of, read_definition, with_current_step
 from queuety.engine.isolating import isolate_failures

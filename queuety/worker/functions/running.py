@@ -9,7 +9,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -62,20 +62,20 @@ def run_job(claim: Claim) -> Outcome:
         make = partial(Execution, given, arguments, Surroundings.of(claim))
         execution = make()
         execution.make_copy = make if at_another_time else None
-    with _closed_on_error(execution):
+    with ExitStack() as unless_kept:
+        unless_kept.callback(execution.close)
         execution.learn(given)
         execution.scope.is_silent, execution.scope.must_be_quick = claim.is_probe, False
         execution.replay(steps, job.visit)
         _replay_on_trial(execution, job, failure)
         if claim.is_probe:
             _try_request(execution)
-            execution.close()
             return Outcome(job, Ending.PREPARED)
         try:
             request = execution.request()
         except BaseException as error:  # The compensations that it has added are still stored.
-            with closing(execution):
-                return replace(endings.raised(claim, error), output=execution.choices().written())
+            return replace(endings.raised(claim, error), output=execution.choices().written())
+        unless_kept.pop_all()
     if request.compensations and request.last_visit is None:
         execution.scope.undos.visit = job.visit  # The function's start is about to be recorded.
     _keep_or_drop(workflow_id, execution, job.visit, request)
@@ -102,26 +102,17 @@ def _cached(
     if not (entry := cache.take(workflow_id)):
         return None
     execution, visit = entry.execution, span.stop
-    if entry.visit < span.start:  # The run has continued as new in another process.
-        execution.close()
-        return None
-    with _closed_on_error(execution):
+    with ExitStack() as unless_kept:
+        unless_kept.callback(execution.close)
+        if entry.visit < span.start:  # The run has continued as new in another process.
+            return None
         history = History(workflow_id, range(entry.visit, visit))
         missed = (each for each in chain(history.steps_before(visit), failure) if each.output)
         first = None if history.rewinds else next(missed, None)
-    if first and first.signature == execution.asked:
-        return execution, chain([first], missed)
-    execution.close()
-    return None
-
-
-@contextmanager
-def _closed_on_error(execution: Execution) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        execution.close()
-        raise
+        if not (first and first.signature == execution.asked):
+            return None
+        unless_kept.pop_all()
+    return execution, chain([first], missed)
 
 
 def _try_request(execution: Execution) -> None:
