@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from queuety.conf import settings
@@ -145,12 +145,11 @@ class SupervisedWorker(ChildProcess):
 class SupervisedMaintenance(ChildProcess):
     """The process that records heartbeats, frees jobs and checks deadlines."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, tell: Callable[[object], None]) -> None:
         super().__init__(
             "queuety-upkeep", lambda link, status: MaintenanceProcess(config, link).run()
         )
-        #: The messages from the process that the supervisor must act on.
-        self.received: list[object] = []
+        self._tell = tell
         self.may_drain = False
         self._workers: Sequence[WorkerRecord] = ()
         self._pids: Sequence[int] = ()
@@ -160,7 +159,7 @@ class SupervisedMaintenance(ChildProcess):
     def handle(self, message: object) -> None:
         self._silent_for = 0
         super().handle(message)
-        self.received.append(message)
+        self._tell(message)
 
     def keep_informed(self, workers: Sequence[WorkerRecord], pids: Sequence[int]) -> float:
         """Ask for a heartbeat if one is due, or a process is new. Return when the next is due."""

@@ -138,8 +138,6 @@ class Supervisor:
         if not (maintenance := self._maintenance):
             return self._spawn_maintenance(now)
         due = maintenance.supervise(now)
-        while maintenance.received:
-            self._act_on(maintenance.received.pop(0), now)
         if maintenance.process_exit(0):
             self._maintenance = None
             self._back_off(None, now - maintenance.started_at < MIN_UPTIME, now)
@@ -149,14 +147,14 @@ class Supervisor:
     def _spawn_maintenance(self, now: float) -> float:
         if now >= self._spawn_after[None]:
             try:
-                self._maintenance = SupervisedMaintenance(self._config)
+                self._maintenance = SupervisedMaintenance(self._config, self._act_on)
             except OSError as error:
                 return self._postpone(None, now, error)
             for _, process_exit in self._unfreed.values():
                 self._maintenance.link.post(process_exit)
         return self._spawn_after[None]
 
-    def _act_on(self, message: object, now: float) -> None:
+    def _act_on(self, message: object) -> None:
         match message:
             case Heartbeat():
                 self._heartbeat = message
