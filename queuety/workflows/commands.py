@@ -9,21 +9,11 @@ from queuety.db.tables import SIGNALS
 from queuety.exceptions import InvalidTransition
 from queuety.statuses import ENDED, FINAL, Cancellation, Event, StepStatus, WorkflowStatus
 from queuety.text import brief
-from queuety.workflows import compensation, slas
+from queuety.workflows import compensation, slas, transitions
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.history import Checkpoint, rewind_mark
 from queuety.workflows.steps.base import StepFailed
 from queuety.workflows.steps.waits import QUESTIONS, waits_for
-from queuety.workflows.transitions import (
-    RUNNING,
-    Refusal,
-    abandon_step,
-    check_state_budget,
-    end,
-    fail_for,
-    leave_step,
-    proceed,
-)
 
 
 def refuse_if(ctx: WorkflowContext, statuses: frozenset[WorkflowStatus], verb: str) -> None:
@@ -48,20 +38,20 @@ def check_resumable(ctx: WorkflowContext) -> None:
 def resume(ctx: WorkflowContext) -> None:
     check_resumable(ctx)
     if ctx.run.status is WorkflowStatus.PAUSED:
-        ctx.run.status, ctx.catches_up = RUNNING, False
+        ctx.run.status, ctx.catches_up = WorkflowStatus.RUNNING, False
         ctx.log(Event.WORKFLOW_RESUMED)
         slas.refresh(ctx)  # The clocks of a run that was made from an export count from here.
         ctx.step.unpause(ctx)
-        proceed(ctx)
+        transitions.proceed(ctx)
 
 
 def cancel(ctx: WorkflowContext) -> None:
     refuse_if(ctx, FINAL, "cancel")
     ctx.discard_damaged_memo()
     had_failed = ctx.run.status is WorkflowStatus.FAILED
-    end(ctx, WorkflowStatus.CANCELLED)
+    transitions.end(ctx, WorkflowStatus.CANCELLED)
     status = None if had_failed else StepStatus.CANCELLED
-    abandon_step(ctx, status, Cancellation.WORKFLOW_CANCELLED)
+    transitions.abandon_step(ctx, status, Cancellation.WORKFLOW_CANCELLED)
     ctx.log(Event.WORKFLOW_CANCELLED)
     compensation.begin(ctx)
 
@@ -85,7 +75,7 @@ def retry(ctx: WorkflowContext) -> None:
     _take_unique_key(ctx, "retry")
     compensation.stop_compensating(ctx)
     run = ctx.run
-    run.status = RUNNING
+    run.status = WorkflowStatus.RUNNING
     run.finished_at = run.error_message = None
     run.deadline_exceeded = False
     ctx.log(Event.WORKFLOW_RETRIED)
@@ -95,14 +85,14 @@ def retry(ctx: WorkflowContext) -> None:
     late = visit.encoded_output if visit and visit.status is StepStatus.LATE else None
     try:
         if late is not None:
-            leave_step(ctx, late)
+            transitions.leave_step(ctx, late)
         elif run.step_started_at:
             ctx.step.retry(ctx)
         else:
-            check_state_budget(ctx, run.state_size)
-    except Refusal as refusal:
-        fail_for(ctx, refusal, late)
-    proceed(ctx)
+            transitions.check_state_budget(ctx, run.state_size)
+    except transitions.Refusal as refusal:
+        transitions.fail_for(ctx, refusal, late)
+    transitions.proceed(ctx)
 
 
 def _take_unique_key(ctx: WorkflowContext, verb: str) -> None:
@@ -132,13 +122,13 @@ def deliver(
     waits = ctx.step.is_waiting(ctx.run) and not ctx.has_late_output
     if not waits or not ctx.step.accepts(ctx, name, data):
         return
-    ctx.run.status = RUNNING
+    ctx.run.status = WorkflowStatus.RUNNING
     try:
         if (output := ctx.step.resume(ctx)) is not None:
-            leave_step(ctx, output)
+            transitions.leave_step(ctx, output)
     except StepFailed as refusal:
-        fail_for(ctx, refusal)
-    proceed(ctx)
+        transitions.fail_for(ctx, refusal)
+    transitions.proceed(ctx)
 
 
 def _check_answer(
@@ -230,7 +220,9 @@ def rewind(ctx: WorkflowContext, checkpoint: Checkpoint) -> None:
     compensation.stop_compensating(ctx)
     if run.step_started_at:
         had_ended, run.status = run.status in ENDED, WorkflowStatus.CANCELLED
-        abandon_step(ctx, None if had_ended else StepStatus.CANCELLED, Cancellation.REWOUND)
+        transitions.abandon_step(
+            ctx, None if had_ended else StepStatus.CANCELLED, Cancellation.REWOUND
+        )
         memo.rewound_child = memo.child if memo.child_is_unsettled else memo.rewound_child
         ctx.step.leave(ctx)
         run.visit += 1
@@ -247,7 +239,7 @@ def rewind(ctx: WorkflowContext, checkpoint: Checkpoint) -> None:
     ctx.record_visit(StepStatus.REWOUND, rewind_mark(checkpoint.visit.visit, left_index))
     ctx.log(Event.WORKFLOW_REWOUND, f"To the state after {checkpoint.visit.name}")
     run.visit += 1
-    run.status, run.deadline_exceeded = RUNNING, False
+    run.status, run.deadline_exceeded = WorkflowStatus.RUNNING, False
     ctx.set_state(codec.encode(checkpoint.state))
     memo.rounds, memo.recent_keys, memo.child_is_unsettled = {}, checkpoint.recent_keys, False
     ctx.definition.steps[0].note_restart(ctx, rewinds=True)

@@ -6,18 +6,8 @@ from queuety.db.records import HELPER_ITEM, JobRecord, WorkflowRecord
 from queuety.jobs import lifecycle
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.statuses import ENDED, Cancellation, Event, JobStatus, Role, WorkflowStatus
-from queuety.workflows import compensation, deadlines, functions, undo_states
+from queuety.workflows import compensation, deadlines, functions, transitions, undo_states
 from queuety.workflows.context import WorkflowContext
-from queuety.workflows.transitions import (
-    Refusal,
-    explain,
-    fail_for,
-    finish_abandoned_child,
-    leave_step,
-    proceed,
-    record_late,
-    wake,
-)
 from queuety.workflows.wakers import WAKER
 
 
@@ -59,9 +49,9 @@ def _wake(ctx: WorkflowContext) -> None:
     if ctx.memo.owes_an_alert:
         deadlines.alert(ctx)
     if ctx.run.status not in ENDED:
-        wake(ctx)
+        transitions.wake(ctx)
     elif ctx.memo.child_is_unsettled:
-        finish_abandoned_child(ctx)
+        transitions.finish_abandoned_child(ctx)
     else:
         compensation.advance(ctx)
 
@@ -94,19 +84,19 @@ def _tell_step(ctx: WorkflowContext, job: JobRecord, outcome: Outcome) -> None:
                 ctx.step.note_logged_failure(ctx)
             output = ctx.step.job_buried(ctx, job)
         if output is not None:
-            leave_step(ctx, output)
+            transitions.leave_step(ctx, output)
         elif ctx.run.step_started_at:  # Otherwise its condition has held, and it is to begin.
             return
-    except Refusal as refusal:
+    except transitions.Refusal as refusal:
         # The result of this job, or of this reducer, is at fault, so a retry must run it again.
         if output is result or (succeeded and job.item == HELPER_ITEM):
-            lifecycle.bury(job, explain(refusal), ctx.now)
-        fail_for(ctx, refusal, output)
+            lifecycle.bury(job, transitions.explain(refusal), ctx.now)
+        transitions.fail_for(ctx, refusal, output)
     else:
         if outcome.request and ctx.is_running:
             functions.go_on_after(ctx, outcome.request)
         else:
-            proceed(ctx)
+            transitions.proceed(ctx)
 
 
 def _on_late_outcome(ctx: WorkflowContext, job: JobRecord, outcome: Outcome) -> None:
@@ -117,6 +107,6 @@ def _on_late_outcome(ctx: WorkflowContext, job: JobRecord, outcome: Outcome) -> 
         if job.item is None and ctx.definition.has_compensations:
             undo_states.record_rewound_success(ctx, job.visit, outcome.output)
     elif outcome.ending is Ending.SUCCEEDED:
-        with suppress(*Refusal):
+        with suppress(*transitions.Refusal):
             if (output := ctx.step.job_succeeded(ctx, job, outcome.output)) is not None:
-                record_late(ctx, output)
+                transitions.record_late(ctx, output)
