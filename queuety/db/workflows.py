@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from queuety.batched import batched_by_size
 from queuety.codec import with_changes
 from queuety.db import risks
 from queuety.db.backends.base import PRIMARY, Database, Lock, placeholders
@@ -73,16 +74,7 @@ def find(
 
 def batches(sizes: Sizes) -> Iterator[list[int]]:
     """Group ids so that neither a transaction nor its memory grows with the backlog."""
-    batch: list[int] = []
-    weight = 0
-    for workflow_id, size in sizes.items():
-        if batch and (len(batch) == BATCH_ROWS or weight + size > BATCH_BYTES):
-            yield batch
-            batch, weight = [], 0
-        batch.append(workflow_id)
-        weight += size
-    if batch:
-        yield batch
+    return batched_by_size(sizes, sizes.__getitem__, BATCH_ROWS, BATCH_BYTES)
 
 
 def past_a_deadline(db: Database, now: datetime, most: int) -> Overdue:

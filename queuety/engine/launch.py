@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
 
-from queuety.db import workflows
 from queuety.db.new_workflows import NewWorkflowRecord
 from queuety.db.records import UNSAVED, JobRecord
 from queuety.engine.isolating import isolate_failures
@@ -62,17 +61,6 @@ class Launched:
         self.ended.update(ctx.run.id for ctx in ended)
         self.failed += failed_children
         self.failed += [ctx for ctx in ended if ctx.run.status is WorkflowStatus.FAILED]
-
-
-def in_batches(runs: Iterable[NewRun]) -> Iterator[list[NewRun]]:
-    batch, size = [], 0
-    for run in runs:
-        batch.append(run)
-        if (size := size + len(run[1])) >= workflows.BATCH_BYTES or len(batch) >= LAUNCH_ROWS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
 
 
 def start_in_memory(

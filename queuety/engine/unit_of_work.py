@@ -15,12 +15,14 @@ from typing import Any, TypeVar
 from django.db import Error
 
 from queuety import clock
+from queuety.batched import batched_by_size
 from queuety.db import Database, catalogue, database, metrics, new_workflows, workflows
 from queuety.db.backends.base import Lock
 from queuety.db.backends.postgresql import PostgreSQL
 from queuety.db.new_workflows import NEW_WORKFLOWS
 from queuety.db.records import EventRecord, EventWaitRecord, JobRecord, WaitRecord, WorkflowRecord
 from queuety.db.tables import CHILD_TABLES, CLOCKS, JOBS, JOINS, SLIM_WORKFLOWS, WORKFLOWS
+from queuety.db.workflows import BATCH_BYTES
 from queuety.engine import launch, limits, notifications
 from queuety.engine.definitions import definition_of, read_definition, with_current_step
 from queuety.engine.isolating import isolate_failures
@@ -260,7 +262,7 @@ def start_runs(
     Raise OverBudget if the transaction's count of jobs passes `job_limit`.
     """
     launched = Launched()
-    for batch in launch.in_batches(runs):
+    for batch in batched_by_size(runs, lambda r: len(r[1]), launch.LAUNCH_ROWS, BATCH_BYTES):
         unit, contexts = UnitOfWork(db, shared), []
         for origin, state in batch:
             contexts.append(launch.start_in_memory(unit, unit.now, definition, origin, state))
