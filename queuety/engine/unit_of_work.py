@@ -237,13 +237,8 @@ def _prepare_to_write(
             pending[job.workflow_id].append(job)
     for ctx in contexts:
         run = ctx.run
-        if (
-            run.deadline_at
-            or run.overdue_at
-            or run.parents_deadline_at
-            or run.sla_due_at
-            or ctx.must_rank
-        ):
+        has_deadline = run.deadline_at or run.overdue_at or run.parents_deadline_at
+        if has_deadline or run.sla_due_at or ctx.must_rank:
             urgency.apply_deadlines(ctx, pending.get(run.id, ()))
         if ctx.read_memo:
             run.memo = ctx.read_memo.written()
