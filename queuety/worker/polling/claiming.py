@@ -1,4 +1,4 @@
-"""Running the transactions that claim jobs for a pool: the work cycle, and admission at limits."""
+"""Recording a pool's outcomes and claiming its jobs: the work cycle, and admission at limits."""
 
 import time
 from collections.abc import Iterator
@@ -8,11 +8,48 @@ from queuety.db import Database
 from queuety.engine.admission import admit
 from queuety.engine.claim import Capacity, Claimant
 from queuety.engine.complete import record_outcomes
+from queuety.engine.metrics import Statistics
 from queuety.engine.queues import QueueSelector
 from queuety.engine.work_cycle import work_cycle
+from queuety.jobs.lifecycle import NEVER_CALLED, Ending, Outcome
 from queuety.worker.polling.decisions import start_by
-from queuety.worker.polling.finished_jobs import FinishedJobs
 from queuety.worker.running.pool import Pool
+from queuety.worker.running.reporting import Progress
+
+STATISTICS_INTERVAL = 2.0
+
+
+class FinishedJobs:
+    """The outcomes that a process has collected from its pool, until they are recorded."""
+
+    def __init__(self, db: Database, pool: Pool) -> None:
+        self._db = db
+        self._pool = pool
+        self._progress = Progress()
+        self._statistics = Statistics()
+        self._save_at = 0.0
+        self.unrecorded: list[Outcome] = []
+        #: How many handlers the process has run.
+        self.count = 0
+
+    def collect(self) -> list[Outcome]:
+        finished = self._pool.collect()
+        self.count += len([each for each in finished if each.ending not in NEVER_CALLED])
+        self.unrecorded += [each for each in finished if not each.recorded]
+        self._pool.cells.release(each for each in finished if each.recorded)
+        self._progress.note(finished)
+        self._statistics.note(finished)
+        return finished
+
+    def keep_only(self, unrecorded: list[Outcome]) -> None:
+        """Note that all the other outcomes have been recorded."""
+        self._pool.cells.release(set(self.unrecorded).difference(unrecorded))
+        self.unrecorded = unrecorded
+
+    def save_statistics(self, *, if_due: bool = False) -> None:
+        if (now := time.monotonic()) >= self._save_at or not if_due:
+            self._save_at = now + STATISTICS_INTERVAL
+            self._statistics.save(self._db)
 
 
 class Claiming:
@@ -52,8 +89,8 @@ class Claiming:
         """Give the pool what the block has claimed, or give that back if the block raises."""
         try:
             yield
-        except Exception:
-            self._finished.give_back(claimant.claims)
+        except Exception:  # If the commit did not go through, these outcomes are ignored.
+            self._finished.unrecorded += [Outcome(c.job, Ending.UNSTARTED) for c in claimant.claims]
             raise
         if claimant.claims:
             now = time.monotonic()

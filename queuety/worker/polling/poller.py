@@ -18,9 +18,8 @@ from queuety.engine.timers import Timer
 from queuety.engine.unblocking import Unblocker
 from queuety.jobs.limits import frees_a_slot
 from queuety.statuses import Lane
-from queuety.worker.polling.claiming import Claiming
+from queuety.worker.polling.claiming import Claiming, FinishedJobs
 from queuety.worker.polling.decisions import BURST_INTERVAL, RETRY_INTERVAL, Round, next_poll
-from queuety.worker.polling.finished_jobs import FinishedJobs
 from queuety.worker.running import thread_count
 from queuety.worker.running.pool import Pool
 from queuety.worker.running.watching import WATCH_INTERVAL, refresh_claims
