@@ -182,7 +182,7 @@ class JobGroup:
             task, state = self._task(replace(follower, function=function))
         else:
             task, state = compiler.hook(follower, HOOK_TIMEOUT, max_attempts, backoff), self.state
-        return replace(self, builder=self.builder._with_hook(role, task), state=state)
+        return replace(self, builder=self.builder._on(role, task), state=state)
 
     def _task(self, call: JobCall) -> tuple[JobSpec, Mapping[str, Any]]:
         """Return a call's spec, and the state with its arguments."""

@@ -114,9 +114,7 @@ class PolicyBuilder(Dispatchable):
         it after `timeout`. An exception or a timeout is retried only if `max_attempts` is more than
         1, after the waits in `backoff`. The handler runs again in any case if its process dies.
         """
-        return self._with_hook(
-            Role.ON_DEADLINE, compiler.hook(handler, timeout, max_attempts, backoff)
-        )
+        return self._on(Role.ON_DEADLINE, compiler.hook(handler, timeout, max_attempts, backoff))
 
     def on_overdue(
         self,
@@ -130,9 +128,7 @@ class PolicyBuilder(Dispatchable):
 
         `timeout`, `max_attempts` and `backoff` are as for `on_deadline`.
         """
-        return self._with_hook(
-            Role.ON_OVERDUE, compiler.hook(handler, timeout, max_attempts, backoff)
-        )
+        return self._on(Role.ON_OVERDUE, compiler.hook(handler, timeout, max_attempts, backoff))
 
     def on_at_risk(
         self,
@@ -149,9 +145,7 @@ class PolicyBuilder(Dispatchable):
 
         `timeout`, `max_attempts` and `backoff` are as for `on_deadline`.
         """
-        return self._with_hook(
-            Role.ON_AT_RISK, compiler.hook(handler, timeout, max_attempts, backoff)
-        )
+        return self._on(Role.ON_AT_RISK, compiler.hook(handler, timeout, max_attempts, backoff))
 
     def on_failure(
         self,
@@ -165,9 +159,7 @@ class PolicyBuilder(Dispatchable):
 
         `timeout`, `max_attempts` and `backoff` are as for `on_deadline`.
         """
-        return self._with_hook(
-            Role.ON_FAILURE, compiler.hook(handler, timeout, max_attempts, backoff)
-        )
+        return self._on(Role.ON_FAILURE, compiler.hook(handler, timeout, max_attempts, backoff))
 
     def on_cancel(
         self,
@@ -181,11 +173,9 @@ class PolicyBuilder(Dispatchable):
 
         `timeout`, `max_attempts` and `backoff` are as for `on_deadline`.
         """
-        return self._with_hook(
-            Role.ON_CANCEL, compiler.hook(handler, timeout, max_attempts, backoff)
-        )
+        return self._on(Role.ON_CANCEL, compiler.hook(handler, timeout, max_attempts, backoff))
 
-    def _with_hook(self, role: Role, task: JobSpec) -> Self:
+    def _on(self, role: Role, task: JobSpec) -> Self:
         return self._with(hooks={**(self._outline.hooks or {}), role: task})
 
     # Budgets. Passing one fails the workflow at once.
