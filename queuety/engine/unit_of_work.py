@@ -22,7 +22,6 @@ from queuety.db.backends.postgresql import PostgreSQL
 from queuety.db.new_workflows import NEW_WORKFLOWS
 from queuety.db.records import EventRecord, EventWaitRecord, JobRecord, WaitRecord, WorkflowRecord
 from queuety.db.tables import CHILD_TABLES, CLOCKS, JOBS, JOINS, SLIM_WORKFLOWS, WORKFLOWS
-from queuety.db.workflows import BATCH_BYTES
 from queuety.engine import launch, limits, notifications
 from queuety.engine.definitions import definition_of, read_definition, with_current_step
 from queuety.engine.isolating import isolate_failures
@@ -256,8 +255,8 @@ def start_runs(
     Each batch gets a unit of work of its own, so that memory does not grow with the number of runs.
     Raise OverBudget if the transaction's count of jobs passes `job_limit`.
     """
-    launched = Launched()
-    for batch in batched_by_size(runs, lambda r: len(r[1]), launch.LAUNCH_ROWS, BATCH_BYTES):
+    launched, most = Launched(), (launch.LAUNCH_ROWS, workflows.BATCH_BYTES)
+    for batch in batched_by_size(runs, lambda run: len(run[1]), *most):
         unit, contexts = UnitOfWork(db, shared), []
         for origin, state in batch:
             contexts.append(launch.start_in_memory(unit, unit.now, definition, origin, state))
