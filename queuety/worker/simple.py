@@ -21,7 +21,7 @@ from queuety.worker.config import WorkerConfig, queues_of
 from queuety.worker.inline import InlineWorker
 from queuety.worker.maintenance.heartbeats import BEATS_PER_TIMEOUT
 from queuety.worker.maintenance.process import CLOSING_SECONDS
-from queuety.worker.maintenance.tasks import BackgroundTasks, UrgentTasks
+from queuety.worker.maintenance.tasks import UrgentTasks
 from queuety.worker.processes import messages
 
 #: How many of the first jobs to try, since another transaction may have locked some.
@@ -35,14 +35,8 @@ class SimpleWorker(InlineWorker):
 
     def __init__(self, db: Database, config: WorkerConfig) -> None:
         super().__init__(db, config.queues)
-        self._has_unblocked = self._is_done = False
-        self._background = background = BackgroundTasks(self._hear)
-        self._urgent = UrgentTasks(
-            config,
-            self._hear,
-            lambda: background.has_caught_up and self._has_unblocked,
-            [self._beat, background.watch_for_schedules],
-        )
+        self._is_done = False
+        self._urgent = UrgentTasks(config, self._hear, [self._beat])
 
     def work(self) -> None:
         """Run jobs until a stop signal comes, a restart is asked for, or a drain is complete."""
@@ -64,9 +58,9 @@ class SimpleWorker(InlineWorker):
         logger.info("Worker %s has stopped.", os.getpid())
 
     def _run_next_job(self) -> bool:
-        if not self._has_unblocked:
+        if not self._urgent.has_unblocked:
             self.unblock()
-            self._has_unblocked = True
+            self._urgent.has_unblocked = True
         timers.run_all_due(self._db)
         lanes = {lane: queues_of(lane, self._queues) for lane in Lane}
         return any(self.claim_and_run([job]) for job in ready_jobs(self._db, lanes, CANDIDATES))
@@ -76,12 +70,10 @@ class SimpleWorker(InlineWorker):
         self._keeps_time = False  # An alarm would interrupt a debugger.
         self._urgent.heartbeats.workers = [me]
         self._urgent.start()
-        self._background.start()
         try:
             yield
         finally:
             self._urgent.close(CLOSING_SECONDS)
-            self._background.close(1)
 
     def _beat(self, db: Database) -> float:
         self._urgent.heartbeats.beat(db)

@@ -14,7 +14,7 @@ from queuety.engine.recovery import ProcessExit
 from queuety.worker.config import WorkerConfig
 from queuety.worker.maintenance.database_probe import VERDICT_SECONDS, DatabaseProbe
 from queuety.worker.maintenance.heartbeats import BEATS_PER_TIMEOUT
-from queuety.worker.maintenance.tasks import BackgroundTasks, UrgentTasks
+from queuety.worker.maintenance.tasks import UrgentTasks
 from queuety.worker.maintenance.thread import MaintenanceThread
 from queuety.worker.processes import messages
 from queuety.worker.processes.forking import EXIT_SECONDS, exit_process, kill_process
@@ -31,14 +31,7 @@ class MaintenanceProcess:
     def __init__(self, config: WorkerConfig, link: Link) -> None:
         self._config = config
         self._link = link
-        self._background_tasks = background = BackgroundTasks(link.send)
-        self._has_caught_up = False
-        self._urgent_tasks = UrgentTasks(
-            config,
-            link.send,
-            lambda: background.has_caught_up and self._has_caught_up,
-            [background.watch_for_schedules],
-        )
+        self._urgent_tasks = UrgentTasks(config, link.send)
         self._watched: dict[int, psutil.Process] = {}
         #: For each thread, its `progress_count` and the time at which that value was first seen.
         self._progress: dict[MaintenanceThread, tuple[int, float]] = {}
@@ -48,7 +41,6 @@ class MaintenanceProcess:
     def run(self) -> None:
         take_stop_signals(lambda number: None)  # It is needed until the supervisor's last moment.
         self._urgent_tasks.start()
-        self._background_tasks.start()
         is_stopping = False
         while not (is_stopping or self._link.has_ended):
             for message in self._link.receive(timeout=1):
@@ -58,7 +50,6 @@ class MaintenanceProcess:
         if not is_stopping:
             self._end_orphans()
         self._urgent_tasks.close(CLOSING_SECONDS)
-        self._background_tasks.close(1)
         self._link.send(messages.Notice.LEAVING)
         exit_process()
 
@@ -71,7 +62,7 @@ class MaintenanceProcess:
             case messages.Watch(pids):
                 self._watched = {pid: each for pid in pids if (each := self._process(pid))}
             case messages.Notice.CAUGHT_UP:
-                self._has_caught_up = True
+                self._urgent_tasks.has_unblocked = True
             case ProcessExit():
                 self._urgent_tasks.free_jobs_of(message)
 
@@ -96,8 +87,8 @@ class MaintenanceProcess:
 
     def _check_background_tasks(self) -> None:
         """Log if schedules or retention are stuck. A new process would only meet the same work."""
-        seconds = self._stalled_for(self._background_tasks)
-        progress_count = self._background_tasks.progress_count
+        seconds = self._stalled_for(background := self._urgent_tasks.background)
+        progress_count = background.progress_count
         is_stuck = seconds > max(settings().worker_timeout, VERDICT_SECONDS)
         if is_stuck and progress_count != self._reported_count:
             self._reported_count = progress_count

@@ -24,18 +24,16 @@ MAX_CONNECTED_SLEEP = 10.0
 
 
 class UrgentTasks(MaintenanceThread):
-    """Records heartbeats, frees jobs and checks deadlines, and reports through `tell`."""
+    """Records heartbeats, frees jobs and checks deadlines. It starts and closes `background`."""
 
     def __init__(
-        self,
-        config: WorkerConfig,
-        tell: Callable[[object], object],
-        may_drain: Callable[[], bool] = lambda: True,
-        more: Iterable[Task] = (),
+        self, config: WorkerConfig, tell: Callable[[object], object], more: Iterable[Task] = ()
     ) -> None:
         self._config = config
         self._tell = tell
-        self._may_drain = may_drain
+        #: Whether the worker has released the blocked jobs that it can run, so a drain may end.
+        self.has_unblocked = False
+        self.background = BackgroundTasks(tell)
         self.heartbeats = Heartbeats(tell)
         self._recovery = Recovery(config.queues, self.heartbeats, tell)
         self._deadlines: checks.Deadlines = checks.Deadlines(
@@ -50,10 +48,19 @@ class UrgentTasks(MaintenanceThread):
             self._deadlines.record,
             self._recovery.recount_limits,
             *more,
+            self.background.watch_for_schedules,
         ]
         if config.drain:
             tasks.append(self._see_if_drained)
         super().__init__(tasks, urgent=True)
+
+    def start(self) -> None:
+        super().start()
+        self.background.start()
+
+    def close(self, seconds: float) -> None:
+        super().close(seconds)
+        self.background.close(1)
 
     def beat(self, processes: Sequence[WorkerRecord]) -> None:
         self.heartbeats.workers = processes
@@ -68,11 +75,9 @@ class UrgentTasks(MaintenanceThread):
         return self._closing and not self._recovery.exits
 
     def _see_if_drained(self, db: Database) -> float:
-        if (
-            self._deadlines.is_complete
-            and self._may_drain()
-            and not jobs.anything_left(db, self._config.queues, clock.now())
-        ):
+        has_caught_up = self._deadlines.is_complete and self.background.has_caught_up
+        is_possible = has_caught_up and self.has_unblocked
+        if is_possible and not jobs.anything_left(db, self._config.queues, clock.now()):
             self._tell(messages.Notice.DRAINED)
             return math.inf
         return RETRY_INTERVAL
