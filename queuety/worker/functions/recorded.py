@@ -15,15 +15,8 @@ from queuety.exceptions import Mismatch
 from queuety.handlers import paths
 from queuety.jobs import lifecycle
 from queuety.statuses import StepStatus
-from queuety.workflows.history import (
-    EXACT,
-    SIGNATURE,
-    WAIT_KINDS,
-    Signature,
-    has_signature,
-    is_passed,
-    spans_to,
-)
+from queuety.workflows import history
+from queuety.workflows.history import EXACT, SIGNATURE, WAIT_KINDS, Signature, is_passed
 
 #: A history is read this many visits at a time.
 PIECE = 200
@@ -48,7 +41,7 @@ class Recorded(NamedTuple):
 
     @classmethod
     def of(cls, record: StepRecord) -> "Recorded":
-        if not has_signature(text := record.encoded_output):
+        if not history.has_signature(text := record.encoded_output):
             return cls(record.visit, _START, None, record.finished_at)
         try:
             signature = Signature(*(output := codec.decode(text))[SIGNATURE])
@@ -87,7 +80,7 @@ class History:
 
     def steps_before(self, visit: int) -> Iterator[Recorded]:
         """Yield the steps that the function went on from, on its way to a visit."""
-        for span in spans_to(self.rewinds, visit - 1):
+        for span in history.spans_to(self.rewinds, visit - 1):
             yield from map(Recorded.of, filter(is_passed, map(self.whole, self.visits(span))))
 
 

@@ -7,17 +7,9 @@ from types import TracebackType
 
 from queuety import clock, codec
 from queuety.exceptions import Fail, InvalidState, Mismatch
-from queuety.jobs import middleware
+from queuety.jobs import lifecycle, middleware
 from queuety.jobs.context import Claim, running_claim
-from queuety.jobs.lifecycle import (
-    STOPPED,
-    Ending,
-    Outcome,
-    RetryLater,
-    decisive,
-    describe,
-    least_delay,
-)
+from queuety.jobs.lifecycle import STOPPED, Ending, Outcome, RetryLater, describe
 from queuety.jobs.options import timeout_error
 from queuety.jobs.redaction import redacted
 from queuety.worker.running import loading, main_thread, reporting
@@ -84,14 +76,14 @@ def raised(claim: Claim, error: BaseException) -> Outcome:
     if isinstance(error, Interrupted):
         return Outcome(job, Ending.INTERRUPTED, STOPPED)
     may_postpone = not job.is_hook or claim.options.retries_errors
-    meant = decisive(error)
+    meant = lifecycle.decisive(error)
     if isinstance(meant, RetryLater) and may_postpone and hasattr(meant, "delay"):
         return Outcome(job, Ending.POSTPONED, delay=meant.delay)
     # A durable function decides the same way each time, so another attempt would only fail too.
     is_final = isinstance(meant, Fail) or job.is_function
     ending = Ending.FAILED_FOR_GOOD if is_final else Ending.FAILED
     outcome = Outcome.of_error(job, ending, shown := redacted(error, claim))
-    outcome.delay = least_delay(error)
+    outcome.delay = lifecycle.least_delay(error)
     if not is_final and main_thread.note_if_needed(job.handler, error):
         outcome.ending = Ending.INTERRUPTED
         reporting.warn(job, "needs a main thread, so its handler gets a process", outcome.error)
