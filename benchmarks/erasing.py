@@ -69,4 +69,4 @@ if __name__ == "__main__":
         f"(target: under {TARGET_SECONDS} s)"
     )
     times = [seconds_to_erase(tenant=f"account-{ERASED + n + 1}") for n in range(ERASED)]
-    print(f"one tenant: median {statistics.median(times):.3f} s (no target: it reads every row)")
+    print(f"one tenant: median {statistics.median(times):.3f} s (target: under {TARGET_SECONDS} s)")

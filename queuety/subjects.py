@@ -4,12 +4,17 @@ from datetime import UTC, datetime
 from decimal import MAX_PREC, Context, Decimal
 from typing import Any, NamedTuple, Self
 
-from django.db.models import CompositePrimaryKey, DecimalField, Model
+from django.db.models import CompositePrimaryKey, DecimalField, Model, Q
+from django.db.models.functions import Length
+from django.db.models.lookups import GreaterThan
 
 from queuety.exceptions import InvalidValue
 from queuety.text import brief
 
 SUBJECT_LENGTH = 255
+#: A query must state this to use a `TenantIndex`. PostgreSQL cannot infer the test of the length,
+#: so it never claims a tenant's next job by reading all that tenant's finished ones.
+HAS_TENANT = Q(GreaterThan(Length("tenant"), 0), tenant__gt="")
 
 
 class Subject(NamedTuple):

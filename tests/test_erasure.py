@@ -8,17 +8,20 @@ import time
 from datetime import timedelta
 
 import pytest
+from django.contrib import admin
 from django.contrib.auth.models import Group
 from django.core.checks import run_checks
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
+from django.db.models import F
+from django.urls import reverse
 
 import queuety
 from queuety import durable, signals
 from queuety.db import database
 from queuety.engine import erasure, timers
 from queuety.jobs import artifacts
-from queuety.models import Artifact, Job, Slot, Workflow
+from queuety.models import Artifact, AuditRecord, Job, Schedule, Slot, Workflow
 from tests.support import handlers, trail
 from tests.support.driving import (
     all_rows,
@@ -248,15 +251,18 @@ signal.encoded_data step.encoded_output step.undo_state workflow.context workflo
 workflow.error_message workflow.state_changes"""
 CONTEXTS = ("job.context", "schedule.context", "workflow.context")
 #: These have only numbers, times, digests, and names from the code.
-WITHOUT_VALUES = """action deadlineresult dismissal eventwait forecast limit queue slaclock
+WITHOUT_VALUES = """deadlineresult dismissal eventwait forecast limit queue slaclock
 slaresult slot tally uniquekey wait"""
+
+
+OF_OPERATORS = {"action": "result", "auditrecord": "message"}
 
 
 @pytest.mark.any_database
 def test_the_marker_is_planted_in_every_table_that_can_hold_a_value(db):
     tables = [name for name in connection.introspection.table_names() if "queuety_" in name]
     known = {place.partition(".")[0] for place in [*PLACES.split(), *WITHOUT_VALUES.split()]}
-    assert {name.removeprefix("queuety_") for name in tables} - known == {"worker"}
+    assert {name.removeprefix("queuety_") for name in tables} - known == {"worker", *OF_OPERATORS}
 
 
 def test_no_table_and_no_file_has_the_marker_of_a_subject_erased_under_load(
@@ -309,6 +315,31 @@ def test_erasing_a_tenant_empties_every_table(sim, folder):
     queuety.erase(tenant="acme")
     assert places_with(MARKER, folder) | places_with("acme", folder) == set()
     assert {name for name, rows in all_rows().items() if rows} <= {"Queue", "Tally", "Forecast"}
+
+
+@pytest.mark.any_database
+@pytest.mark.parametrize("whose", [{"subject": ANNE}, {"tenant": "acme"}])
+def test_the_records_of_what_operators_did_are_erased(admin_client, folder, whose):
+    with queuety.tenant("acme"), queuety.subject(ANNE):
+        queuety.set_schedule(MARKER, echo, every=60)
+    queuety.set_schedule(OTHER, echo, every=60)
+    for row in Schedule.objects.all():
+        selection = admin.site.get_model_admin(Schedule).selection_of([row]).signed()
+        admin_client.post(reverse("admin:queuety_schedule_pause"), {"selection": selection})
+    records = {f"{table}.{column}" for table, column in OF_OPERATORS.items()}
+    assert places_with(MARKER, folder) >= records
+    queuety.erase(**whose)
+    assert places_with(MARKER, folder) | places_with("acme", folder) == set()
+    assert places_with(OTHER, folder) >= records
+
+
+def test_audit_records_stay_for_the_longest_age_of_retention(sim, settings):
+    settings.QUEUETY = {"RETENTION": {"completed": timedelta(1), "failed": timedelta(3)}}
+    for verb in ("pause", "resume"):
+        call_command("queuety", "queue", verb, "default", verbosity=0)
+        AuditRecord.objects.update(created_at=F("created_at") - timedelta(2))
+    assert prune(dry_run=True) == prune() == {"audit records": 1}
+    assert "was resumed" in AuditRecord.objects.get().message
 
 
 # What else an erasure meets

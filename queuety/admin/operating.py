@@ -21,9 +21,11 @@ from queuety.admin.base import ReadOnlyAdmin
 from queuety.admin.buttons import Button
 from queuety.admin.forms import OperationForm
 from queuety.admin.selection import Fact, Remarks, Selection, remark
+from queuety.control.audit import labels_of
 from queuety.db import database
 from queuety.engine import actions
 from queuety.exceptions import QueuetyError
+from queuety.models import Action, Schedule
 from queuety.operations.base import Operation, Refused, Result, as_clause
 from queuety.reports.counting import Excerpt, rows
 from queuety.templatetags.queuety_admin import link_html
@@ -186,8 +188,8 @@ class OperatorAdmin(ReadOnlyAdmin):
         # Other values make another request, as when the operator goes back and edits the form.
         typed = [request.POST.get(name, "") for name in form.fields]
         for key in list(selection.seen):
-            act = partial(self._act, request, button, selection, key, form)
             digest = digest_of(selection.nonce, button.name, key, typed)
+            act = partial(self._act, request, button, selection, key, form, digest)
             try:
                 last = Result(**actions.do_once(db, digest, act))
             except Refused as refusal:
@@ -210,6 +212,7 @@ class OperatorAdmin(ReadOnlyAdmin):
         selection: Selection,
         key: str,
         form: OperationForm,
+        digest: str,
     ) -> dict[str, Any]:
         """Perform an operation on one row, if that is as the operator saw it."""
         user, operation = request.user, button.operation
@@ -217,10 +220,13 @@ class OperatorAdmin(ReadOnlyAdmin):
         def given(row: Any) -> dict[str, Any]:
             if change := self.change_since(selection.seen[key], row, button):
                 raise Refused(change)
-            # A refusal rolls this entry back.
-            LogEntry.objects.log_actions(
-                user.pk or 0, [row], CHANGE, f"{operation.done.capitalize()}."
-            )
+            # A refusal rolls these writes back.
+            if any((labels := labels_of(row)).values()):
+                rows(Action).filter(pk=digest).update(**labels)
+            # The name of such a schedule is users' data, and erasures leave Django's history alone.
+            if not (isinstance(row, Schedule) and row.is_stored):
+                done = f"{operation.done.capitalize()}."
+                LogEntry.objects.log_actions(user.pk or 0, [row], CHANGE, done)
             return form.arguments(row)
 
         by = f"by {user.get_username()}"

@@ -9,7 +9,7 @@ from queuety.admin import buttons
 from queuety.admin.operating import OperatorAdmin
 from queuety.models import Schedule
 from queuety.reports import schedules
-from queuety.reports.counting import rows
+from queuety.reports.counting import has_tenants
 from queuety.validation import as_id
 
 PAGE_SIZE = 50
@@ -37,7 +37,7 @@ class ScheduleAdmin(OperatorAdmin):
             "Schedules",
             table="schedules",
             schedules=list(zip(lines, (self.offers(request, row) for row in shown), strict=True)),
-            has_tenants=rows(Schedule).filter(tenant__gt="").exists(),
+            has_tenants=has_tenants(Schedule),
             search=search,
             is_narrowed=number > 1 or any(asked.values()),
             page_number=number,

@@ -10,8 +10,9 @@ from django.http import HttpRequest
 from django.utils.html import format_html
 from django.utils.http import urlencode
 
-from queuety.admin.lists import Filter, notes_for
-from queuety.reports import tenants
+from queuety.admin.lists import Filter
+from queuety.reports.counting import has_tenants
+from queuety.subjects import HAS_TENANT
 
 
 class TenantFilter(Filter):
@@ -36,9 +37,7 @@ class TenantFilter(Filter):
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         if not (name := self.value()):
             return queryset
-        matches = tenants.among_the_newest(queryset, name)
-        notes_for(request).extend(matches.notes)
-        return matches.rows
+        return queryset.filter(HAS_TENANT, tenant__in={name, name.strip() or name})
 
 
 def with_tenant(request: HttpRequest, model: type[Model], columns: Iterable[Any]) -> list[Any]:
@@ -54,7 +53,4 @@ def tenant(row: Any) -> str | None:
 
 
 def _is_shown(request: HttpRequest, model: type[Model]) -> bool:
-    if not hasattr(request, "queuety_shows_tenants"):
-        is_shown = TenantFilter.parameter_name in request.GET or tenants.are_in_use(model)
-        vars(request)["queuety_shows_tenants"] = is_shown
-    return bool(vars(request)["queuety_shows_tenants"])
+    return TenantFilter.parameter_name in request.GET or has_tenants(model)

@@ -1,8 +1,12 @@
 """The verbs about the whole installation: its status, metrics and log, pruning, and deploys."""
 
 from datetime import timedelta
+from heapq import merge
+from operator import itemgetter
+from typing import Any
 
 from django.core.management import CommandError
+from django.db.models import Q
 from django.template.defaultfilters import pluralize
 
 from queuety import clock, conf, durations
@@ -11,7 +15,7 @@ from queuety.cli.terminal import Terminal
 from queuety.cli.verbs import LIMIT, argument, flag, valid_limit, verb
 from queuety.db import database
 from queuety.engine.retention import Pruning
-from queuety.models import LogEvent
+from queuety.models import AuditRecord, LogEvent
 from queuety.reports import moments, statistics
 from queuety.reports.counting import Excerpt, rows
 from queuety.reports.deploy import DeployCheck
@@ -106,12 +110,16 @@ def metrics(terminal: Terminal, since: str) -> None:
 )
 def log(terminal: Terminal, since: str, limit: int, **given: object) -> None:
     """Show the latest events, oldest first."""
-    found = rows(LogEvent).filter(**{key: value for key, value in given.items() if value})
-    if since:
-        found = found.filter(created_at__gte=clock.now() - durations.parse(since))
+    wanted, most = {key: value for key, value in given.items() if value}, valid_limit(limit)
+    recent = Q(created_at__gte=clock.now() - durations.parse(since)) if since else Q()
     columns = ("created_at", "event", "workflow_id", "job_id", "step_name", "message")
-    latest = found.order_by("-id").values(*columns, "traceback")[: valid_limit(limit)]
-    lines = list(latest)[::-1]
+    events = rows(LogEvent).filter(recent, **wanted).order_by("-id")
+    found: list[Any] = [events.values(*columns, "traceback")[:most]]
+    rest = {"event": Event.OPERATOR_ACTED, "workflow_id": None, "job_id": None}
+    if wanted.items() <= rest.items():
+        records = rows(AuditRecord).filter(recent).order_by("-id").values("created_at", "message")
+        found.append(each | rest | {"step_name": "", "traceback": ""} for each in records[:most])
+    lines = [*merge(*found, key=itemgetter("created_at"), reverse=True)][:most][::-1]
     terminal.json(lines)
     terminal.table(
         [line | {"message": moments.localized(line["message"])} for line in lines], columns

@@ -20,6 +20,7 @@ from queuety.reports.counting import rows
 from queuety.reports.job import JobReport
 from queuety.reports.status import read_job
 from queuety.statuses import DISMISSIBLE
+from queuety.subjects import HAS_TENANT
 from queuety.text import one_line
 
 ID = argument("id", "The job's id.")
@@ -56,7 +57,8 @@ def list_jobs(
 ) -> None:
     """List jobs, newest first."""
     found = listing.jobs().filter(**{k: one_line(v, 2000) for k, v in given.items() if v})
-    found = (found.filter(tenant=valid_tenant(tenant)) if tenant else found).order_by("-id")
+    found = found.filter(HAS_TENANT, tenant=valid_tenant(tenant)) if tenant else found
+    found = found.order_by("-id")
     if status:
         found = listing.JOB_PLACES.get(status, lambda every: every.filter(status=status))(found)
     matches = searching.jobs(found, search) if search else searching.Matches(found, [])

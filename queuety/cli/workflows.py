@@ -41,6 +41,7 @@ from queuety.reports.endings import was_compensated
 from queuety.reports.status import read_workflow
 from queuety.reports.workflow import Node, WorkflowReport
 from queuety.statuses import ENDED, FINAL, WorkflowStatus
+from queuety.subjects import HAS_TENANT
 from queuety.text import brief, one_line
 from queuety.validation import as_id
 
@@ -120,6 +121,7 @@ def list_workflows(
     tenant = valid_tenant(given["tenant"])
     given |= {"name": given["name"] and one_line(given["name"]), "tenant": tenant}
     found = listing.workflows().filter(**{key: value for key, value in given.items() if value})
+    found = found.filter(HAS_TENANT) if tenant else found
     found = listing.missed_deadline(found) if missed_deadline else found
     matches = searching.workflows(found, search, tenant) if search else searching.Matches(found, [])
     terminal.first_rows(matches.rows.order_by("-id"), valid_limit(limit), line_of, matches.notes)

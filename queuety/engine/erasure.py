@@ -22,6 +22,7 @@ from queuety.exceptions import InvalidContext, InvalidTransition
 from queuety.jobs import artifacts
 from queuety.jobs.context import running_claim
 from queuety.jobs.tenants import Labels
+from queuety.subjects import HAS_TENANT
 from queuety.workflows.engine_state import EngineState
 
 #: Work may start more work until it is stopped, so an erasure searches again, at most this often.
@@ -110,6 +111,7 @@ class Erasure:
         if name not in self._models:
             return []
         rows = self._db.rows(name).filter(**self._where, **more)
+        rows = rows if "subject_id" in self._where else rows.filter(HAS_TENANT)
         return sorted(rows.values_list("pk", flat=True))
 
     def _job_ids(self) -> list[int]:

@@ -83,6 +83,11 @@ class Pruning:
                 for ids in pruning.finished(db, WORKFLOWS, status, cutoff):
                     yield from self._delete_workflows(ids, status, cutoff)
                     yield True
+        # These belong to no run, so they stay for as long as any work does.
+        if ages := settings().retention.values():
+            old = db.rows("AuditRecord").filter(created_at__lte=clock.now() - max(ages))
+            if count := old.count():
+                self.deleted["audit records"] += count if self._dry_run else old.delete()[0]
 
     def _delete_jobs(self, ids: list[int], status: str, cutoff: datetime) -> int:
         old = pruning.lock_finished(self._db, JOBS, ids, status, cutoff)

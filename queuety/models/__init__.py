@@ -1,6 +1,6 @@
 """queuety's tables. Read them freely; change them only through queuety's functions."""
 
-from queuety.models.actions import Action
+from queuety.models.actions import Action, AuditRecord
 from queuety.models.history import LogEvent, Step
 from queuety.models.job import Dismissal, Job, Queue, UniqueKey, Worker
 from queuety.models.joins import ItemPage, Join
@@ -15,6 +15,7 @@ from queuety.models.workflow import Deadlines, Definition, IdempotencyKey, Overv
 __all__ = [
     "Action",
     "Artifact",
+    "AuditRecord",
     "Chunk",
     "DeadlineResult",
     "Deadlines",

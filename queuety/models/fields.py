@@ -10,7 +10,7 @@ from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils import timezone
 
-from queuety.subjects import SUBJECT_LENGTH
+from queuety.subjects import HAS_TENANT, SUBJECT_LENGTH
 from queuety.text import NAME_LENGTH
 
 if TYPE_CHECKING:
@@ -83,9 +83,12 @@ class SparseIndex(models.Index):
 
     DECIDING_FIELD = 0
 
+    def kept_rows(self) -> models.Q:
+        return models.Q(**{f"{self.fields[self.DECIDING_FIELD]}__isnull": False})
+
     def create_sql(self, model: Any, schema_editor: Any, using: str = "", **kwargs: Any) -> Any:
-        present = models.Q(**{f"{self.fields[self.DECIDING_FIELD]}__isnull": False})
-        condition = present if schema_editor.connection.features.supports_partial_indexes else None
+        is_partial = schema_editor.connection.features.supports_partial_indexes
+        condition = self.kept_rows() if is_partial else None
         index = models.Index(fields=self.fields, name=self.name, condition=condition)
         return index.create_sql(model, schema_editor, using, **kwargs)
 
@@ -94,6 +97,13 @@ class FinishedIndex(SparseIndex):
     """Leaves out rows whose last field, the time at which they finished, is null."""
 
     DECIDING_FIELD = -1
+
+
+class TenantIndex(SparseIndex):
+    """Leaves out rows that have no tenant."""
+
+    def kept_rows(self) -> models.Q:
+        return HAS_TENANT
 
 
 def tenant_field() -> NameField:

@@ -8,6 +8,7 @@ from queuety.models.fields import (
     MessageField,
     NameField,
     SparseIndex,
+    TenantIndex,
     actions,
     choices,
     subject_field,
@@ -91,6 +92,7 @@ class Job(models.Model):
             SparseIndex(fields=("expires_at",), name="queuety_job_expires"),
             SparseIndex(fields=("urgent_at",), name="queuety_job_urgent_at"),
             SparseIndex(fields=("subject_id", "subject_type"), name="queuety_job_subject"),
+            TenantIndex(fields=("tenant", "id"), name="queuety_job_tenant"),
         )
         default_permissions = ("view",)
         permissions = actions("job", "retry", "cancel", "dismiss")

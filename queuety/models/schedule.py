@@ -7,6 +7,7 @@ from queuety.models.fields import (
     MessageField,
     NameField,
     SparseIndex,
+    TenantIndex,
     actions,
     subject_field,
     tenant_field,
@@ -50,6 +51,7 @@ class Schedule(models.Model):
             SparseIndex(fields=("next_at",), name="queuety_schedule_next"),
             SparseIndex(fields=("buffered",), name="queuety_schedule_buffered"),
             SparseIndex(fields=("subject_id", "subject_type"), name="queuety_schedule_subject"),
+            TenantIndex(fields=("tenant",), name="queuety_schedule_tenant"),
         )
         default_permissions = ("view",)
         permissions = actions("schedule", "run", "pause", "resume", "delete")

@@ -9,6 +9,7 @@ from queuety.models.fields import (
     MessageField,
     NameField,
     SparseIndex,
+    TenantIndex,
     subject_field,
     tenant_field,
 )
@@ -79,6 +80,7 @@ class PublishedEvent(models.Model):
         indexes = (
             models.Index(fields=("published_at",), name="queuety_published_at"),
             SparseIndex(fields=("subject_id", "subject_type"), name="queuety_published_subject"),
+            TenantIndex(fields=("tenant",), name="queuety_published_tenant"),
         )
         default_permissions = ()
 

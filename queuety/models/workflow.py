@@ -15,6 +15,7 @@ from queuety.models.fields import (
     MessageField,
     NameField,
     SparseIndex,
+    TenantIndex,
     actions,
     choices,
     subject_field,
@@ -96,6 +97,7 @@ class Workflow(models.Model):
             SparseIndex(fields=("parent",), name="queuety_workflow_parent"),
             SparseIndex(fields=("wake_at",), name="queuety_workflow_wake"),
             SparseIndex(fields=("subject_id", "subject_type"), name="queuety_workflow_subject"),
+            TenantIndex(fields=("tenant", "id"), name="queuety_workflow_tenant"),
         )
         default_permissions = ("view",)
         permissions = actions(

@@ -7,7 +7,7 @@ from typing import Any
 
 from django.db.models import Model
 
-from queuety.control.audit import note_action
+from queuety.control.audit import note_action, note_on_installation
 from queuety.db import database
 from queuety.engine.unit_of_work import UnitOfWork, transact
 from queuety.exceptions import InvalidTransition, QueuetyError
@@ -118,8 +118,8 @@ class Operation:
                 note_action(note, [(row.pk, None)], visit)
             case "job":
                 note_action(note, [(row.workflow_id, row.pk)])
-            case _:  # The log has no column for this row, so the note names it.
-                note_action(f"{self.subject(row)} was {self.done} {by}", [(None, None)])
+            case _:
+                note_on_installation(f"{self.subject(row)} was {self.done} {by}", row)
 
 
 def as_clause(error: QueuetyError) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 from django.db.models import Model, QuerySet
 
 from queuety.db import database
+from queuety.subjects import HAS_TENANT
 
 M = TypeVar("M", bound=Model)
 T = TypeVar("T")
@@ -21,6 +22,11 @@ def rows(model: type[M]) -> QuerySet[M]:
 
 def of_tenant(found: QuerySet[M], tenant: str | None) -> QuerySet[M]:
     return found.filter(tenant=tenant) if tenant else found
+
+
+def has_tenants(model: type[Model]) -> bool:
+    # The order keeps PostgreSQL on the index.
+    return bool(rows(model).filter(HAS_TENANT).order_by("tenant").values("tenant")[:1])
 
 
 class Count(int):

@@ -14,6 +14,7 @@ from queuety.models import Job, Schedule
 from queuety.reports import listing
 from queuety.reports.counting import MAX_COUNTED, Count, rows
 from queuety.schedules import declared, progress, targets
+from queuety.subjects import HAS_TENANT
 from queuety.text import one_line
 
 #: The most stopped schedules that the overview names.
@@ -85,7 +86,8 @@ class Search:
             found = _stopped_rows() | found.filter(last_job_id__in=_blocked_jobs())
         if text := one_line(self.text, 1000):
             found = found.filter(Q(key__icontains=text) | Q(runs__icontains=text))
-        return found.filter(tenant=one_line(self.tenant, 1000)) if self.tenant else found
+        tenant = one_line(self.tenant, 1000)
+        return found.filter(HAS_TENANT, tenant=tenant) if tenant else found
 
 
 def new_row(key: str) -> Schedule:

@@ -18,6 +18,7 @@ from queuety.reports import listing
 from queuety.reports.counting import rows
 from queuety.reports.listing import Jobs, Workflows
 from queuety.statuses import WorkflowStatus
+from queuety.subjects import HAS_TENANT
 from queuety.text import printable
 from queuety.validation import as_id
 
@@ -58,7 +59,9 @@ def workflows(found: Workflows, text: str, tenant: str = NO_TENANT) -> Matches[W
         ids += _newest(listing.named(found, name))
     recent = found.filter(pk__gt=first)
     ids += _with_error(recent, term)
-    ids += _newest(recent.filter(_steps_named(term) | Q(tenant=term)))
+    ids += _newest(recent.filter(_steps_named(term))) + _newest(
+        found.filter(HAS_TENANT, tenant=term)
+    )
     # A durable function's step is in its memo, as JSON within JSON.
     awaiting = recent.filter(memo__contains=json.dumps(json.dumps(term))[1:-1]).order_by("-pk")
     ids += [each.pk for each in awaiting[: MAX_FOUND + 1] if listing.step_name(each) == term]
@@ -92,7 +95,7 @@ def _steps_named(term: str) -> Q:
     candidates = (
         rows(Definition).filter(content__contains=term) if term.isascii() else rows(Definition)
     )
-    condition = Q()
+    condition = Q(pk__in=[])
     for digest in set(candidates.order_by("-pk").values_list("digest", flat=True)[:200]):
         definition = listing.definition(Workflow(definition_digest=digest))
         if definition and term in definition.positions:

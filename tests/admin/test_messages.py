@@ -1,5 +1,6 @@
 """The admin and the command line share each operation, and so its checks and its record."""
 
+import json
 from io import StringIO
 
 import pytest
@@ -11,7 +12,7 @@ from example_project.shop import workflows as shop
 from example_project.shop.models import Order, Stock
 from queuety import codec
 from queuety.models import Job, LogEvent, Worker, Workflow
-from queuety.reports import tenants
+from queuety.reports.counting import has_tenants
 from tests.admin import pages
 from tests.admin.pages import JOBS, WORKFLOWS, do, in_bulk, page, said
 from tests.support import handlers, jobs
@@ -34,7 +35,7 @@ def test_commands_on_queues_schedules_and_workers_are_logged_once_and_can_be_rep
         assert ("was not" in command(line), "already" in command(line)) == (False, True)
     command("schedule delete weekly --tenant acme")
     restarting = Worker.objects.get(must_restart=True)
-    assert list(LogEvent.objects.values_list("message", flat=True)) == [
+    assert [line["message"] for line in json.loads(command("log --json"))] == [
         f"{what} from the command line"
         for what in (
             "Queue default was paused",
@@ -131,16 +132,14 @@ def test_a_decision_is_known_by_what_was_done_and_not_by_its_notes_words(admin_c
     assert "Latest decisionSignalled by admin" in page(admin_client, run)
 
 
-def test_tenants_are_noticed_as_they_come_and_go(admin_client, monkeypatch):
-    monkeypatch.setattr(tenants, "NEWEST_REREAD", 1)
-    monkeypatch.setattr(tenants, "_none_up_to", {})
+def test_tenants_are_noticed_as_they_come_and_go(admin_client):
     waiting, seen = flow().wait_for_input(), []
     for tenant in (None, None, "acme", None, None):
         with queuety.tenant(tenant):
             waiting.dispatch_many([{}] * 3)
         seen.append('name="tenant"' in admin_client.get(WORKFLOWS).text)
     Workflow.objects.filter(tenant="acme").delete()
-    assert [*seen, tenants.are_in_use(Workflow)] == [False, False, True, True, True, False]
+    assert [*seen, has_tenants(Workflow)] == [False, False, True, True, True, False]
 
 
 def test_cancelling_a_rejected_order_does_not_mail_the_customer_again(mailoutbox):

@@ -2,15 +2,18 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from io import StringIO
 from unittest.mock import ANY
 
 import pytest
+from django.core.management import call_command
 from django.db import connection
 from django.db.models import CharField, F
 from django.db.models.functions import Cast
 from django.test.utils import CaptureQueriesContext
 
 import queuety
+from queuety.control.erasure import erasure_of
 from queuety.db import database, jobs, queues, slots, workers
 from queuety.db.backends.base import Lock
 from queuety.db.lines import URGENT, Head, Lines, newly_urgent
@@ -46,11 +49,11 @@ def analyze():
             )
 
 
-def plan_of(sql):
+def plan_of(sql, params=None):
     sql = re.sub("^SET STATEMENT .*? FOR ", "", sql)  # MariaDB's long statements begin so.
     explain = connection.ops.explain_query_prefix()
     with connection.cursor() as cursor:
-        cursor.execute(f"{'EXPLAIN FORMAT=TRADITIONAL' if is_mysql() else explain} {sql}")
+        cursor.execute(f"{'EXPLAIN FORMAT=TRADITIONAL' if is_mysql() else explain} {sql}", params)
         return "\n".join(" ".join(map(str, row)) for row in cursor.fetchall())
 
 
@@ -125,3 +128,26 @@ def test_a_turn_takes_as_many_statements_for_200_jobs_as_for_2():
 
     round_trips = 8 if database().DEFERS_WRITES else 10 + is_mysql()  # It has no RETURNING.
     assert statements(200) == statements(2) == round_trips
+
+
+def test_a_tenants_rows_are_listed_and_erased_by_an_index(full_tables, admin_client):
+    for model in (Job, Workflow):
+        model.objects.filter(pk__lt=model.objects.earliest("pk").pk + 5).update(tenant="acme")
+    analyze()
+    sent = []
+
+    def note(execute, sql, params, many, context):
+        result = execute(sql, params, many, context)
+        sent.append((sql, params))
+        return result
+
+    with connection.execute_wrapper(note):
+        for noun in ("job", "workflow"):
+            for query in ("", "tenant=acme"):
+                assert admin_client.get(f"/admin/queuety/{noun}/?{query}").status_code == 200
+            call_command("queuety", noun, "list", "--tenant", "acme", stdout=StringIO())
+        assert erasure_of(None, "acme").count()["workflows"] == 5
+    by_tenant = [each for each in sent if re.search(r"WHERE.*_(job|workflow).\..tenant", each[0])]
+    assert len(by_tenant) >= 6
+    for sql, params in by_tenant:
+        assert re.search("queuety_(job|workflow)_tenant", plan := plan_of(sql, params)), (sql, plan)

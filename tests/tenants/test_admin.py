@@ -5,7 +5,7 @@ import re
 import pytest
 
 import queuety
-from queuety.reports import search, tenants
+from queuety.reports import search
 from tests.admin.pages import HOSTILE, JOBS, WORKFLOWS, in_bulk, listed, words
 from tests.support import handlers, jobs
 from tests.support.driving import flow, job_state
@@ -44,14 +44,6 @@ def test_the_filters_form_keeps_the_other_filters_and_goes_back_to_the_first_pag
     form = re.search(r'class="queuety-tenant">(.*?)</form>', response.text, re.DOTALL)[1]
     fields = dict(re.findall(r'name="(\w+)" value="(.*?)"', form))
     assert fields == {"tenant": "acme", "status": "ready", "q": "echo"}
-
-
-@each_list
-def test_the_filter_says_when_it_has_left_older_rows_out(admin_client, url, monkeypatch):
-    monkeypatch.setattr(tenants, "NEWEST_FILTERED", 2)
-    ids = [dispatch_for("acme", DISPATCHES[url]) for _ in range(3)]
-    assert listed(admin_client, url, tenant="acme") == [ids[2], ids[1]]
-    assert "Only the newest 2 " in words(admin_client.get(url, {"tenant": "acme"}))
 
 
 def test_a_bulk_action_on_a_filtered_list_spares_other_tenants(admin_client):
