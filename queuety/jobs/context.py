@@ -75,6 +75,8 @@ class Claim:
     chunks: list[Any] = field(default_factory=list)
     #: The paths of the artifacts that it has put in the storage.
     files: Sequence[str] = ()
+    #: The whole arguments that its handler was called with, of which its job may have only part.
+    arguments: str = ""
     #: What converts the result, if the handler's annotation asks for that.
     result_type: Converter | None = None
     #: For an atomic step, its workflow's row as it was at the claim, which saves reading it again.

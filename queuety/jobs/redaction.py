@@ -79,7 +79,7 @@ def _given_secrets(claim: Claim) -> set[str]:
         given.append(codec.decode(claim.state or codec.EMPTY))
     with suppress(Exception):
         if claim.options.takes == "call":
-            args, kwargs = arguments.read(job.arguments or "")
+            args, kwargs = arguments.read(claim.arguments or job.arguments or "")
             given += [args, kwargs, dict(zip(positional_names(job.handler), args, strict=False))]
         elif job.arguments:
             given.append(codec.decode(job.arguments))

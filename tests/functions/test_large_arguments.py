@@ -8,10 +8,13 @@ import pytest
 import queuety
 from queuety import codec, durable
 from queuety.jobs import large_values
+from queuety.masking import MASK
 from queuety.models import Job
 from queuety.reports.job import JobReport
 from queuety.worker.functions.cache import cache
-from tests.support.driving import HOUR, blocked_jobs, state, status
+from tests.support import trail
+from tests.support.driving import HOUR, blocked_jobs, error, state, status
+from tests.support.functions import fragile
 
 ROWS = [{"id": n, "price": Decimal(n), "text": f'"é{n:080}'} for n in range(200)]
 
@@ -19,6 +22,12 @@ ROWS = [{"id": n, "price": Decimal(n), "text": f'"é{n:080}'} for n in range(200
 @queuety.job
 def echo(first, second=None, third=None):
     return [first, second, third]
+
+
+@queuety.job(max_attempts=1)
+def leak(rows, password=None):
+    if password:
+        raise ValueError(f"refused {password} and {rows[0]['_pin']}")
 
 
 def calls_of(run):
@@ -39,6 +48,39 @@ def test_it_is_stored_once_even_if_the_function_leaves_memory(start, sim, value)
     assert [len(job.arguments) > 200 for job in jobs] == [True, False, False, False]
     assert list(queuety.job_status(jobs[-1].pk).args) == [3, {"big": value}, "xxx"]
     assert "big" in JobReport(jobs[-1]).arguments
+
+
+def test_the_secrets_of_a_later_call_stay_out_of_its_error(start):
+    @start
+    async def run(_):
+        rows = [{"_pin": "quite-hidden"}, *ROWS]
+        await leak.call(rows)
+        await leak.call(rows, "hunter2-hunter2")
+
+    assert error(run) == f"ValueError: refused {MASK} and {MASK}"
+
+
+def test_it_outlasts_a_race_a_retry_a_rewind_an_import_and_continuing(start, sim, settings):
+    settings.QUEUETY = {"RETENTION": {"completed": HOUR}}
+
+    @start
+    async def run(is_last):
+        assert (await durable.first(job=echo.call(ROWS)))[1][0] == ROWS
+        assert await echo.call(ROWS) == await echo.call(ROWS)
+        await durable.sleep(2 * HOUR)
+        assert await fragile.call(str(ROWS)) == await fragile.call(str(ROWS))
+        assert (await echo.call(ROWS))[0] == ROWS
+        return is_last or await durable.continue_as_new("run", True)
+
+    imported = queuety.replay_workflow(queuety.export_workflow(run))
+    queuety.resume_workflow(imported)
+    queuety.rewind_workflow(run, "first")
+    sim.advance(3 * HOUR)
+    (trail.folder() / "mended").touch()
+    for each in (run, imported):
+        queuety.retry_workflow(each)
+    sim.advance(3 * HOUR)
+    assert state(run)["result"] is state(imported)["result"] is True
 
 
 def test_a_fork_stores_its_own_copy(start, sim):

@@ -59,7 +59,8 @@ def load(claim: Claim) -> tuple[Callable[..., Any], Callable[..., Any], Argument
         if options.runner:
             callee = paths.find(options.runner)(callee, job)
         if options.takes == "call":
-            given = arguments.read(cache.arguments_of(job))
+            claim.arguments = cache.arguments_of(job)
+            given = arguments.read(claim.arguments)
             if not options.runner and (types := typed.types_of(handler)):
                 given, claim.result_type = types.load_arguments(*given), types.result
             return handler, callee, given
