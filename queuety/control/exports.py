@@ -179,7 +179,7 @@ def replay_workflow(data: dict[str, Any] | str | bytes) -> int:
                 record.workflow_id = run.id
             db.insert(table, [*records, arrival] if table is EVENTS else records)
         for key in signal_keys:
-            run_keys.take_for_signal(db, run.id, key)
+            run_keys.take_for_signal(db, run.id, key, clock.now())
         return run.id
 
     for caution in cautions:  # They come before the insert, in case warnings are errors.

@@ -93,7 +93,7 @@ def signal(
     key = None if idempotency_key is None else valid_key(idempotency_key, "idempotency_key")
 
     def deliver(ctx: WorkflowContext) -> None:
-        if key is None or run_keys.take_for_signal(ctx.rows.db, ctx.run.id, key):
+        if key is None or run_keys.take_for_signal(ctx.rows.db, ctx.run.id, key, ctx.now):
             commands.deliver(ctx, name, encoded, step, number)
 
     apply(id, deliver)

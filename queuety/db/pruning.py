@@ -10,7 +10,8 @@ from queuety.db import dismissals
 from queuety.db.backends.base import PRIMARY, Database, Lock, placeholders
 from queuety.db.deleting import JOBS_AT_ONCE, WORKFLOWS_AT_ONCE
 from queuety.db.jobs import OF_WORKFLOW
-from queuety.db.tables import JOBS, WAITS, WORKFLOWS, Table, table_name
+from queuety.db.records import Row
+from queuety.db.tables import JOBS, WAITS, WORKFLOWS, Table, read_instant, table_name
 from queuety.statuses import FINAL, JobStatus, Role, WorkflowStatus
 from queuety.text import number_for
 
@@ -66,14 +67,15 @@ def needed(db: Database, ids: Iterable[int]) -> Iterator[int]:
             yield workflow_id
 
 
-def with_unfinished_parent(db: Database, ids: Collection[int]) -> Collection[int]:
-    """Return the workflows whose parents may go on."""
+def with_unfinished_parent(db: Database, ids: Collection[int]) -> Iterable[Row]:
+    """Return the id, the end and the parent's memo of each workflow whose parent may go on."""
+    ended_at = db.INSTANT_AS_TEXT.format("child.finished_at")
     sql = (
-        f"SELECT child.id FROM {WORKFLOWS.name} child JOIN {WORKFLOWS.name} parent "
-        f"ON parent.id = child.parent_id "
+        f"SELECT child.id, {ended_at}, parent.memo FROM {WORKFLOWS.name} child "
+        f"JOIN {WORKFLOWS.name} parent ON parent.id = child.parent_id "
         f"WHERE child.id {db.among(ids)} AND parent.status IN {_UNFINISHED}"
     )
-    return [workflow_id for (workflow_id,) in db.fetch(sql)] if ids else []
+    return [(i, at and read_instant(at), memo) for i, at, memo in db.fetch(sql)] if ids else []
 
 
 def begin_sweep(db: Database, now: datetime, interval: timedelta) -> bool:

@@ -1,7 +1,11 @@
 """The keys of runs: the idempotency keys of dispatches and of signals, and unique keys."""
 
+from datetime import datetime
+from itertools import chain
+
+from queuety.batched import batched
 from queuety.db import workflows
-from queuety.db.backends.base import Database, Lock
+from queuety.db.backends.base import Database, Lock, placeholders
 from queuety.db.tables import table_name
 from queuety.statuses import ENDED, KeyKind
 from queuety.text import digest_of
@@ -16,19 +20,30 @@ def holder(db: Database, digest: str, lock: Lock = Lock.NONE) -> int | None:
     return rows[0][0] if rows else None
 
 
-def take(db: Database, digest: str, text: str, workflow_id: int, kind: str | None = None) -> None:
-    """Give an idempotency key to a workflow, or raise IntegrityError if another has it."""
-    sql = f"INSERT INTO {table_name('IdempotencyKey')} ({', '.join(_COLUMNS)})"
+def take(
+    db: Database, digest: str, text: str, workflow_id: int, sent_at: datetime | None = None
+) -> None:
+    """Give a workflow the key of its dispatch or of a signal, or raise IntegrityError."""
+    sql = f"INSERT INTO {table_name('IdempotencyKey')} ({', '.join(_COLUMNS)}, sent_at)"
+    signal = (KeyKind.SIGNAL.value, db.instant(sent_at)) if sent_at else (None, None)
     with db.inserting_key(digest):
-        db.execute(f"{sql} VALUES (%s, %s, %s, %s)", [digest, text, workflow_id, kind])
+        db.execute(f"{sql} VALUES (%s, %s, %s, %s, %s)", [digest, text, workflow_id, *signal])
 
 
-def take_for_signal(db: Database, workflow_id: int, key: str) -> bool:
+def take_for_signal(db: Database, workflow_id: int, key: str, now: datetime) -> bool:
     """Note that a locked run has had a signal with this key. Return False if it had before."""
     if holder(db, digest := digest_of(workflow_id, key), Lock.LATEST):
         return False
-    take(db, digest, key, workflow_id, KeyKind.SIGNAL.value)
+    take(db, digest, key, workflow_id, now)
     return True
+
+
+def forget_signals(db: Database, workflow_id: int, by: datetime) -> None:
+    """Delete the keys of the signals that a locked run had been sent by this time."""
+    table = table_name("IdempotencyKey")
+    old = f"SELECT digest FROM {table} WHERE workflow_id = %s AND sent_at <= %s"
+    for some in batched(db.fetch(old, [workflow_id, db.instant(by)]), db.ROWS_PER_STATEMENT):
+        db.execute(f"DELETE FROM {table} WHERE digest IN {placeholders(some)}", [*chain(*some)])
 
 
 def unfinished_holder(db: Database, digest: str, lock: Lock = Lock.NONE) -> int | None:

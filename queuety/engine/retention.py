@@ -20,6 +20,7 @@ from queuety.engine.definitions import family_of
 from queuety.jobs import artifacts
 from queuety.statuses import ENDED, JobStatus
 from queuety.workflows.definition import DefinitionNode
+from queuety.workflows.start_times import continued_at
 from queuety.workflows.steps.base import Step
 
 #: A sweep for unused definitions and orphaned files reads every workflow and lists the storage.
@@ -131,7 +132,10 @@ class Pruning:
         for child in sorted(parents, reverse=True):  # A child has a higher id than its parent.
             if child in kept:
                 kept.add(parents[child])
-        going = set(ids).difference(kept, pruning.with_unfinished_parent(db, ids))
+        going = set(ids) - kept
+        for child, ended_at, memo in pruning.with_unfinished_parent(db, ids):
+            if not (ended_at and (anew := continued_at(memo)) and ended_at < anew):
+                going.discard(child)
         for child in sorted(parents):
             if parents[child] in going:
                 going.add(child)

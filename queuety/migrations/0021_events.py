@@ -20,6 +20,13 @@ class Migration(ResumableMigration):
                 help_text="Null for a dispatch's idempotency key.", max_length=8, null=True
             ),
         ),
+        migrations.AddField(
+            model_name="idempotencykey",
+            name="sent_at",
+            field=queuety.models.fields.InstantField(
+                help_text="When the signal with this key was sent.", null=True
+            ),
+        ),
         migrations.AlterField(
             model_name="logevent",
             name="event",

@@ -171,6 +171,7 @@ class IdempotencyKey(models.Model):
     workflow = models.ForeignKey(Workflow, models.CASCADE, db_constraint=False, related_name="keys")
     text = MessageField()
     kind = NameField(max_length=8, null=True, help_text="Null for a dispatch's idempotency key.")
+    sent_at = InstantField(null=True, help_text="When the signal with this key was sent.")
 
     class Meta:
         default_permissions = ()

@@ -101,7 +101,7 @@ class WorkflowReport:
         self.location = memo.location if (memo := memo_of(workflow)) else ""
         self._start = memo.first_visit if memo else 0
         #: When a durable function last continued as new. The report leaves out what came before.
-        self.continued_at = start_times.time_in(workflow.memo, "began_at") if self._start else None
+        self.continued_at = start_times.continued_at(workflow.memo)
         self._first_visit = max(int(workflow.visit) - MAX_VISITS, self._start - 1)
         self.has_earlier_visits = self._first_visit >= 0
         self._run = WORKFLOWS.record_of(workflow)

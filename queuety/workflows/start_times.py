@@ -10,7 +10,7 @@ from functools import partial
 
 from queuety.db.records import WorkflowRecord
 from queuety.exceptions import Mismatch
-from queuety.workflows.engine_state import EngineState
+from queuety.workflows.engine_state import EngineState, first_visit_in
 
 
 def with_run_at(memo: str | None, run_at: datetime) -> str | None:
@@ -28,6 +28,11 @@ def time_in(memo: str | None, name: str) -> datetime | None:
 
 
 run_at_in = partial(time_in, name="run_at")
+
+
+def continued_at(memo: str | None) -> datetime | None:
+    """Return when a durable function last continued as new."""
+    return time_in(memo, "began_at") if first_visit_in(memo) else None
 
 
 def pending_run_at(memo: str | None, now: datetime) -> datetime | None:

@@ -6,13 +6,13 @@ import pytest
 
 import queuety
 from queuety import durable
-from queuety.models import Job, LogEvent, Step
+from queuety.models import IdempotencyKey, Job, LogEvent, Step, Workflow
 from queuety.reports.deploy import DeployCheck
 from queuety.worker.functions.cache import cache
 from queuety.workflows import functions as rules
 from tests.support import functions, trail
-from tests.support.driving import HOUR, START, error, state, status
-from tests.support.functions import calls, fragile, note, scripted
+from tests.support.driving import HOUR, START, error, prune, state, status
+from tests.support.functions import calls, double, fragile, note, scripted
 
 
 @pytest.fixture
@@ -134,6 +134,26 @@ def test_retention_bounds_the_history_of_a_run_that_never_ends(counter, sim, set
     assert sizes[3] == sizes[5]
     add(sim, counter, None)
     assert state(counter)["result"] == 6
+
+
+def test_retention_deletes_the_children_and_signal_keys_of_earlier_passes(start, sim, settings):
+    settings.QUEUETY = {"RETENTION": {"completed": timedelta(days=1), "events": timedelta(days=2)}}
+
+    @start
+    async def run(total):
+        await double.call(1)
+        await durable.continue_as_new("run", (total or 0) + await durable.wait_for_signal("add"))
+
+    for day in range(6):
+        sim.advance(hours=25)
+        for key in (day, max(0, day - 1)):
+            queuety.signal(run, "add", 1, idempotency_key=key)
+        sim.drain()
+    assert state(run)["value"] == 6
+    assert sorted(IdempotencyKey.objects.values_list("text", flat=True)) == ["4", "5"]
+    sim.advance(days=9)
+    prune()
+    assert Workflow.objects.filter(name="double").count() == 1
 
 
 def test_arguments_that_do_not_fit_fail_the_run(start):

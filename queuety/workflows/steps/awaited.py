@@ -12,7 +12,7 @@ from typing import Self
 
 from queuety import codec
 from queuety.conf import settings
-from queuety.db import deleting
+from queuety.db import deleting, run_keys
 from queuety.db.records import JobRecord, StepRecord
 from queuety.statuses import Event, WorkflowStatus
 from queuety.workflows import transitions
@@ -148,6 +148,8 @@ class ContinueAsNew(Awaited):
         ctx.memo.start_anew(ctx.run.visit + 1, ctx.moment.astimezone(UTC).isoformat())
         if (age := settings().retention.get(WorkflowStatus.COMPLETED)) is not None:
             deleting.delete_early_history(ctx.rows.db, ctx.run.id, ctx.now - age)
+        if (age := settings().retention.get("events")) is not None:
+            run_keys.forget_signals(ctx.rows.db, ctx.run.id, ctx.now - age)
         return codec.EMPTY
 
     def begin(self, ctx: WorkflowContext) -> str | None:
