@@ -43,6 +43,24 @@ def commits_on_exit(connection: BaseDatabaseWrapper) -> bool:
     return connection.commit_on_exit
 
 
+def before_next_commit(connection: BaseDatabaseWrapper, check: Callable[[], None]) -> None:
+    """Run `check` just before the next commit, and roll back if it raises. It replaces any other.
+
+    Django has no hook for this, but both `atomic` and `transaction.commit` call this method.
+    """
+
+    def commit() -> None:
+        del vars(connection)["commit"]
+        try:
+            check()
+        except BaseException:
+            connection.rollback()
+            raise
+        connection.commit()
+
+    vars(connection)["commit"] = commit
+
+
 def logs_for_debug_alone(connection: BaseDatabaseWrapper) -> bool:
     """Return whether queries are logged because of DEBUG, and not because a test captures them."""
     return connection.queries_logged and not connection.force_debug_cursor

@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -14,6 +15,7 @@ from django.core.checks import run_checks
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 from django.db.models import F
+from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
 import queuety
@@ -426,18 +428,61 @@ def test_what_an_erased_handler_starts_is_refused(sim, script, folder, kind, who
 @committing
 @with_row_locks
 @pytest.mark.parametrize("kind", WRITES)
-def test_what_a_handlers_transaction_commits_after_the_erasure_is_taken_back(script, folder, kind):
+def test_a_handlers_transaction_cannot_commit_its_dispatches_after_an_erasure(script, folder, kind):
+    @transaction.atomic
+    def dispatch():
+        transaction.on_commit(lambda: trail.leave("committed"))
+        WRITES[kind]()
+        in_thread(lambda: queuety.erase(subject=ANNE)).result(20)  # So its job is not locked.
+
     @script
     def write(state):
-        with transaction.atomic():
-            WRITES[kind]()
-            in_thread(lambda: queuety.erase(subject=ANNE)).result(20)
-            trail.leave("written", places=len(places_with(MARKER, folder)))
+        with pytest.raises(queuety.InvalidContext, match="has been erased"):
+            dispatch()
+        trail.leave("refused")
 
     flow(handlers.scripted).dispatch(subject=ANNE)
     drain()
-    assert [each.places > 0 for each in trail.read("written")] == [True]
+    assert (len(trail.read("refused")), trail.read("committed")) == (1, [])
     assert places_with(MARKER, folder) == set()
+
+
+@committing
+def test_a_handlers_transaction_that_erases_its_own_subject_commits(script, folder):
+    @script
+    def write(state):
+        with transaction.atomic():
+            echo.dispatch(MARKER)
+            queuety.erase(subject=ANNE)
+
+    flow(handlers.scripted).dispatch(subject=ANNE)
+    drain()
+    assert (Workflow.objects.count(), places_with(MARKER, folder)) == (0, set())
+
+
+@committing
+def test_a_subject_adds_at_most_one_statement_to_a_handlers_transaction(script):
+    def statements(dispatch, block):
+        with CaptureQueriesContext(connection) as queries, block():
+            dispatch(), dispatch(), dispatch()
+        return sum("NOTIFY" not in each["sql"] for each in queries)
+
+    @script
+    def write(state):
+        cases = [
+            (kind, block)
+            for kind in ("job", "workflow")
+            for block in (nullcontext, transaction.atomic)
+        ]
+        waiting.dispatch()
+        trail.leave("counts", each=[statements(WRITES[kind], block) for kind, block in cases])
+
+    for subject in (None, ANNE):
+        flow(handlers.scripted).dispatch(subject=subject)
+        drain()
+    plain, labelled = (found.each for found in trail.read("counts"))
+    added = [b - a for a, b in zip(plain, labelled, strict=True)]
+    assert (added[:2], added[3]) == ([0, 1], 1)
 
 
 @committing

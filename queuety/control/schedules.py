@@ -82,12 +82,11 @@ def set_schedule(
         progress.look_at(row, progress.next_tick(timetable, row))
         return ticking
 
-    def write() -> list[str]:
-        if ticking := stored.change(db, key := key_of(name, labels.tenant), replace, create=True):
+    def write() -> None:
+        if ticking := stored.change(db, key_of(name, labels.tenant), replace, create=True):
             ticking.log()
-        return [key]
 
-    unless_erased("Schedule", labels, write)
+    unless_erased(labels, write)
 
 
 def delete_schedule(name: str) -> bool:

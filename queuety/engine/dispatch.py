@@ -16,7 +16,7 @@ from queuety.db.tables import JOBS
 from queuety.durations import positive, valid_moment
 from queuety.engine import limits
 from queuety.engine.debounce import merge_into_waiting
-from queuety.engine.erasure import unless_erased
+from queuety.engine.erasure import erasable_job, unless_erased
 from queuety.engine.launch import Launched, NewRun, Origin
 from queuety.engine.log_events import log_failed_starts
 from queuety.engine.unit_of_work import start_in_one_statement, start_runs
@@ -49,8 +49,7 @@ def dispatch(
 ) -> int:
     origin = _origin(deadline, run_at, None if subject is None else Subject.of(subject))
     run = (origin, encode_state(state, "the state"))
-    start = partial(_start, definitions, run, key, unique_key)
-    return unless_erased("Workflow", origin.labels, lambda: [start()])[0]
+    return unless_erased(origin.labels, partial(_start, definitions, run, key, unique_key))
 
 
 def _start(definitions: Sequence[Definition], run: NewRun, key: object, unique_key: object) -> int:
@@ -94,11 +93,8 @@ def dispatch_many(
     encoded = (encode_state(state, f"states[{n}]") for n, state in enumerate(states))
     runs = [(origin, state) for state in within_bulk_limit(encoded, len)]
     insert = partial(_insert, db := database(), definitions, runs)
-    if not runs:
-        return []
-    return unless_erased(
-        "Workflow", origin.labels, lambda: ids_of(db.transact(insert, batched=True))
-    )
+    write = partial(db.transact, insert, batched=True)
+    return ids_of(unless_erased(origin.labels, write)) if runs else []
 
 
 def within_bulk_limit(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[T]:
@@ -192,20 +188,23 @@ def _valid_override(deadline: object) -> datetime | timedelta | None:
 
 def dispatch_jobs(jobs: Sequence[JobRecord]) -> list[int]:
     """Insert calls of one function, all or none. Return the id of the job that runs each."""
-    return unless_erased("Job", Labels.of(jobs[0]), lambda: _write_jobs(jobs)) if jobs else []
-
-
-def _write_jobs(jobs: Sequence[JobRecord]) -> list[int]:
-    db = database()
+    if not jobs:
+        return []
+    db, first, labels = database(), jobs[0], Labels.of(jobs[0])
     for job in jobs:
         if job.limits or job.run_at > job.created_at:
             lifecycle.enqueue(job, job.created_at)
-    if len(jobs) == 1 and not (jobs[0].limits or jobs[0].unique_digest):
-        return _insert_jobs(db, jobs)  # One statement is atomic by itself.
+    if len(jobs) == 1 and not (first.limits or first.unique_digest):
+        # One statement is atomic by itself, and can hold the handler's job while it runs.
+        held = None if db.in_callers_transaction else erasable_job(labels)
+        if held and db.insert_while_locking(JOBS, first, held):
+            db.notify()
+            return [first.id]
+        return unless_erased(labels, partial(_insert_jobs, db, jobs))
     write = _insert_unless_held if any(job.unique_digest for job in jobs) else _insert_jobs
     if is_debounced(jobs[0]):
         write = _insert_or_merge
-    return db.transact(lambda: write(db, jobs), batched=True)
+    return unless_erased(labels, lambda: db.transact(lambda: write(db, jobs), batched=True))
 
 
 def _insert_jobs(db: Database, jobs: Sequence[JobRecord]) -> list[int]:

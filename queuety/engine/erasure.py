@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from django.apps import apps
+from django.db.models import Q
 
-from queuety import clock
+from queuety import clock, undocumented
 from queuety.batched import batched
 from queuety.db import Database, catalogue, database, deleting, jobs, workers
 from queuety.db.backends.base import PRIMARY, Lock
@@ -38,27 +39,22 @@ COUNTED = {
     "files": "files",
 }
 
-Key = TypeVar("Key", int, str)
+T = TypeVar("T")
 
 
 class Erasure:
-    """Deletes the rows that match `where`, a filter on labels.
+    """Deletes the rows that match `where`, a filter on labels, in each table that has those."""
 
-    `models` names the tables to search, which by default are all that have those columns.
-    """
-
-    def __init__(
-        self, db: Database, where: Mapping[str, object], models: Collection[str] = ()
-    ) -> None:
-        self._db, self._where = db, where
-        self._models = models or [
+    def __init__(self, db: Database, where: Mapping[str, object]) -> None:
+        self._db, self._where = db, Q(**where) & (Q() if "subject_id" in where else HAS_TENANT)
+        models = [
             model.__name__
             for model in apps.get_app_config("queuety").get_models()
             if not model._meta.proxy and where.keys() <= {each.name for each in model._meta.fields}
         ]
         with_runs = {WORKFLOWS.name, *(table for table, _, _ in deleting.tables_of_workflows())}
         #: The models whose rows do not go with a workflow, such as schedules.
-        self._others = [name for name in self._models if table_name(name) not in with_runs]
+        self._others = [name for name in models if table_name(name) not in with_runs]
         self._deleted = Counter[str]()
         self._stopped = set[int]()
         #: The id of an erased run of each definition, by the definition's digest.
@@ -79,6 +75,9 @@ class Erasure:
                 on_progress(sum(_named(self._deleted).values()))
 
         erase()
+        if (claim := running_claim.get(None)) and not jobs.existing(self._db, [claim.job.id]):
+            # A handler that has erased itself must commit that, whatever it has dispatched.
+            undocumented.before_next_commit(self._db.connection, lambda: None)
         if self._db.in_callers_transaction and not self._db.commits_by_hand:
             # Until the commit, running handlers still find their jobs, and go on writing.
             self._db.after_commit(erase)
@@ -108,10 +107,7 @@ class Erasure:
             yield from self._delete_definitions()
 
     def _find(self, name: str, **more: object) -> list[Any]:
-        if name not in self._models:
-            return []
-        rows = self._db.rows(name).filter(**self._where, **more)
-        rows = rows if "subject_id" in self._where else rows.filter(HAS_TENANT)
+        rows = self._db.rows(name).filter(self._where, **more)
         return sorted(rows.values_list("pk", flat=True))
 
     def _job_ids(self) -> list[int]:
@@ -198,33 +194,36 @@ def delete_definitions(
             yield True
 
 
-def unless_erased(model: str, labels: Labels, write: Callable[[], list[Key]]) -> list[Key]:
-    """Write rows and return their keys, unless they would inherit from a handler that is erased.
-
-    An erasure deletes the handler's job and then searches again. So if the write holds the job's
-    lock, either it is refused or the search finds it. In the handler's own transaction that lock
-    could delay an expiry, so there the job is looked for again after the commit.
-    """
+def erasable_job(labels: Labels) -> int | None:
+    """Return the running handler's job, if an erasure of it would cover work with these labels."""
     claim = running_claim.get(None)
     # An atomic handler's writes are rolled back if its job has gone.
-    if not (claim and labels.overlap(claim.job)) or claim.options.atomic:
-        return write()
-    db, job_ids = database(), [claim.job.id]
-    lock = Lock.NONE if db.in_callers_transaction else Lock.WAIT
+    is_covered = claim and labels.overlap(claim.job) and not claim.options.atomic
+    return claim.job.id if claim and is_covered else None
 
-    def write_if_wanted() -> list[Key]:
-        written = write()
-        if not db.ids(JOBS, PRIMARY, f"id {db.among(job_ids)}", (), lock):
+
+def unless_erased(labels: Labels, write: Callable[[], T]) -> T:
+    """Write rows, unless they would inherit from a handler that is erased.
+
+    An erasure deletes the handler's job and then searches again. So if the write commits with that
+    job locked, either it is refused or the search finds it. The lock is taken just before the
+    commit, because it would delay an expiry if the handler's own transaction held it.
+    """
+    if not (job_id := erasable_job(labels)):
+        return write()
+    db, claim, where = database(), running_claim.get(), f"id = {job_id:d}"
+
+    def lock_the_job() -> None:
+        # After a rollback, the next commit on this connection may be another handler's.
+        if running_claim.get(None) is claim and not db.ids(JOBS, PRIMARY, where, (), Lock.WAIT):
             raise InvalidContext("This handler's work has been erased, so it cannot start more.")
+
+    def write_and_lock() -> T:
+        written = write()
+        lock_the_job()
         return written
 
-    keys = db.transact(write_if_wanted)
-
-    def take_back() -> None:
-        if not jobs.existing(db, job_ids):
-            for some in batched(keys, JOBS_AT_ONCE):
-                Erasure(db, labels._asdict() | {"pk__in": some}, [model]).run()
-
-    if lock is Lock.NONE and not db.commits_by_hand:
-        db.after_commit(take_back)
-    return keys
+    if not db.in_callers_transaction:
+        return db.transact(write_and_lock)
+    undocumented.before_next_commit(db.connection, lock_the_job)
+    return write()

@@ -33,13 +33,12 @@ def publish(db: Database, labels: Labels, key: str, data: str) -> bool:
     # A plain insert finds a repeat at every isolation level, even one that the snapshot hides.
     insert = partial(events.insert, db, digest, key, labels, now, data)
 
-    def write() -> list[str]:
+    def write() -> None:
         with db.inserting_key(digest) if is_callers else nullcontext():
             db.transact(insert, batched=True)
-        return [digest]
 
     try:
-        unless_erased("PublishedEvent", labels, write)
+        unless_erased(labels, write)
     except IntegrityError:
         return False
 

@@ -1,6 +1,7 @@
-"""The names of a handler's parameters. Its module is not imported, since that would run it."""
+"""Whether a handler exists, and its parameters. Its module is not imported, as that runs it."""
 
 import ast
+import re
 import sys
 from contextlib import suppress
 from functools import lru_cache
@@ -27,15 +28,34 @@ def positional_names(path: str) -> list[str]:
 
 @lru_cache(maxsize=256)
 def _names_in_source(path: str) -> list[str]:
-    *modules, name = path.split(".")
-    spec: Any = find_spec(modules[0])
-    for depth in range(2, len(modules) + 1):
-        module = ".".join(modules[:depth])
-        known = getattr(sys.modules.get(module), "__spec__", None)
-        spec = known or PathFinder.find_spec(module, spec.submodule_search_locations)
+    spec, name = _module_of(path)
     for node in reversed(ast.parse(spec.loader.get_source(spec.name)).body):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name:
             names = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
             decorators = " ".join(map(ast.unparse, node.decorator_list))
             return names[1:] if "takes_context=True" in decorators else names
     return []
+
+
+def is_missing(path: str) -> bool:
+    """Return True only if importing this path is sure to fail."""
+    with suppress(Exception):  # A module may have no source.
+        spec, name = _module_of(paths.renamed(path))
+        if spec is None or spec.name in sys.modules:
+            return not (spec and hasattr(sys.modules[spec.name], name))
+        ways_to_define = rf"\b{re.escape(name)}\b|import \*|__getattr__"
+        return not re.search(ways_to_define, spec.loader.get_source(spec.name))
+    return False
+
+
+def _module_of(path: str) -> tuple[Any, str]:
+    """Return the spec of the last module that exists along a path, and the name that follows."""
+    module, *names = path.split(".")
+    spec: Any = find_spec(module)
+    while spec and names[1:]:
+        module, folders = f"{module}.{names[0]}", spec.submodule_search_locations or []
+        known = getattr(sys.modules.get(module), "__spec__", None)
+        if not (inner := known or PathFinder.find_spec(module, folders)):
+            break
+        spec, names = inner, names[1:]
+    return spec, names[0]

@@ -1,8 +1,8 @@
 """The schedules that this code declares and those set at run time, with how far each has got."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
 from django.db.models import Q, QuerySet
 
@@ -83,7 +83,9 @@ class Search:
     def _stored(self) -> QuerySet[Schedule]:
         found = _stored_rows()
         if self.only_stopped:
-            found = _stopped_rows() | found.filter(last_job_id__in=_blocked_jobs())
+            lost = filter(_lacks_code, found.order_by().values_list("target", flat=True).distinct())
+            is_blocked = Q(last_job_id__in=rows(Job).filter(gate__lt=0).values("pk"))
+            found = _stopped_rows() | found.filter(is_blocked | Q(target__in=list(lost)))
         if text := one_line(self.text, 1000):
             found = found.filter(Q(key__icontains=text) | Q(runs__icontains=text))
         tenant = one_line(self.tenant, 1000)
@@ -104,13 +106,14 @@ def lines(found: list[Schedule]) -> list[ScheduleLine]:
         status = listing.place_of(job) if job else run.status if run else None
         problem, timetable = problem_of(row), progress.timetable_of(row)
         sound = timetable if timetable and not timetable.problem else None
+        blocked = masked(job.error_message) if job and status == "blocked" else None
         line = ScheduleLine(
             row.name,
             row.tenant or None,
             not row.is_stored,
             row.runs or "" if row.is_stored else declared.schedules[row.key].runs,
             sound.timing.describe() if sound else "",
-            problem or (masked(job.error_message) if job and status == "blocked" else None),
+            problem or blocked or _lacks_code(row.target),
             row.paused,
             progress.next_tick(sound, row) if sound and not problem else None,
             row.last_run_at,
@@ -185,9 +188,11 @@ def _stored_rows() -> QuerySet[Schedule]:
     return rows(Schedule).exclude(target=None).order_by("key")
 
 
-def _blocked_jobs() -> QuerySet[Any]:
-    """If a schedule's code is missing, its row is sound and the job of its tick is blocked."""
-    return rows(Job).filter(gate__lt=0).values("pk")
+def _lacks_code(target: str | None) -> str | None:
+    with suppress(Exception):  # A damaged target is reported when it ticks.
+        if target and (name := targets.missing_code(target)):
+            return f"This code has no {name}. Its ticks are blocked until a worker has it."
+    return None
 
 
 def _stopped_rows() -> QuerySet[Schedule]:

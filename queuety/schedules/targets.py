@@ -14,7 +14,7 @@ from queuety.builders.functions import DurableWorkflow, FunctionBuilder
 from queuety.builders.jobs import JobCall, JobFunction
 from queuety.builders.workflows import WorkflowBuilder
 from queuety.exceptions import InvalidDefinition, InvalidState, InvalidValue, Mismatch, QueuetyError
-from queuety.handlers import arguments, paths, typed
+from queuety.handlers import arguments, paths, signatures, typed
 from queuety.jobs import limits
 from queuety.text import brief
 from queuety.workflows.definition import Definition, JobSpec, tasks_in
@@ -138,6 +138,15 @@ def _write_job(path: str, options: Mapping[str, Any]) -> str:
 
 def is_job(text: str) -> bool:
     return "job" in _reference(text)
+
+
+def missing_code(text: str) -> str | None:
+    """Return the path or the name of a target that this code lacks. Nothing is imported."""
+    reference = _reference(text)
+    if name := reference.get("workflow"):
+        return None if registry.current_digest(name) else str(name)
+    path = reference.get("job") or reference.get("function")
+    return path if path and signatures.is_missing(path) else None
 
 
 def loads_without_project_code(text: str) -> bool:

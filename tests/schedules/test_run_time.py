@@ -1,13 +1,16 @@
 """Schedules that are set, replaced and deleted at run time."""
 
+import json
 import random
 from contextlib import suppress
 from datetime import timedelta, timezone
+from io import StringIO
 from unittest import mock
 from zoneinfo import ZoneInfo
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.core.management import call_command
 from django.db import transaction
 from django.http import HttpResponse
 from django.urls import path
@@ -416,3 +419,26 @@ def test_declaring_in_a_handler_says_what_to_use_and_an_import_only_warns(
     assert "Use queuety.set_schedule()" in queuety.job_status(refused).error_message
     assert queuety.job_status(importing).status == "completed"
     assert "first imported by a handler" in logged(caplog)[0]
+
+
+@pytest.mark.any_database
+@pytest.mark.parametrize(
+    ("target", "is_missing"),
+    [
+        ({"job": "tests.support.jobs.echo", "options": {}}, False),
+        ({"job": "tests.support.jobs.gone", "options": {}}, True),
+        ({"job": "tests.gone.jobs.echo", "options": {}}, True),
+        ({"job": "unseen_jobs.kept", "options": {}}, False),
+        ({"function": "unseen_jobs.gone"}, True),
+        ({"workflow": "gone"}, True),
+    ],
+)
+def test_a_schedule_whose_code_is_missing_is_listed_before_it_ticks(
+    db, tmp_path, monkeypatch, target, is_missing
+):
+    (tmp_path / "unseen_jobs.py").write_text("def kept(): ...\nraise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    queuety.set_schedule("yearly", jobs.echo, "@yearly")
+    Schedule.objects.update(target=json.dumps(target))
+    call_command("queuety", "schedule", "list", "--stopped", stdout=(out := StringIO()))
+    assert ("yearly" in out.getvalue(), "This code has no" in out.getvalue()) == (is_missing,) * 2

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from queuety.batched import batched
 from queuety.db.backends.connection import Connection
-from queuety.db.records import Row
+from queuety.db.records import UNSAVED, Row
 from queuety.db.tables import Kind, R, Table
 
 PRIMARY = "PRIMARY"
@@ -161,12 +161,22 @@ class Database(Connection):
         elif records:
             self._insert_many(table, records, ids, constants)
 
-    def _insert_one(self, table: Table[R], record: R, ids: bool, row: dict[str, Any]) -> None:
+    def insert_while_locking(self, table: Table[R], record: R, other_id: int) -> bool:
+        """Insert a record in a statement that locks another row. Return False if that has gone."""
+        source = self.source(table, PRIMARY, f"id = {other_id:d}", Lock.WAIT)
+        self._insert_one(table, record, True, {}, source)
+        return record.id != UNSAVED
+
+    def _insert_one(
+        self, table: Table[R], record: R, ids: bool, row: dict[str, Any], source: str = ""
+    ) -> None:
         for name, value in zip(table.columns, table.row_of(record), strict=True):
             if value is not None and name != "id":
                 row[name] = value
         self._to_parameters(table, row)
-        sql = f"INSERT INTO {table.name} ({', '.join(row)}) VALUES {placeholders(row)}"
+        marks = placeholders(row)
+        values = f"SELECT {marks[1:-1]} FROM {source}" if source else f"VALUES {marks}"
+        sql = f"INSERT INTO {table.name} ({', '.join(row)}) {values}"
         record.id = self._insert_row(sql, [*row.values()], ids)
 
     def _to_parameters(self, table: Table[R], row: dict[str, Any]) -> None:
@@ -178,7 +188,7 @@ class Database(Connection):
 
     def _insert_row(self, sql: str, params: list[Any], ids: bool) -> int:
         with self._run(sql, params) as cursor:
-            return int(cursor.lastrowid)
+            return int(cursor.lastrowid) if cursor.rowcount else UNSAVED
 
     def _insert_many(
         self, table: Table[R], records: Sequence[R], ids: bool, constants: dict[str, Any]

@@ -60,7 +60,7 @@ class PostgreSQL(Pipeline, Database):
 
     def _insert_row(self, sql: str, params: list[Any], ids: bool) -> int:
         if ids:
-            return int(self.fetch(f"{sql} RETURNING id", params)[0][0])
+            return next((i for (i,) in self.fetch(f"{sql} RETURNING id", params)), UNSAVED)
         self.execute(sql, params)
         return UNSAVED
 
