@@ -11,7 +11,6 @@ INTERNAL = {
     "JobGroup": ["builder"],
     "JobSnapshot": ["of"],
     "Rate": ["as_rule"],
-    "SlaSnapshot": ["of"],
 }
 
 

@@ -107,6 +107,7 @@ class Role(StrEnum):
     ON_AT_RISK = auto()
     ON_SLA_WARNING = auto()
     ON_SLA_MISSED = auto()
+    LOOK_AHEAD = auto()  # It replays a stopped run's function, to learn its calls of SLAs.
     ON_FAILURE = auto()
     ON_CANCEL = auto()
     ALWAYS = auto()

@@ -87,9 +87,9 @@ class Scope:
         #: The compensations added since the latest step, and the groups that have lost one since.
         self.undos = Undos(None)
         self.released: list[Undos] = []
-        #: The calls of SLAs since the latest step, and how many came before an exception made one.
+        #: The calls of SLAs since the latest step, and the exceptions that made some, by index.
         self.sla_calls: list[Any] = []
-        self.sla_calls_before_exception: int | None = None
+        self.sla_errors: dict[int, object] = {}
         self.seed = self._salt = ""
         self._generators: dict[str, Random] = {}
         #: The file and line of its latest `await`.

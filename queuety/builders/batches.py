@@ -107,7 +107,7 @@ class JobGroup:
             return replace(self, builder=self.builder.then(follower, when=when))
         task, state = self._task(follower)
         step = Call(compiler.name_of(task), task)
-        builder = self.builder._append(step, None, when, follower.function.options)
+        builder = self.builder._append(step, None, {**follower.function.options, "when": when})
         return replace(self, builder=builder, state=state)
 
     def on_failure(

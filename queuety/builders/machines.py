@@ -46,14 +46,10 @@ class MachineBuilder(WorkflowBuilder):
                     f"The state {name!r} has no action, so {next(iter(options))}= would have no "
                     "effect. Remove it, or pass action=."
                 )
-            return self.with_step(
-                timed(AwaitEvent(name, name, final), sla=sla, pauses=pauses), name
-            )
-        entered = self.with_step(
-            timed(Action(name, compiler.task(action, options)), sla=sla, pauses=pauses), name
-        )
-        waiting = AwaitEvent(f"in {name}"[:NAME_LENGTH], name, final)
-        return entered.with_step(timed(waiting, sla=sla, pauses=pauses), None)
+            return self.with_step(timed(AwaitEvent(name, name, final), sla, pauses), name)
+        entry = timed(Action(name, compiler.task(action, options)), sla, pauses)
+        waiting = timed(AwaitEvent(f"in {name}"[:NAME_LENGTH], name, final), sla, pauses)
+        return self.with_step(entry, name).with_step(waiting, None)
 
     def on(self, event: str, target: str, guard: Handler | None = None) -> Self:
         """Add a transition from the latest state. The first one whose guard holds is taken.

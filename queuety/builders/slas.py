@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
-from types import EllipsisType
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 from queuety.builders import compiler
@@ -20,7 +19,7 @@ from queuety.statuses import Role
 from queuety.text import brief
 from queuety.validation import valid_name
 from queuety.workflows import slas
-from queuety.workflows.calendars import BusinessHours, length_of, read_calendar, write_calendar
+from queuety.workflows.calendars import BusinessHours, length_of, write_calendar
 from queuety.workflows.definition import SlaSpec, read_node
 from queuety.workflows.hooks import HOOK_TIMEOUT
 from queuety.workflows.slas import SAME_CALENDAR, Call, Verb
@@ -32,6 +31,16 @@ DEFAULT_WARN_AT = 0.8
 Slas: TypeAlias = "Sla | list[Sla] | tuple[Sla, ...]"
 
 
+class Goal(TypedDict, total=False):
+    """The parts of a duration, and its calendar. With `calendar=None`, all time counts."""
+
+    seconds: Seconds
+    minutes: float
+    hours: float
+    days: float
+    calendar: BusinessHours | None
+
+
 class Sla:
     """A named clock with a goal. It can be paused, and a miss never fails its run.
 
@@ -40,9 +49,11 @@ class Sla:
     default. Both are hooks: they get the public state, and `timeout`, `max_attempts` and `backoff`
     are as for `on_deadline`.
 
-    `with sla:` starts the clock and meets it. An exception that leaves the block cancels it, unless
-    that exception fails the run. In a durable function or a handler, methods take no workflow's id.
-    Elsewhere they work in the caller's transaction. A call that is repeated changes nothing.
+    `with sla:` starts the clock and meets it. An exception that leaves the block cancels it. But if
+    a durable function fails with that exception, the clock goes on, since the run may be retried.
+
+    In a durable function or a handler, leave out the workflow's id. With an id, a method works in
+    the caller's transaction. A call that is repeated changes nothing.
     """
 
     def __init__(
@@ -67,7 +78,7 @@ class Sla:
             raise InvalidDefinition(
                 f"warn_at must be a share between 0 and 1, such as 0.75, not {brief(warn_at)}."
             )
-        self._parts = seconds, minutes, hours, days
+        self._parts, self._calendar = (seconds, minutes, hours, days), calendar
         written, goal = write_calendar(calendar), length_of(calendar, *self._parts)
         handlers = {Role.ON_SLA_WARNING: on_warning, Role.ON_SLA_MISSED: on_missed}
         hooks = {
@@ -85,7 +96,7 @@ class Sla:
         self.start()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._call(Verb.CANCEL if error else Verb.MEET, None, by_exception=bool(error))
+        self._call(Verb.MEET if error is None else Verb.CANCEL, None, error=error)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -93,56 +104,38 @@ class Sla:
         self.pause()
         try:
             yield
-        except BaseException:
-            self._call(Verb.RESUME, None, by_exception=True)
+        except BaseException as error:
+            self._call(Verb.RESUME, None, error=error)
             raise
         self.resume()
 
-    def start(
-        self,
-        id: int | None = None,
-        *,
-        seconds: Seconds = 0,
-        minutes: float = 0,
-        hours: float = 0,
-        days: float = 0,
-        calendar: BusinessHours | EllipsisType | None = ...,
-    ) -> None:
-        """Begin a measurement, unless one is open. A duration or a calendar replaces the SLA's own.
+    def start(self, id: int | None = None, **goal: Unpack[Goal]) -> None:
+        """Begin a measurement, unless one is open.
 
-        With `calendar=None` all time counts. A run that has completed or been cancelled raises
-        `InvalidTransition`.
+        `seconds`, `minutes`, `hours`, `days` and `calendar` replace the SLA's own goal. A run that
+        has completed or been cancelled raises `InvalidTransition`.
         """
-        spec, parts = self._draft, (seconds, minutes, hours, days)
-        if calendar is not ...:
-            spec = replace(spec, calendar=write_calendar(calendar))
-        if any(parts) or calendar is not ...:
-            goal = length_of(read_calendar(spec.calendar), *(parts if any(parts) else self._parts))
-            spec = replace(spec, seconds=goal.total_seconds())
+        spec = self._draft
+        if goal:
+            parts, calendar = _parts_of(goal), goal.get("calendar", self._calendar)
+            written = write_calendar(calendar)
+            length = length_of(calendar, *(parts if any(parts) else self._parts))
+            spec = replace(spec, seconds=length.total_seconds(), calendar=written)
         self._call(Verb.START, id, spec.written)
 
-    def change(
-        self,
-        id: int | None = None,
-        *,
-        seconds: Seconds = 0,
-        minutes: float = 0,
-        hours: float = 0,
-        days: float = 0,
-        calendar: BusinessHours | EllipsisType | None = ...,
-    ) -> None:
-        """Give the open measurement another goal or calendar. The time that it has used counts.
+    def change(self, id: int | None = None, **goal: Unpack[Goal]) -> None:
+        """Give the open measurement another goal, as for `start`. The time that it has used counts.
 
-        If the run has never started this SLA, a call from outside raises `InvalidTransition`.
+        If the run has never started this SLA, a call with an id raises `InvalidTransition`.
         """
-        written = SAME_CALENDAR if calendar is ... else write_calendar(calendar)
-        if any((seconds, minutes, hours, days)):
-            likely = read_calendar(self._draft.calendar if calendar is ... else written)
-            length_of(likely, seconds, minutes, hours, days)  # A mistake is refused at the call.
-        elif calendar is ...:
+        seconds, *others = parts = _parts_of(goal)
+        written = write_calendar(goal["calendar"]) if "calendar" in goal else SAME_CALENDAR
+        if any(parts):
+            length_of(goal.get("calendar", self._calendar), *parts)  # This refuses a mistake now.
+        elif "calendar" not in goal:
             raise InvalidValue("change() needs a duration or a calendar, such as hours=4.")
-        parts = [span(seconds, "seconds").total_seconds(), *map(float, (minutes, hours, days))]
-        self._call(Verb.CHANGE, id, [parts, written])
+        numbers = [span(seconds, "seconds").total_seconds(), *map(float, others)]
+        self._call(Verb.CHANGE, id, [numbers, written])
 
     def pause(self, id: int | None = None) -> None:
         """Stop the clock until it is resumed."""
@@ -167,12 +160,10 @@ class Sla:
     ameet = make_async(meet)
     acancel = make_async(cancel)
 
-    def _call(
-        self, verb: Verb, id: int | None, detail: Any = None, *, by_exception: bool = False
-    ) -> None:
+    def _call(self, verb: Verb, id: int | None, detail: Any = None, error: object = None) -> None:
         if id is None and (scope := running_scope.get()):
-            if by_exception and scope.sla_calls_before_exception is None:
-                scope.sla_calls_before_exception = len(scope.sla_calls)
+            if error is not None:
+                scope.sla_errors[len(scope.sla_calls)] = error
             scope.sla_calls.append(Call(verb, self.name, scope.now.isoformat(), detail))
             return
         call, claim = with_final_hooks(Call(verb, self.name, "", detail)), running_claim.get(None)
@@ -188,8 +179,16 @@ class Sla:
         apply(id, lambda ctx: slas.apply_from_outside(ctx, call))
 
 
+def _parts_of(goal: Goal) -> list[Any]:
+    check_option_names(goal, Goal.__annotations__)
+    return [goal.get(unit, 0) for unit in ("seconds", "minutes", "hours", "days")]
+
+
 def with_final_hooks(call: Call) -> Call:
-    """Give a start its hooks' final options. That imports them, which a function must not do."""
+    """Add to a start the options that its hooks declare.
+
+    This imports the hooks, which a durable function must not do. So it is done after the call.
+    """
     return call._replace(detail=_finished(call.detail)) if call.verb == Verb.START else call
 
 
@@ -199,23 +198,16 @@ def _finished(draft: str) -> str:
     return spec.written
 
 
-class Timing(TypedDict, total=False):
-    sla: Slas
-    pauses: Slas
-
-
-def timed(step: Step, **given: Unpack[Timing]) -> Step:
+def timed(step: Step, sla: "Slas | None", pauses: "Slas | None") -> Step:
     """Return a step with the SLAs that time it, and those that it pauses."""
-    check_option_names(given, Timing.__annotations__)
-    timed_by = specs_of(given.get("sla"), "sla=")
-    pauses = tuple(spec.name for spec in specs_of(given.get("pauses"), "pauses="))
-    if both := [spec.name for spec in timed_by if spec.name in pauses]:
+    timed_by, paused = specs_of(sla, "sla="), [spec.name for spec in specs_of(pauses, "pauses=")]
+    if both := [spec.name for spec in timed_by if spec.name in paused]:
         raise InvalidDefinition(f"A step cannot pause {both[0]!r}, which is to time it.")
-    return replace(step, timed_by=timed_by, pauses=pauses)
+    return replace(step, timed_by=timed_by, pauses=tuple(paused))
 
 
 def specs_of(given: Any, label: str) -> tuple[SlaSpec, ...]:
-    """Return the drafts of the SLAs that a builder's method was given."""
+    """Return the specs of one SLA or of several. `label` names the argument in an error."""
     listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
     if not all(isinstance(each, Sla) for each in listed):
         raise InvalidDefinition(

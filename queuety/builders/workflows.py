@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack
 
 from queuety.builders import compiler
 from queuety.builders.policies import PolicyBuilder
-from queuety.builders.slas import Slas, Timing, timed
+from queuety.builders.slas import Slas, timed
 from queuety.durations import Seconds, duration
 from queuety.exceptions import InvalidDefinition
 from queuety.handlers.paths import Handler
-from queuety.jobs.options import StepOptions
+from queuety.jobs.options import StepOptions, check_option_names
 from queuety.text import NAME_LENGTH, brief
 from queuety.validation import valid_flag, valid_name
-from queuety.workflows.definition import Definition
+from queuety.workflows.definition import Definition, JobSpec
 from queuety.workflows.steps import waits
 from queuety.workflows.steps.base import Step
 from queuety.workflows.steps.calls import Call
@@ -27,6 +27,22 @@ if TYPE_CHECKING:
 
 #: A workflow that another can start.
 ChildWorkflow: TypeAlias = "WorkflowBuilder | DurableWorkflow[..., Any]"
+
+
+class _EveryStep(TypedDict, total=False):
+    when: Handler | None
+    sla: Slas
+    pauses: Slas
+
+
+class CommonOptions(_EveryStep, total=False):
+    """The options of a step that runs no handler."""
+
+    name: str | None
+
+
+class HandlerOptions(StepOptions, _EveryStep, total=False):
+    """The options of a step that runs handlers."""
 
 
 def workflow(name: str) -> "WorkflowBuilder":
@@ -48,24 +64,15 @@ class WorkflowBuilder(PolicyBuilder):
     # Running handlers
 
     def then(
-        self,
-        handler: Handler,
-        name: str | None = None,
-        *,
-        when: Handler | None = None,
-        sla: Slas = (),
-        pauses: Slas = (),
-        **options: Unpack[StepOptions],
+        self, handler: Handler, name: str | None = None, **options: Unpack[HandlerOptions]
     ) -> Self:
         """Run `handler(state)`, and merge the dict that it returns into the state.
 
         The step is named after the handler. A result with `_next_step` jumps to the step of that
         name. `options`, such as `queue`, `max_attempts` and `timeout`, win over the handler's own.
         """
-        task = compiler.task(handler, options)
-        return self._append(
-            Call(compiler.name_of(task), task), name, when, options, sla=sla, pauses=pauses
-        )
+        task = _task(handler, options)
+        return self._append(Call(compiler.name_of(task), task), name, options)
 
     def parallel(
         self,
@@ -74,21 +81,16 @@ class WorkflowBuilder(PolicyBuilder):
         *,
         mode: Mode = "all",
         quorum: int | None = None,
-        when: Handler | None = None,
-        sla: Slas = (),
-        pauses: Slas = (),
-        **options: Unpack[StepOptions],
+        **options: Unpack[HandlerOptions],
     ) -> Self:
         """Run handlers at once on the same state, and merge their results in this order.
 
         `mode` says how many must succeed: "all", "any", or "quorum" with `quorum=k`. The step ends
         as soon as that many have, and fails as soon as that many cannot.
         """
-        tasks = [compiler.task(each, options) for each in compiler.several(handlers, "handlers")]
+        tasks = [_task(each, options) for each in compiler.several(handlers, "handlers")]
         rule = Quorum.of(mode, quorum, len(tasks))
-        return self._append(
-            Parallel(Parallel.kind, tasks, quorum=rule), name, when, options, sla=sla, pauses=pauses
-        )
+        return self._append(Parallel(Parallel.kind, tasks, quorum=rule), name, options)
 
     def for_each(
         self,
@@ -102,10 +104,7 @@ class WorkflowBuilder(PolicyBuilder):
         allow_failures: bool | float = False,
         reducer: Handler | None = None,
         name: str | None = None,
-        when: Handler | None = None,
-        sla: Slas = (),
-        pauses: Slas = (),
-        **options: Unpack[StepOptions],
+        **options: Unpack[HandlerOptions],
     ) -> Self:
         """Call `handler(state, item, index)` for each item of the list `state[items_key]`.
 
@@ -120,7 +119,7 @@ class WorkflowBuilder(PolicyBuilder):
         `reducer(state, outcomes)` runs last, and returns a dict to merge. Each outcome is a dict of
         `index`, `value` and `error`.
         """
-        task = compiler.task(handler, options, ("state", "item", "index"), returns="value")
+        task = _task(handler, options, ("state", "item", "index"), "value")
         rule, placement = Quorum.of(mode, quorum), compiler.placement(options)
         limit = FailureLimit.of(allow_failures)
         if allow_failures and mode != "all":
@@ -139,7 +138,7 @@ class WorkflowBuilder(PolicyBuilder):
             limit,
             quorum=rule,
         )
-        return self._append(step, name, when, options, sla=sla, pauses=pauses)
+        return self._append(step, name, options)
 
     def compensate_with(self, handler: Handler, **options: Unpack[StepOptions]) -> Self:
         """Set the handler that undoes the previous step when the workflow is compensated.
@@ -160,10 +159,7 @@ class WorkflowBuilder(PolicyBuilder):
         step_name: str,
         condition: Handler,
         max_iterations: int | None = None,
-        *,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
+        **common: Unpack[CommonOptions],
     ) -> Self:
         """Go back to the earlier step `step_name` until the condition holds.
 
@@ -171,24 +167,21 @@ class WorkflowBuilder(PolicyBuilder):
         loop is not done after `max_iterations` rounds.
         """
         loop = compiler.loop(self._steps, "until", step_name, condition, max_iterations)
-        return self._append(loop, name, when, **timing)
+        return self._add(loop, common)
 
     def repeat_while(
         self,
         step_name: str,
         condition: Handler,
         max_iterations: int | None = None,
-        *,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
+        **common: Unpack[CommonOptions],
     ) -> Self:
         """Go back to the earlier step `step_name` while the condition holds.
 
         `condition` and `max_iterations` are as for `repeat_until`.
         """
         loop = compiler.loop(self._steps, "while", step_name, condition, max_iterations)
-        return self._append(loop, name, when, **timing)
+        return self._add(loop, common)
 
     # Waiting
 
@@ -200,9 +193,7 @@ class WorkflowBuilder(PolicyBuilder):
         days: float = 0,
         *,
         until: str | None = None,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
+        **common: Unpack[CommonOptions],
     ) -> Self:
         """Sleep durably, holding no thread or job. The time counts towards the deadline.
 
@@ -212,7 +203,7 @@ class WorkflowBuilder(PolicyBuilder):
         """
         if until is None:
             length = duration(seconds, minutes, hours, days).total_seconds()
-            return self._append(waits.Delay(waits.Delay.kind, length), name, when, **timing)
+            return self._add(waits.Delay(waits.Delay.kind, length), common)
         if seconds or minutes or hours or days:
             raise InvalidDefinition("A delay takes a duration or until=, not both.")
         if not isinstance(until, str):
@@ -221,7 +212,7 @@ class WorkflowBuilder(PolicyBuilder):
                 "so that each run has its own."
             )
         step = waits.DelayUntil(waits.Delay.kind, 0, valid_name(until, "until"))
-        return self._append(step, name, when, **timing)
+        return self._add(step, common)
 
     def wait_for_signal(
         self,
@@ -232,9 +223,7 @@ class WorkflowBuilder(PolicyBuilder):
         correlate: str | None = None,
         timeout: Seconds | None = None,
         on_timeout: str | None = None,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
+        **common: Unpack[CommonOptions],
     ) -> Self:
         """Wait for `queuety.signal(id, signal, data)`. A signal that was sent early is kept.
 
@@ -244,11 +233,12 @@ class WorkflowBuilder(PolicyBuilder):
 
         After `timeout` the run fails, or jumps to the step that `on_timeout` names.
         """
-        awaited = valid_name(name if signal is None else signal, "A signal's name")
+        awaited = common.pop("name", None) if signal is None else signal
+        awaited = valid_name(awaited, "A signal's name")
         given = compiler.waiting(result_key, timeout, on_timeout)
         given |= compiler.matching(match, correlate)
         step = waits.WaitForSignal(f"wait_for_{awaited}"[:NAME_LENGTH], [awaited], **given)
-        return self._append(step, None if signal is None else name, when, **timing)
+        return self._add(step, common)
 
     def wait_for_signals(
         self,
@@ -261,9 +251,7 @@ class WorkflowBuilder(PolicyBuilder):
         correlate: str | None = None,
         timeout: Seconds | None = None,
         on_timeout: str | None = None,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
+        **common: Unpack[CommonOptions],
     ) -> Self:
         """Wait until enough of these signals arrive. Their data is keyed by their names.
 
@@ -276,7 +264,7 @@ class WorkflowBuilder(PolicyBuilder):
         given |= compiler.matching(match, correlate)
         rule = Quorum.of(mode, quorum, len(signals))
         step = waits.WaitForSignals(waits.WaitForSignals.kind, signals, quorum=rule, **given)
-        return self._append(step, name, when, **timing)
+        return self._add(step, common)
 
     def wait_for_event(
         self,
@@ -285,9 +273,7 @@ class WorkflowBuilder(PolicyBuilder):
         *,
         timeout: Seconds | None = None,
         on_timeout: str | None = None,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
+        **common: Unpack[CommonOptions],
     ) -> Self:
         """Wait for `queuety.publish(state[state_key], data)`. It may have been published before.
 
@@ -295,7 +281,7 @@ class WorkflowBuilder(PolicyBuilder):
         """
         given = compiler.waiting(result_key, timeout, on_timeout)
         step = waits.WaitForEvent("wait_for_event", valid_name(state_key, "state_key"), **given)
-        return self._append(step, name, when, **timing)
+        return self._add(step, common)
 
     def wait_for_approval(
         self,
@@ -303,9 +289,7 @@ class WorkflowBuilder(PolicyBuilder):
         *,
         timeout: Seconds | None = None,
         on_timeout: str | None = None,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
+        **common: Unpack[CommonOptions],
     ) -> Self:
         """Wait for `queuety.approve(id, data)`, and put the data under `result_key`.
 
@@ -313,7 +297,7 @@ class WorkflowBuilder(PolicyBuilder):
         `timeout` and `on_timeout` are as for `wait_for_signal`.
         """
         given = compiler.waiting(result_key, timeout, on_timeout)
-        return self._append(waits.WaitForApproval.of(**given), name, when, **timing)
+        return self._add(waits.WaitForApproval.of(**given), common)
 
     def wait_for_decision(
         self,
@@ -321,9 +305,7 @@ class WorkflowBuilder(PolicyBuilder):
         *,
         timeout: Seconds | None = None,
         on_timeout: str | None = None,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
+        **common: Unpack[CommonOptions],
     ) -> Self:
         """Wait for `queuety.approve` or `queuety.reject`, and go on either way.
 
@@ -331,7 +313,7 @@ class WorkflowBuilder(PolicyBuilder):
         `timeout` and `on_timeout` are as for `wait_for_signal`.
         """
         given = compiler.waiting(result_key, timeout, on_timeout)
-        return self._append(waits.WaitForDecision.of(**given), name, when, **timing)
+        return self._add(waits.WaitForDecision.of(**given), common)
 
     def wait_for_input(
         self,
@@ -339,22 +321,14 @@ class WorkflowBuilder(PolicyBuilder):
         *,
         timeout: Seconds | None = None,
         on_timeout: str | None = None,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
+        **common: Unpack[CommonOptions],
     ) -> Self:
         """Wait for `queuety.submit_input(id, data)`, and put the data under `result_key`.
 
         `timeout` and `on_timeout` are as for `wait_for_signal`.
         """
         return self.wait_for_signal(
-            waits.INPUT,
-            result_key,
-            timeout=timeout,
-            on_timeout=on_timeout,
-            name=name,
-            when=when,
-            **timing,
+            waits.INPUT, result_key, timeout=timeout, on_timeout=on_timeout, **common
         )
 
     def wait_for_workflow(
@@ -364,9 +338,7 @@ class WorkflowBuilder(PolicyBuilder):
         *,
         timeout: Seconds | None = None,
         on_timeout: str | None = None,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
+        **common: Unpack[CommonOptions],
     ) -> Self:
         """Wait until another workflow completes, given its id or the state's key for its id.
 
@@ -379,7 +351,7 @@ class WorkflowBuilder(PolicyBuilder):
         )
         given = compiler.waiting(result_key, timeout, on_timeout)
         step = waits.WaitForWorkflow(waits.WaitForWorkflow.kind, targets, **given)
-        return self._append(step, name, when, **timing)
+        return self._add(step, common)
 
     def wait_for_workflows(
         self,
@@ -390,9 +362,7 @@ class WorkflowBuilder(PolicyBuilder):
         quorum: int | None = None,
         timeout: Seconds | None = None,
         on_timeout: str | None = None,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
+        **common: Unpack[CommonOptions],
     ) -> Self:
         """Wait until enough other workflows complete, given their ids or the state's key for them.
 
@@ -404,26 +374,17 @@ class WorkflowBuilder(PolicyBuilder):
         rule = Quorum.of(mode, quorum, None if isinstance(targets, str) else len(set(targets)))
         given = compiler.waiting(result_key, timeout, on_timeout)
         step = waits.WaitForWorkflows(waits.WaitForWorkflows.kind, targets, quorum=rule, **given)
-        return self._append(step, name, when, **timing)
+        return self._add(step, common)
 
     # Other workflows
 
-    def run_workflow(
-        self,
-        child: ChildWorkflow,
-        *,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
-    ) -> Self:
+    def run_workflow(self, child: ChildWorkflow, **common: Unpack[CommonOptions]) -> Self:
         """Run a child on the public state as one step, and merge its final public state.
 
         The child is a builder or a durable function. It is paused, resumed, retried and cancelled
         with this run, and its failure fails this run.
         """
-        return self._append_starter(
-            RunWorkflow(_valid_child(child).name, ""), child, name, when, **timing
-        )
+        return self._append_starter(RunWorkflow(_valid_child(child).name, ""), child, common)
 
     def start_workflows(
         self,
@@ -433,9 +394,7 @@ class WorkflowBuilder(PolicyBuilder):
         *,
         payload_key: str = "item",
         inherit_state: bool = True,
-        name: str | None = None,
-        when: Handler | None = None,
-        **timing: Unpack[Timing],
+        **common: Unpack[CommonOptions],
     ) -> Self:
         """Start an independent run of `child` for each item of the list `state[items_key]`.
 
@@ -451,41 +410,36 @@ class WorkflowBuilder(PolicyBuilder):
             valid_name(payload_key, "payload_key"),
             valid_flag(inherit_state, "inherit_state"),
         )
-        return self._append_starter(step, child, name, when, **timing)
+        return self._append_starter(step, child, common)
 
-    def _append_starter(
-        self,
-        step: Starter,
-        given: ChildWorkflow,
-        name: str | None,
-        when: Handler | None,
-        **timing: Unpack[Timing],
-    ) -> Self:
+    def _append_starter(self, step: Starter, given: ChildWorkflow, common: CommonOptions) -> Self:
         child = _valid_child(given)
         if child._nesting >= MAX_NESTING:
             raise InvalidDefinition(
                 f"The children of {self.name} would be nested more than {MAX_NESTING} levels deep. "
                 "Run them one after another, or use a loop."
             )
-        longer = self._append(replace(step, child=child.draft.digest), name, when, **timing)
+        longer = self._add(replace(step, child=child.draft.digest), common)
         return replace(
             longer,
             _children=(*self._children, (longer._steps[-1].name, child)),
             _nesting=max(self._nesting, child._nesting + 1),
         )
 
-    def _append(
-        self,
-        step: Step,
-        name: str | None,
-        when: Handler | None,
-        options: Mapping[str, object] | None = None,
-        **timing: Unpack[Timing],
-    ) -> Self:
+    def _add(self, step: Step, common: CommonOptions) -> Self:
+        check_option_names(common, CommonOptions.__annotations__)
+        return self._append(step, common.get("name"), common)
+
+    def _append(self, step: Step, name: str | None, options: Mapping[str, Any]) -> Self:
         """Append a step. A condition's job has the queue and priority in the step's `options`."""
-        if when is not None:
-            step = replace(step, when=compiler.condition(when, options or {}))
-        return self.with_step(timed(step, **timing), name)
+        if (when := options.get("when")) is not None:
+            step = replace(step, when=compiler.condition(when, options))
+        return self.with_step(timed(step, options.get("sla"), options.get("pauses")), name)
+
+
+def _task(handler: Handler, options: HandlerOptions, *more: Any) -> JobSpec:
+    own = {key: value for key, value in options.items() if key not in _EveryStep.__annotations__}
+    return compiler.task(handler, own, *more)
 
 
 def _valid_child(child: object) -> WorkflowBuilder:

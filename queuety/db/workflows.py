@@ -78,27 +78,21 @@ def batches(sizes: Sizes) -> Iterator[list[int]]:
 
 
 def past_a_deadline(db: Database, now: datetime, most: int) -> Overdue:
-    """Find overdue workflows in one statement, reading up to `most` from each range of an index."""
-    rows = db.fetch(*past_a_deadline_sql(db, now, most))
-    return Overdue(
-        workflows=dict(sorted(row for row in rows if row[0])),
-        hooks_owed=any(not row[0] and not row[1] for row in rows),
-        has_risks=any(not row[0] and row[1] for row in rows),
+    """Find overdue workflows, reading up to `most` from each range of an index.
+
+    Most checks find none. So the first statement only asks whether there are any, which is cheaper.
+    """
+    due = [f"{source} AND {at} <= %s ORDER BY {at}" for source, at in _deadline_ranges(db)]
+    hooks = [f"{JOBS.name} {db.index_hint(i)} WHERE {where}" for i, where in HOOKS_OWED.items()]
+    groups = [[f"(SELECT 1 FROM {s} LIMIT 1)" for s in g] for g in (due, hooks, risks.sources(db))]
+    sql = "SELECT " + ", ".join(f"COALESCE({', '.join(probes)})" for probes in groups)
+    [(any_due, hooks_owed, has_risks)] = db.fetch(sql, [db.instant(now)] * sql.count("%s"))
+    sql = " UNION ALL ".join(
+        f"SELECT * FROM (SELECT id, state_size FROM {source} LIMIT {most:d}) AS p{n}"
+        for n, source in enumerate(due)
     )
-
-
-def past_a_deadline_sql(db: Database, now: datetime, most: int) -> tuple[str, list[str]]:
-    parts = [
-        f"SELECT id, state_size FROM {source} AND {at} <= %s ORDER BY {at} LIMIT {most:d}"
-        for source, at in _deadline_ranges(db)
-    ]
-    parts += [
-        f"SELECT 0 AS id, 0 AS size FROM {JOBS.name} {db.index_hint(index)} WHERE {where} LIMIT 1"
-        for index, where in HOOKS_OWED.items()
-    ]
-    parts += [f"SELECT 0 AS id, 1 AS size FROM {source} LIMIT 1" for source in risks.sources(db)]
-    union = " UNION ALL ".join(f"SELECT * FROM ({part}) AS p{n}" for n, part in enumerate(parts))
-    return union, [db.instant(now)] * union.count("%s")
+    rows = db.fetch(sql, [db.instant(now)] * len(due)) if any_due else []
+    return Overdue(dict(sorted(map(tuple, rows))), bool(hooks_owed), bool(has_risks))
 
 
 def next_deadline(db: Database) -> datetime | None:

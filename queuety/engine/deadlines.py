@@ -174,10 +174,12 @@ class DeadlineCheck:
 
 
 def _end_wait_that_is_over(ctx: WorkflowContext) -> None:
-    """Do what a worker would, since that could stop a clock and there may be no worker."""
-    is_able = ctx.run.status in ACTIVE and not ctx.definition.problem
-    if is_able and (ends_at := catching_up.ends_by_itself_at(ctx)) and ends_at <= ctx.now:
-        transitions.wake(ctx)
+    """End a run's wait, and its children's. That may stop a clock, and there may be no worker."""
+    if ctx.run.status in ACTIVE and not ctx.definition.problem:
+        for child in ctx.own_children():
+            _end_wait_that_is_over(child)
+        if (ends_at := catching_up.ends_by_itself_at(ctx)) and ends_at <= ctx.now:
+            transitions.wake(ctx)
 
 
 def _has_sla_due(ctx: WorkflowContext) -> bool:

@@ -31,7 +31,7 @@ from queuety.engine.notifications import Notification
 from queuety.jobs.lifecycle import describe, ignoring_deadlines
 from queuety.statuses import ENDED, JobStatus, WorkflowStatus
 from queuety.validation import as_id, no_workflow
-from queuety.workflows import large_states, slas, urgency, workload
+from queuety.workflows import large_states, looking_ahead, slas, urgency, workload
 from queuety.workflows.context import ChildRequest, Started, WorkflowContext
 from queuety.workflows.definition import Definition
 from queuety.workflows.related_rows import RelatedRows
@@ -148,7 +148,8 @@ class UnitOfWork(RelatedRows):
         """Write every change. With `job_ids`, new jobs get their ids, which costs a round trip."""
         self.start_children()
         db, contexts = self.db, self.contexts.values()
-        for ctx in [c for c in contexts if (at := c.run.sla_check_at) and at <= self.now]:
+        for ctx in [each for each in contexts if each.run.has_slas]:
+            looking_ahead.begin(ctx)
             slas.check(ctx)
         added, removed = defaultdict[type, list[Any]](list), defaultdict(list)
         added[EventRecord] = self.events

@@ -156,6 +156,7 @@ class Migration(ResumableMigration):
                     ("on_at_risk", "On at risk"),
                     ("on_sla_warning", "On sla warning"),
                     ("on_sla_missed", "On sla missed"),
+                    ("look_ahead", "Look ahead"),
                     ("on_failure", "On failure"),
                     ("on_cancel", "On cancel"),
                     ("always", "Always"),

@@ -44,11 +44,6 @@ class SlaSnapshot:
     ended_at: datetime | None
     """When it was met or cancelled, even after a miss. It is None until then."""
 
-    @classmethod
-    def of(cls, measured: Clock) -> Self:
-        row = measured.row
-        return cls(row.status, row.due_at, measured.used(clock.now()), measured.goal, row.ended_at)
-
 
 @dataclass(frozen=True, slots=True)
 class WorkflowSnapshot:
@@ -122,7 +117,10 @@ def _slas_of(db: Database, run: WorkflowRecord, definition: Definition) -> dict[
     ctx = WorkflowContext(run, definition, UnitOfWork(db), clock.now())
     ctx.read_clocks = {r.name: Clock(r) for r in workflows.latest_clocks(db, [run.id], Lock.NONE)}
     slas.preview(ctx)
-    return {name: SlaSnapshot.of(each) for name, each in ctx.clocks.items()}
+    return {
+        name: SlaSnapshot(c.row.status, c.row.due_at, c.used(ctx.now), c.goal, c.row.ended_at)
+        for name, c in ctx.clocks.items()
+    }
 
 
 def read_workflow(db: Database, id: int, *, as_stored: bool = False) -> WorkflowSnapshot:

@@ -198,12 +198,14 @@ def _period(text: str) -> Period:
     if found := re.fullmatch(_TIME + _DASH + _TIME, text.strip()):
         parts = [int(each or 0) for each in found.groups()]
         opens, closes = (timedelta(hours=parts[n], minutes=parts[n + 1]) for n in (0, 2))
-        # "9-5" would be read as 20 hours, so a period that passes midnight needs two digits.
-        if opens < closes <= _DAY or (closes < opens < _DAY and len(found[3]) == 2):
+        # "9-1" and "09:00-05:00" are likely to be meant on the 12-hour clock.
+        is_doubtful = len(found[3]) == 1 or (parts[0] < 12 and parts[2] >= 4)
+        if opens < closes <= _DAY or (closes < opens < _DAY and not is_doubtful):
             return opens, closes if closes > opens else closes + _DAY
     raise InvalidDefinition(
         f"{brief(text)} must be a period on the 24-hour clock, such as '09:00-17:30' or "
-        "'22:00-06:00'. A whole day is '00:00-24:00', and a day that is closed is left out."
+        "'22:00-06:00'. A whole day is '00:00-24:00'. Leave out a day that is closed, and split "
+        "at midnight a period that lasts from one morning to the next."
     )
 
 

@@ -1,13 +1,13 @@
-"""Whether a run is behind: something has happened that only a worker's absence keeps it from.
+"""Whether a run is behind, which means that no worker has yet acted on a signal or a timer.
 
-Such a run goes on at the recorded times. So it may yet win a race, or meet an SLA, in the past.
+Such a run goes on at the recorded times. So it may still win a race, or meet an SLA, in the past.
 """
 
 from collections.abc import Collection
 from datetime import datetime
 
 from queuety.db.records import JobRecord
-from queuety.statuses import ACTIVE, ENDED
+from queuety.statuses import ACTIVE, ENDED, JobStatus
 from queuety.workflows.context import WorkflowContext
 
 
@@ -33,7 +33,16 @@ def is_behind(ctx: WorkflowContext, at: datetime, jobs: list[JobRecord]) -> bool
     return is_told or children_are_behind(ctx, step.own_children(ctx), at, jobs)
 
 
+def has_running_job(ctx: WorkflowContext, since: datetime) -> bool:
+    """Return whether a job of the run's step, or of its children, started before this time."""
+    jobs = (job for job in ctx.unfinished_jobs() if job.status is JobStatus.PROCESSING)
+    return any(job.started_at and job.started_at < since for job in jobs) or any(
+        has_running_job(child, since) for child in ctx.own_children()
+    )
+
+
 def ends_by_itself_at(ctx: WorkflowContext) -> datetime | None:
+    """Return when the run's wait ends, or ended, as far as is known."""
     return (ctx.run.step_started_at and ctx.step.ends_at(ctx)) or ctx.run.wake_at
 
 

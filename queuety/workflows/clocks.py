@@ -114,7 +114,7 @@ class Clock:
             self._go_on(at)
 
     def _note_pause(self, at: datetime) -> bool:
-        """Refuse a time before the latest one, which a run that was itself paused may report."""
+        """Record the start or the end of a pause. Return False if a later one is recorded."""
         times = self.row.pauses.split()
         if times and at < datetime.fromisoformat(times[-1]):
             return False
@@ -141,7 +141,7 @@ class Clock:
             )
 
     def _reaches(self, amount: timedelta, at: datetime) -> datetime | None:
-        """Return when this much time is used, or `at` if it has been. A paused clock may never."""
+        """Return when this much time is used, but not before `at`. None means not while paused."""
         since, left = self.row.counting_since, amount - self.row.used_microseconds * _TICK
         if since:
             return max(at, calendars.after(self.calendar, since, left))

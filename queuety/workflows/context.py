@@ -294,6 +294,10 @@ class WorkflowContext:
         """Have its pending jobs ranked again. Return its own children, which need the same."""
         self.must_rank = True
         self.unfinished_jobs()  # Only the jobs that a transaction has read are ranked.
+        return self.own_children()
+
+    def own_children(self) -> Iterable["WorkflowContext"]:
+        """Lock the children that its current step waits for, leaving out any that are locked."""
         children = self.step.own_children(self) if self.run.status not in FINAL else []
         return self.rows.lock_others(children).values()
 

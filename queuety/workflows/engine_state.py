@@ -58,6 +58,9 @@ class EngineState:
     deferred_sla_calls = _Empty(list[Any])
     #: How many steps its function had taken, and how many of its calls after those have been made.
     sla_calls_made = _Empty(list[int])
+    #: The visit up to which the clocks of a stopped run have been moved, or are being moved.
+    looked_ahead_to: int = 0
+    is_looking_ahead: bool = False
 
     #: Retention has deleted part of its history, and is coming back for the rest.
     is_half_pruned: bool = False

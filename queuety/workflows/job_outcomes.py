@@ -6,7 +6,14 @@ from queuety.db.records import HELPER_ITEM, JobRecord, WorkflowRecord
 from queuety.jobs import lifecycle
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.statuses import ENDED, Cancellation, Event, JobStatus, Role, WorkflowStatus
-from queuety.workflows import compensation, deadlines, functions, transitions, undo_states
+from queuety.workflows import (
+    compensation,
+    deadlines,
+    functions,
+    looking_ahead,
+    transitions,
+    undo_states,
+)
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.wakers import WAKER
 
@@ -19,7 +26,10 @@ def wants(run: WorkflowRecord, job: JobRecord) -> bool:
 def on_job_finished(ctx: WorkflowContext, job: JobRecord, outcome: Outcome) -> None:
     """Apply a job's outcome to its workflow. The caller has checked that the claim is current."""
     must_act = _apply_outcome(ctx, job, outcome)
-    if job.role is not Role.STEP:
+    if job.role is Role.LOOK_AHEAD:
+        if must_act and job.status is not JobStatus.PENDING:
+            looking_ahead.on_job_finished(ctx, job, outcome.output)
+    elif job.role is not Role.STEP:
         if must_act and job.status is not JobStatus.PENDING:
             is_done = job.status is JobStatus.COMPLETED
             if not (is_done and functions.goes_on_unwinding(ctx, job, outcome.output)):

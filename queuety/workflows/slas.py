@@ -1,7 +1,7 @@
-"""The rules that tie SLAs' clocks to a run: who moves them, and when a miss is told.
+"""The rules that tie SLAs' clocks to a run: which calls move them, and when a miss is told.
 
 A run that is behind, such as a function that has not seen its signal yet, may still stop a clock at
-an earlier time. So no miss is told for it, and a call from outside waits its turn in the memo.
+an earlier time. Until it has caught up, no miss is told, and calls from outside are deferred.
 """
 
 from collections.abc import Sequence
@@ -15,15 +15,7 @@ from queuety.db.records import JobRecord, SlaResultRecord
 from queuety.exceptions import InvalidTransition, InvalidValue, Mismatch
 from queuety.jobs import lifecycle
 from queuety.jobs.context import SLA_KEY
-from queuety.statuses import (
-    FINAL,
-    Event,
-    JobStatus,
-    Lane,
-    Role,
-    SlaStatus,
-    WorkflowStatus,
-)
+from queuety.statuses import FINAL, Event, JobStatus, Lane, Role, SlaStatus, WorkflowStatus
 from queuety.text import spell_span
 from queuety.workflows import calendars, catching_up, hooks
 from queuety.workflows.clocks import Clock, read_spec
@@ -39,8 +31,10 @@ CATCH_UP_PRIORITY = -99
 #: As the calendar of a change, this leaves the clock's calendar as it is.
 SAME_CALENDAR = ""
 
-#: How long a call from outside waits for a function that is in its queue.
+#: How long a deferred call waits before the function's job is taken out of its queue.
 _PATIENCE = timedelta(seconds=10)
+#: How long a worker is given to record the result of a job that finished just in time.
+_TIME_TO_RECORD = timedelta(seconds=5)
 _ROLES = {Event.SLA_WARNING: Role.ON_SLA_WARNING, Event.SLA_MISSED: Role.ON_SLA_MISSED}
 
 
@@ -61,15 +55,19 @@ class Call(NamedTuple):
     at: str
     #: For a start, the `SlaSpec`. For a change, the parts of the duration and the calendar.
     detail: Any = None
-    #: The visit on which the run's own step or function made it. A rewind takes those back.
+    #: The visit on which the run itself made the call, so that a rewind can undo it.
     visit: int | None = None
-    #: For a handler's call, what its job does for the run, and then its attempt's token.
+    #: For a handler's call, the step or job and then the attempt's token, to recognise a retry.
     handler: str = ""
+
+    @property
+    def time(self) -> datetime:
+        return datetime.fromisoformat(self.at)
 
 
 def apply(ctx: WorkflowContext, call: Call) -> None:
-    """Make a call at its recorded time, after telling of what had fallen due by then."""
-    at, clock = datetime.fromisoformat(call.at), ctx.clocks.get(call.name)
+    """Make a call at its recorded time. A warning or a miss that was due by then is told first."""
+    at, clock = call.time, ctx.clocks.get(call.name)
     if not clock or clock.row.ended_at:
         if call.verb == Verb.START:
             _start(ctx, call, at, clock)
@@ -138,7 +136,7 @@ def refresh(ctx: WorkflowContext) -> None:
     """Note on the run's row when a check must look at it, and when its nearest SLA is due."""
     run, clocks = ctx.run, ctx.clocks.values()
     due = [clock.row.due_at for clock in clocks if clock.row.status is SlaStatus.RUNNING]
-    calls = [datetime.fromisoformat(call.at) for call in _deferred(ctx)]
+    calls = [call.time for call in _deferred(ctx)]
     run.sla_check_at = min(
         filter(None, [*calls, *(each.alarm_at for each in clocks)]), default=None
     )
@@ -161,27 +159,27 @@ def _pass_on(ctx: WorkflowContext, before: datetime | None) -> None:
 
 def apply_own(ctx: WorkflowContext, call: Call) -> None:
     """Make a call of the run itself, after the calls from outside that came before it."""
-    _apply_deferred(ctx, datetime.fromisoformat(call.at))
+    _apply_deferred(ctx, call.time)
     _apply_or_drop(ctx, call._replace(visit=ctx.run.visit))
 
 
 def apply_functions(ctx: WorkflowContext, calls: list[list[Any]], steps_taken: int) -> None:
-    """Make the calls that a function has made since its latest step, unless they have been made.
+    """Make the calls that a function has reported since its latest step, each only once.
 
-    A retry, or a step that has to be asked for again, has the function report the same calls.
+    A function reports the same calls again after a retry, or when it asks for a step again.
     """
     made_after, made = ctx.memo.sla_calls_made or (0, 0)
     first = 0 if steps_taken > made_after else made if steps_taken == made_after else len(calls)
     ctx.memo.sla_calls_made = [steps_taken, max(first, len(calls))]
     for call in (Call(*each) for each in calls[first:]):
         if ctx.memo.first_own_visit:  # A fork starts afresh the clocks that were open.
-            at = max(datetime.fromisoformat(call.at), ctx.run.created_at)
+            at = max(call.time, ctx.run.created_at)
             call = call._replace(at=at.isoformat())
         apply_own(ctx, call)
 
 
 def still_open(calls: list[Call]) -> list[Call]:
-    """Return the calls that concern the measurements which these calls leave open."""
+    """Return the calls that come after the last `meet` or `cancel` of their SLA."""
     ends = {call.name: n for n, call in enumerate(calls) if call.verb in (Verb.MEET, Verb.CANCEL)}
     return [call for n, call in enumerate(calls) if n > ends.get(call.name, -1)]
 
@@ -200,27 +198,32 @@ def enter_step(ctx: WorkflowContext, timed: Sequence[SlaSpec], paused: Sequence[
 
 
 def leave_step(
-    ctx: WorkflowContext, timed: Sequence[SlaSpec], paused: Sequence[str], *, is_met: bool
+    ctx: WorkflowContext,
+    timed: Sequence[SlaSpec],
+    paused: Sequence[str],
+    status: SlaStatus,
+    at: datetime,
 ) -> None:
-    at = min(ctx.own_time, ctx.now).isoformat()
+    verb, when = Verb.MEET if status is SlaStatus.MET else Verb.CANCEL, min(at, ctx.now).isoformat()
     for name in paused:
-        apply_own(ctx, Call(Verb.RESUME, name, at))
+        apply_own(ctx, Call(Verb.RESUME, name, when))
     for spec in timed:
-        apply_own(ctx, Call(Verb.MEET if is_met else Verb.CANCEL, spec.name, at))
+        apply_own(ctx, Call(verb, spec.name, when))
 
 
 def replace_step(ctx: WorkflowContext, old: "Step", new: "Step") -> None:
-    """Give a visit that is under way the SLAs of an upgrade. Those that it keeps count on."""
-    kept = {spec.name for spec in new.timed_by}
-    gone = [spec for spec in old.timed_by if spec.name not in kept]
-    leave_step(ctx, gone, [name for name in old.pauses if name not in new.pauses], is_met=False)
-    enter_step(ctx, new.timed_by, new.pauses)
+    """Apply an upgrade to the current visit. SLAs that both versions have are left as they are."""
+    before, after = ({spec.name for spec in step.timed_by} for step in (old, new))
+    gone = [spec for spec in old.timed_by if spec.name not in after]
+    leave_step(ctx, gone, sorted({*old.pauses} - {*new.pauses}), SlaStatus.CANCELLED, ctx.now)
+    added = [spec for spec in new.timed_by if spec.name not in before]
+    enter_step(ctx, added, sorted({*new.pauses} - {*old.pauses}))
 
 
 def end_with_run(ctx: WorkflowContext) -> None:
-    """Meet the SLAs of a run that has completed, and cancel every other clock."""
+    """End the open clocks. Those that time the whole run are met if it has completed."""
     completed = ctx.run.status is WorkflowStatus.COMPLETED
-    at = ctx.own_time if completed else ctx.now
+    at = ctx.own_time if completed else ctx.run.finished_at or ctx.now
     _apply_deferred(ctx, at + timedelta.resolution)
     if _deferred(ctx):
         ctx.memo.deferred_sla_calls = []
@@ -244,6 +247,7 @@ def rewind(ctx: WorkflowContext, last_visit: int) -> None:
 
 
 def apply_from_outside(ctx: WorkflowContext, call: Call) -> None:
+    """Make the call of a view, a handler or an operator, or defer it if the run is behind."""
     run = ctx.run
     if call.verb == Verb.START and run.status in FINAL:
         raise InvalidTransition(f"Cannot start an SLA of workflow {run.id}: it is {run.status}.")
@@ -261,41 +265,48 @@ def apply_from_outside(ctx: WorkflowContext, call: Call) -> None:
 
 
 def preview(ctx: WorkflowContext) -> None:
-    """Make the waiting calls in a context that will not be written, so that their callers see them.
+    """Make the deferred calls in a context that is never written, so that a status shows them.
 
-    Leave out those that come after a clock is due, since the run may yet stop that clock in time.
+    A call that came after its clock was due is left out, as the run may still meet that clock.
     """
     for call in _deferred(ctx):
         due_at = (clock := ctx.clocks.get(call.name)) and clock.row.open_status and clock.row.due_at
-        if not (due_at and due_at <= datetime.fromisoformat(call.at)):
+        if not (due_at and due_at <= call.time):
             _apply_or_drop(ctx, call)
 
 
 def check(ctx: WorkflowContext) -> None:
-    """Tell of the warnings and misses that are due, as far as the run has caught up.
-
-    A function that has yet to catch up leaves its queue. It has no effects, so any worker may run
-    it. Otherwise a backlog would keep back the very alarm that is meant to report that backlog.
-    """
+    """Tell of the warnings and misses that are due, as far as the run has caught up."""
     before, jobs = ctx.run.sla_due_at, list[JobRecord]()
-    while (at := ctx.run.sla_check_at) and at <= ctx.now and not _is_behind(ctx, at, jobs):
+    while (at := ctx.run.sla_check_at) and at <= ctx.now:
+        if _is_behind(ctx, at, jobs):
+            alarms = (clock.alarm_at for clock in ctx.clocks.values() if clock.alarm_at)
+            if min([at + _PATIENCE, *alarms]) <= ctx.now:
+                _hurry(jobs, ctx.now)
+            break
         _apply_deferred(ctx, at + timedelta.resolution)
         for clock in ctx.clocks.values():
             _settle(ctx, clock, at)
         refresh(ctx)
         jobs.clear()
-    times = [at and at + _PATIENCE, *(clock.alarm_at for clock in ctx.clocks.values())]
-    for job in jobs if any(each and each <= ctx.now for each in times) else ():
+    _pass_on(ctx, before)
+
+
+def _hurry(function_jobs: list[JobRecord], now: datetime) -> None:
+    """Move jobs to the lane for hooks, so that a backlog cannot delay the alarm that reports it."""
+    for job in function_jobs:
         if job.status is JobStatus.PENDING and job.lane is Lane.SHARED:
             hooks.put_in_lane(job)
             job.priority = CATCH_UP_PRIORITY
-            lifecycle.enqueue(job, ctx.now)
-    _pass_on(ctx, before)
+            lifecycle.enqueue(job, now)
 
 
 def _is_behind(ctx: WorkflowContext, at: datetime, jobs: list[JobRecord]) -> bool:
     with suppress(Mismatch):  # A run that cannot be read does not move.
-        return catching_up.is_behind(ctx, at, jobs)
+        if ctx.memo.is_looking_ahead or catching_up.is_behind(ctx, at, jobs):
+            return True
+        if (due_at := ctx.run.sla_check_at) and due_at <= ctx.now < due_at + _TIME_TO_RECORD:
+            return catching_up.has_running_job(ctx, due_at)
     return False
 
 
@@ -308,14 +319,14 @@ def _deferred(ctx: WorkflowContext) -> list[Call]:
 
 def _apply_deferred(ctx: WorkflowContext, before: datetime | None = None) -> None:
     for call in _deferred(ctx):
-        if before and datetime.fromisoformat(call.at) >= before:
+        if before and call.time >= before:
             return
         del ctx.memo.deferred_sla_calls[0]
         _apply_or_drop(ctx, call)
 
 
 def _apply_or_drop(ctx: WorkflowContext, call: Call) -> None:
-    """Make a call that has no caller left to refuse, since an SLA never fails a run."""
+    """Make a call, and only log a refusal, since an SLA never fails a run."""
     try:
         apply(ctx, call)
     except InvalidValue as refusal:

@@ -140,8 +140,8 @@ def leave_step(ctx: WorkflowContext, output: str) -> None:
     record = ctx.record_visit(status, output, codec.only_public(ctx.state) if undoable else None)
     if step.waits:
         record.finished_at = max(ctx.moment, record.started_at)
-    if run.has_slas and status is StepStatus.COMPLETED and (step.timed_by or step.pauses):
-        step.end_clocks(ctx, position, has_jumped=output != returned)
+    if run.has_slas and status is StepStatus.COMPLETED:
+        step.end_clocks(ctx, returned, ctx.own_time)
     step.leave(ctx)
     run.visit += 1
     run.step_index = position
@@ -203,15 +203,15 @@ def end(ctx: WorkflowContext, status: WorkflowStatus) -> None:
     run = ctx.run
     run.status = status
     run.finished_at = ctx.now
-    if (run.memo or ctx.read_memo) and ctx.memo.depth:
+    if (run.memo or ctx.read_memo) and (ctx.memo.depth or ctx.memo.parents_sla_at):
         ctx.memo.ended_at = ctx.own_time.isoformat()
     run.wake_at = None
     if run.unread_signals:
         ctx.log(Event.SIGNALS_UNREAD, f"No wait has read {run.unread_signals:,} of its signals")
     if status in FINAL:
         run.overdue_at = None
-        if run.has_slas:
-            slas.end_with_run(ctx)
+    if run.has_slas and status is WorkflowStatus.COMPLETED:
+        slas.end_with_run(ctx)
 
 
 def abandon_step(

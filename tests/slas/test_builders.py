@@ -1,12 +1,14 @@
 """SLAs of whole runs and of steps, and deadlines that keep office hours or are moved."""
 
 import inspect
+import re
 from datetime import timedelta
 
 import pytest
 
 import queuety
 from queuety import InvalidDefinition, InvalidTransition, InvalidValue, durable
+from queuety.builders import workflows
 from queuety.models import Job, SlaClock, Workflow
 from tests.slas.conftest import standing
 from tests.support import handlers, trail
@@ -18,9 +20,10 @@ NEW = queuety.workflow("flow")
 
 def test_every_method_that_adds_a_step_takes_slas():
     every = map(inspect.signature, filter(callable, vars(queuety.WorkflowBuilder).values()))
-    steps = [set(each.parameters) for each in every if "when" in each.parameters]
+    steps = [each for each in map(str, every) if re.search("Unpack.*(Common|Handler)Options", each)]
     assert len(steps) > 10
-    assert all("timing" in names or {"sla", "pauses"} <= names for names in steps)
+    for options in (workflows.CommonOptions, workflows.HandlerOptions):
+        assert {"when", "sla", "pauses"} <= options.__optional_keys__
 
 
 @pytest.mark.parametrize(
@@ -89,6 +92,51 @@ def test_a_rewind_and_an_upgrade_end_the_clocks_of_the_step_that_they_leave(sim)
     first.wait_for_input().upgrade(upgraded)
     for run in (rewound, upgraded):
         assert [standing(run), standing(run, "resolve")] == [("cancelled", 1), ("running", 1)]
+
+
+@pytest.mark.parametrize("action", [None, handlers.count])
+def test_a_clock_that_was_met_from_outside_is_not_started_again_in_the_same_state(sim, action):
+    built = queuety.machine("m").state("new", action, sla=reply).on("answer", "open")
+    run = built.state("open").on("close", "done").state("done", final=True).dispatch()
+    reply.meet(run)
+    queuety.signal(run, "close")
+    sim.advance(hours=9)
+    assert (standing(run), told(), "event_dropped" in events(run)) == (("met", 0), [], True)
+
+
+def test_an_upgrade_does_not_start_a_clock_again(sim):
+    built = NEW.wait_for_input(sla=reply)
+    reply.meet(run := built.dispatch())
+    built.then(handlers.count).upgrade(run)
+    sim.advance(hours=9)
+    assert (standing(run), told()) == (("met", 0), [])
+
+
+@pytest.mark.parametrize("first", [drain, queuety.check_deadlines])
+def test_a_child_that_ended_in_time_during_an_outage_meets_its_parents_clock(down, first):
+    middle = queuety.workflow("middle").run_workflow(queuety.workflow("child").delay(hours=1))
+    run = NEW.run_workflow(middle).with_sla(reply).dispatch()
+    down(100)
+    first()
+    drain()
+    queuety.check_deadlines()
+    assert (standing(run), told()) == (("met", 1), [])
+
+
+def test_a_childs_timer_does_not_keep_back_the_alarm_while_no_worker_is_up(down):
+    child = queuety.workflow("child").delay(hours=1).then(handlers.count)
+    NEW.run_workflow(child).with_sla(reply).dispatch()
+    down(5)
+    queuety.check_deadlines()
+    assert told() == ["reply"]
+
+
+def test_a_run_that_a_scheduled_handler_dispatches_counts_from_its_own_start(down, script):
+    script(lambda state: {"run": NEW.wait_for_input().with_sla(reply).dispatch()})
+    queuety.set_schedule("nightly", flow(handlers.scripted), cron="0 1 * * *")
+    down(6)
+    drain()
+    assert standing(Workflow.objects.latest("pk").pk) == ("running", 0)
 
 
 def test_a_scheduled_run_counts_from_its_tick_and_its_child_and_fork_do_not(down):

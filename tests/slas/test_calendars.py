@@ -117,6 +117,8 @@ def test_hours_may_be_typed_in_the_usual_ways(hours):
         ({"hours": {"mon": ""}}, "must be a period"),
         ({"hours": {"mon": "09:00-09:00"}}, "must be a period"),
         ({"hours": {"mon": "9-5"}}, "24-hour clock"),
+        ({"hours": {"mon": "09:00-05:30"}}, "24-hour clock"),
+        ({"hours": {"mon": "9am-5pm"}}, "24-hour clock"),
         ({"hours": {"mon": "09:00-25:00"}}, "must be a period"),
         ({"hours": {"weekdays": "09:00-17:00"}}, "must be days"),
         ({"hours": {"mon": "09:00-13:00, 12:00-17:00"}}, "overlap on Monday"),

@@ -196,6 +196,21 @@ def test_an_exception_that_is_caught_cancels_a_clock_and_ends_a_pause(start, sim
     assert [standing(run), standing(run, "resolve")] == [("cancelled", 1), ("running", 2)]
 
 
+def test_the_calls_after_a_caught_exception_count_although_the_function_then_fails(start, sim):
+    async def body(_):
+        resolve.start()
+        try:
+            with reply:
+                await durable.wait_for_signal("never", timeout=3600)
+        except durable.TimedOut:
+            resolve.meet()
+            raise queuety.Fail("Nobody replied") from None
+
+    run = start(body)
+    sim.advance(hours=20)
+    assert [standing(run), standing(run, "resolve"), told()] == [("cancelled", 1), ("met", 1), []]
+
+
 @pytest.mark.parametrize("cause", ["a step", "the function"])
 def test_a_retry_goes_on_with_the_same_clocks(start, sim, cause):
     async def body(_):

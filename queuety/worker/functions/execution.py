@@ -127,9 +127,9 @@ class Execution:
             self._resume(self._coroutine.send, _result_in(awaitable, output, step.visit))
 
     def _forget_sla_calls(self, last_visit: int, next_visit: int) -> None:
-        """Drop the calls that were made with a step. A new fork has yet to make the open ones."""
+        """Drop the calls that earlier requests reported. A new fork keeps those of open clocks."""
         scope, own = self.scope, self.given.accepts_before
-        scope.sla_calls_before_exception = None
+        scope.sla_errors = {}
         if last_visit >= own or all(each[0] != own for each in self.given.restarts):
             scope.sla_calls = []
         elif next_visit >= own:
@@ -220,7 +220,8 @@ class Execution:
         request.now = "" if self.awaited_kind == "job" else scope.now.isoformat()
         request.patches = [name for name, is_on in scope.patches.items() if is_on]
         # A retry goes on inside the blocks that a failure has left, so their clocks stay open.
-        last = scope.sla_calls_before_exception if self._raised else None
+        failures = (self._raised, scope.mistake)
+        last = next((n for n, error in scope.sla_errors.items() if error in failures), None)
         request.sla_calls = list(map(with_final_hooks, scope.sla_calls[:last]))
         request.steps_taken = self.steps_taken
         request.compensations = self._calls_in(scope.undos)

@@ -47,12 +47,13 @@ def run_job(claim: Claim) -> Outcome:
     """Run a function's job. Raise what the function raises, or Mismatch."""
     job = claim.job
     workflow_id, given = job.workflow_id or 0, _input_of(job)
-    if job.role is Role.COMPENSATION:
+    if job.role in (Role.COMPENSATION, Role.LOOK_AHEAD):
         cache.drop(workflow_id)
         if claim.is_probe:
             Surroundings.of(claim)
             return Outcome(job, Ending.PREPARED)
-        return Outcome(job, Ending.SUCCEEDED, output=_unwind(claim, given))
+        replay = _unwind if job.role is Role.COMPENSATION else _look_ahead
+        return Outcome(job, Ending.SUCCEEDED, output=replay(claim, given))
     failure = [Recorded.of_failure(job.visit, *given.failure)] if given.failure else []
     span = range(given.first_visit, job.visit)
     execution, steps = _cached(workflow_id, span, failure) or (None, ())
@@ -217,6 +218,25 @@ def _unwind(claim: Claim, given: FunctionInput) -> str:
         except Mismatch as mismatch:
             problem = f"Its finally blocks and last compensations are not known. {mismatch}"
     return codec.dump([problem, *requests])
+
+
+def _look_ahead(claim: Claim, given: FunctionInput) -> str:
+    """Replay a stopped run, and give it the result that it has not seen, in `given.failure`."""
+    job, workflow_id = claim.job, claim.job.workflow_id or 0
+    steps = History(workflow_id, range(given.first_visit, job.visit)).steps_before(job.visit)
+    last = []
+    if given.failure:
+        signature, output, at = given.failure
+        ended_at = datetime.fromisoformat(at)
+        last.append(Recorded(job.visit, Signature.read(signature), codec.decode(output), ended_at))
+    arguments = _arguments(workflow_id, given, claim.state)
+    try:
+        with closing(Execution(given, arguments, Surroundings.of(claim))) as execution:
+            execution.scope.is_silent = True
+            execution.replay(chain(steps, last), job.visit)
+            return execution.choices().written()
+    except QueuetyError:  # A job that was blocked would keep a cancelled run's clocks open.
+        return Request().written()
 
 
 def _is_dropped_to_wait(execution: Execution) -> bool:

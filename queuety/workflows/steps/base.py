@@ -11,7 +11,7 @@ from queuety import codec
 from queuety.db.records import HELPER_ITEM, BranchResult, JobRecord, StepRecord, WorkflowRecord
 from queuety.exceptions import Mismatch
 from queuety.jobs import lifecycle
-from queuety.statuses import WAITING, JobStatus, WorkflowStatus
+from queuety.statuses import WAITING, JobStatus, SlaStatus, WorkflowStatus
 from queuety.text import brief
 from queuety.workflows import slas
 from queuety.workflows.context import Position, WorkflowContext
@@ -121,9 +121,16 @@ class Step(DefinitionNode, ABC):
             slas.enter_step(ctx, self.timed_by, self.pauses)
         return self.begin(ctx)
 
-    def end_clocks(self, ctx: WorkflowContext, next_index: int, *, has_jumped: bool) -> None:
+    def end_clocks(self, ctx: WorkflowContext, output: str, at: datetime) -> None:
         """Stop timing a visit that has ended, and let the SLAs that it paused go on."""
-        slas.leave_step(ctx, self.timed_by, self.pauses, is_met=True)
+        if self.timed_by or self.pauses:
+            status = self.sla_status_after(codec.decode(output).get(NEXT_STEP))
+            if status is not SlaStatus.RUNNING:
+                slas.leave_step(ctx, self.timed_by, self.pauses, status, at)
+
+    def sla_status_after(self, jump: object) -> SlaStatus:
+        """Return what becomes of the step's SLAs when it ends, given its `_next_step` or None."""
+        return SlaStatus.MET
 
     @abstractmethod
     def begin(self, ctx: WorkflowContext) -> str | None:
@@ -158,6 +165,10 @@ class Step(DefinitionNode, ABC):
 
     def ends_at(self, ctx: WorkflowContext) -> datetime | None:
         """Return when a wait ends, or ended, as far as is known. This consumes nothing."""
+        return None
+
+    def peek(self, ctx: WorkflowContext) -> tuple[str, datetime] | None:
+        """Return the output and the time of an end that a paused run has yet to act on."""
         return None
 
     @property

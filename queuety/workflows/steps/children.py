@@ -193,7 +193,7 @@ class RunWorkflow(Parent, Starter):
             return None
         outcome = (outcomes := ctx.rows.outcomes_of([child_id])).get(child_id)
         ended_at = outcome and outcome.finished_at
-        if self._depth_of_child(ctx):  # No other child notes a time of its own.
+        if self._depth_of_child(ctx) or ctx.run.sla_due_at:  # Other children note no time.
             ended_at = ctx.rows.last_end_of(outcomes)
         ctx.moment = ended_at or ctx.now
         if outcome and outcome.status is WorkflowStatus.COMPLETED:

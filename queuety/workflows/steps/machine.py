@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from queuety import codec
 from queuety.db.records import JobRecord, SignalRecord
 from queuety.exceptions import InvalidDefinition
-from queuety.statuses import Event, WorkflowStatus
+from queuety.statuses import Event, SlaStatus, StepStatus, WorkflowStatus
 from queuety.text import brief
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import Definition, DefinitionNode, JobSpec
@@ -17,6 +18,7 @@ from queuety.workflows.steps.base import (
     Edge,
     Step,
     StepFailed,
+    after_start,
     jump_to,
     offer_pending,
 )
@@ -49,9 +51,8 @@ class Action(Call):
             )
         return result
 
-    def end_clocks(self, ctx: WorkflowContext, next_index: int, *, has_jumped: bool) -> None:
-        if next_index != ctx.run.step_index + 1:  # Otherwise the machine stays in its state.
-            super().end_clocks(ctx, next_index, has_jumped=has_jumped)
+    def sla_status_after(self, jump: object) -> SlaStatus:
+        return SlaStatus.MET if jump else SlaStatus.RUNNING
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,23 @@ class AwaitEvent(Step):
         job.result = result
         return self.begin(ctx) if ctx.is_running else None
 
-    def end_clocks(self, ctx: WorkflowContext, next_index: int, *, has_jumped: bool) -> None:
-        if next_index != ctx.run.step_index:  # Otherwise the machine stays in its state.
-            super().end_clocks(ctx, next_index, has_jumped=has_jumped)
+    def peek(self, ctx: WorkflowContext) -> tuple[str, datetime] | None:
+        for signal in queued_events(ctx, oldest_only=True)[:1]:
+            taken = next((each for each in self.transitions if each.event == signal.name), None)
+            if taken and not taken.guard:  # A guard is a handler, which a paused run does not run.
+                return jump_to(taken.target), max(after_start(ctx), signal.sent_at or ctx.now)
+        return None
+
+    def enter(self, ctx: WorkflowContext) -> str | None:
+        """Start no clock again if the machine has only stayed in its state."""
+        is_timed = any(spec.name in ctx.clocks for spec in self.timed_by)
+        last = ctx.visit_record(ctx.run.visit - 1) if is_timed else None
+        if last and last.status is StepStatus.COMPLETED and last.name in (self.name, self.state):
+            return self.begin(ctx)
+        return super().enter(ctx)
+
+    def sla_status_after(self, jump: object) -> SlaStatus:
+        return SlaStatus.RUNNING if jump == self.name else SlaStatus.MET
 
     def accepts(self, ctx: WorkflowContext, name: str, data: str) -> bool:
         return True

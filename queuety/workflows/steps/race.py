@@ -97,6 +97,12 @@ class Race(AwaitedTimeout):
     def ends_at(self, ctx: WorkflowContext) -> datetime | None:
         return self._winner(ctx)[1]
 
+    def peek(self, ctx: WorkflowContext) -> tuple[str, datetime] | None:
+        winner, _ = self._winner(ctx)
+        if winner is not None and (seen := self.steps[winner].peek(ctx)):
+            return self._output(winner, codec.pick(seen[0], RESULT)), seen[1]
+        return None
+
     def _park(self, ctx: WorkflowContext) -> None:
         for step in self.steps:
             if step.waits:
@@ -227,6 +233,12 @@ class RaceOfCalls(children.Parent, Race):
             elif outcomes[i].status in ENDED:
                 ends[index] = ctx.rows.last_end_of({i: outcomes[i]}) or ctx.now
         return super()._ends(ctx) | {index: min(at, ctx.now) for index, at in ends.items()}
+
+    def peek(self, ctx: WorkflowContext) -> tuple[str, datetime] | None:
+        winner, _ = self._winner(ctx)
+        if winner is not None and (seen := self.steps[winner].peek(ctx)):
+            return self._output(winner, codec.pick(seen[0], RESULT)), seen[1]
+        return None
 
     def _park(self, ctx: WorkflowContext) -> None:
         super()._park(ctx)

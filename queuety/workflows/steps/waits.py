@@ -14,10 +14,9 @@ from queuety.durations import valid_moment
 from queuety.exceptions import InvalidValue
 from queuety.jobs.keys import valid_key
 from queuety.jobs.tenants import key_digest
-from queuety.statuses import ENDED, Event, WorkflowStatus
+from queuety.statuses import ENDED, Event, SlaStatus, WorkflowStatus
 from queuety.text import brief
 from queuety.validation import as_id
-from queuety.workflows import slas
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.steps.base import (
     Step,
@@ -141,8 +140,8 @@ class Wait(Step):
         if self._times_out(ctx):
             ctx.run.step_started_at = ctx.now  # Otherwise it would time out again at once.
 
-    def end_clocks(self, ctx: WorkflowContext, next_index: int, *, has_jumped: bool) -> None:
-        slas.leave_step(ctx, self.timed_by, self.pauses, is_met=not has_jumped)  # It timed out.
+    def sla_status_after(self, jump: object) -> SlaStatus:
+        return SlaStatus.CANCELLED if jump else SlaStatus.MET  # Only a timeout jumps.
 
     def destinations(self) -> list[str]:
         return [] if self.on_timeout is None else [self.on_timeout]
@@ -190,8 +189,15 @@ class WaitForSignals(Wait):
             ctx.moment = max(after_start(ctx), *(s.sent_at or ctx.now for s, _ in taken.values()))
         for signal, _ in taken.values():
             ctx.consume(signal)
+        return jump or self._encoded(taken)
+
+    def peek(self, ctx: WorkflowContext) -> tuple[str, datetime] | None:
+        at = self._met_at(ctx)
+        return (self._encoded(self._fitting(ctx)), max(at, after_start(ctx))) if at else None
+
+    def _encoded(self, taken: dict[str, tuple[SignalRecord, Any]]) -> str:
         received = {name: taken[name][1] for name in self.signals if name in taken}
-        return jump or codec.encode(self._output(received))
+        return codec.encode(self._output(received))
 
     def close_question(self, ctx: WorkflowContext) -> None:
         if names := sorted({each for name in self.signals for each in QUESTIONS.get(name, ())}):
