@@ -19,7 +19,7 @@ from queuety.make_async import make_async
 from queuety.statuses import Event
 from queuety.workflows import commands, compensation, deadlines, start_times
 from queuety.workflows.context import WorkflowContext
-from queuety.workflows.history import line_to
+from queuety.workflows.history import line_to, values_set_by
 from queuety.workflows.steps.machine import states_of
 from queuety.workflows.transitions import continue_from
 
@@ -53,14 +53,13 @@ def fork_workflow(
     def fork(ctx: WorkflowContext) -> Launched:
         ctx.check_readable()
         db, run = database(), ctx.run
-        copied, index = ctx.state, run.step_index
-        if ctx.memo.has_set_state:  # The copy's replay sets those values again.
-            copied = workflows.first_state(db, run.id, anew=True)
-        last_visit = run.visit - 1
+        copied, index, last_visit = ctx.state, run.step_index, run.visit - 1
         if from_step is not None:
             checkpoint = history.checkpoint_after(db, run, from_step)
             copied, index = codec.encode(checkpoint.state), checkpoint.next_index
             last_visit = checkpoint.visit.visit
+        if ctx.memo.has_set_state:
+            copied = codec.encode(history.state_to_copy(db, run))
         _check_not_undone(ctx, last_visit)
         if index == len(ctx.definition.steps):
             if not states_of(ctx.definition):
@@ -82,11 +81,14 @@ def fork_workflow(
         launched = start_runs(db, ctx.definition, [copy])
         [copy_id] = launched.ids
         if position.visit:  # It finds its place by replaying the steps before it.
-            line = line_to(ctx.rows.visits(run), last_visit)
+            line = line_to(workflows.visits(db, run.id, ctx.memo.first_visit - 1), last_visit)
             db.insert(
                 STEPS,
                 [replace(each, id=UNSAVED, workflow_id=copy_id, undo_state=None) for each in line],
             )
+            if ctx.memo.has_set_state:
+                shown = codec.merge(copy[1], codec.encode(values_set_by(line)))
+                apply(copy_id, lambda new: new.set_state(shown))
         ctx.log(Event.WORKFLOW_FORKED, f"To #{copy_id}")
         forked = EventRecord(UNSAVED, copy_id, Event.WORKFLOW_FORKED, "", None, ctx.now)
         forked.message = f"From #{run.id}"

@@ -28,6 +28,7 @@ from queuety.text import brief
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import Definition
 from queuety.workflows.engine_state import EngineState
+from queuety.workflows.history import SET_PRIVATE
 
 FORMAT = "queuety.workflow"
 VERSION = 1
@@ -55,7 +56,8 @@ _PORTABLE_MEMO = (
     "rounds workflows_started allowed_seconds payload_keys recent_keys undone_from_visit "
     "awaited_step signature location patches began_at first_own_visit was_rewound "
     "imported_at_visit condition_held_at_visit run_at has_late_output seed restarts "
-    "accepts_before missed_answers deferred_sla_calls sla_calls_made first_visit has_set_state"
+    "accepts_before missed_answers deferred_sla_calls sla_calls_made first_visit has_set_state "
+    "set_keys"
 )
 _NUMBERS = (Kind.INTEGER, Kind.BOOLEAN)
 _STATES = ("encoded_state", "encoded_output", "encoded_data", "undo_state")
@@ -122,6 +124,8 @@ class _Writer:
         if name == "undo_state":
             calls, public = codec.load(value), codec.encoded_without_secrets
             return codec.dump([[spec, args and public(args), *mark] for spec, args, *mark in calls])
+        if f'"{SET_PRIVATE}":' in value:
+            value = codec.only(value, lambda key: key != SET_PRIVATE)
         return codec.encoded_without_secrets(value)
 
 

@@ -10,8 +10,15 @@ from queuety.make_async import make_async
 from queuety.statuses import StepStatus
 from queuety.text import brief
 from queuety.workflows.definition import Definition
-from queuety.workflows.engine_state import EngineState, first_visit_in
-from queuety.workflows.history import PASSED, Checkpoint, has_signature, line_to, state_after_visit
+from queuety.workflows.engine_state import first_visit_in
+from queuety.workflows.history import (
+    PASSED,
+    Checkpoint,
+    has_signature,
+    line_to,
+    state_after_visit,
+    values_set_by,
+)
 
 
 def workflow_state_at(id: int, step: str | int) -> codec.State:
@@ -22,14 +29,11 @@ def workflow_state_at(id: int, step: str | int) -> codec.State:
 
 def checkpoint_after(db: Database, run: WorkflowRecord, step: object) -> Checkpoint:
     definition = definition_of(db, run.definition_digest)
-    visits = workflows.visits(db, run.id, first_visit_in(run.memo))
+    visits = workflows.visits(db, run.id, (first := first_visit_in(run.memo)) - 1)
     if definition.function:
-        return Checkpoint(
-            _awaited_visit(run, definition.name, visits, step),
-            codec.decode(workflows.first_state(db, run.id, anew=True)),
-            0,
-            [],
-        )
+        visit = _awaited_visit(run, definition.name, [v for v in visits if v.visit >= first], step)
+        values = values_set_by(line_to(visits, visit.visit))
+        return Checkpoint(visit, state_to_copy(db, run) | values, 0, [])
     index = step_index(definition, step)
     # A visit that a rewind has left behind counts only if none has taken its place.
     candidates = [*reversed(line_to(visits, run.visit)), *reversed(visits)]
@@ -48,11 +52,11 @@ def checkpoint_after(db: Database, run: WorkflowRecord, step: object) -> Checkpo
     return Checkpoint(last, state, next_index, recent)
 
 
-def state_to_copy(db: Database, run: WorkflowRecord) -> codec.State:
-    """Return a run's state without what `set_state` has set, which a copy's replay sets again."""
-    has_set_state = EngineState.read(run.memo).has_set_state
-    state = workflows.first_state(db, run.id, anew=True) if has_set_state else run.whole_state
-    return dict(codec.decode(state))
+def state_to_copy(db: Database, run: WorkflowRecord, step: object = None) -> codec.State:
+    """Return the state that a fork is dispatched with. For a function, that is its arguments."""
+    if definition_of(db, run.definition_digest).function:
+        return dict(codec.decode(workflows.first_state(db, run.id, anew=True)))
+    return checkpoint_after(db, run, step).state if step else codec.decode(run.whole_state)
 
 
 def _awaited_visit(

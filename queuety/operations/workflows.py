@@ -225,8 +225,7 @@ def fork(run: Workflow, step: str | None = None, changes: Sequence[edits.Change]
     """Start an independent copy, and print its id."""
     stored, edited = workflows.find(db := database(), run.pk), None
     if changes:
-        state = checkpoint_after(db, stored, step).state if step else state_to_copy(db, stored)
-        edited = edits.changed(state, changes)
+        edited = edits.changed(state_to_copy(db, stored, step), changes)
     copy = queuety.fork_workflow(run.pk, step, edited)
     if changes and listing.find_workflow(run.pk).visit != stored.visit:  # It is locked only now.
         raise Refused("it has moved on while its state was being changed. Pause it first")

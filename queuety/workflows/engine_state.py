@@ -87,6 +87,8 @@ class EngineState:
     first_visit: int = 0
     #: Whether it has used `set_state`, so that only the log still has its arguments as they were.
     has_set_state: bool = False
+    #: The keys that it has set since its latest step. The next step's record gets their values.
+    set_keys = _Empty(list[str])
     #: In a fork, the first visit that is the fork's own.
     first_own_visit: int = 0
     #: What `durable.uuid` and `durable.random` start from, once the function has used either.

@@ -140,8 +140,12 @@ def _apply(ctx: WorkflowContext, request: Request) -> None:
 
 
 def _keep_state(ctx: WorkflowContext, request: Request) -> None:
-    if request.state != codec.EMPTY:
-        ctx.set_state(transitions.state_after(ctx, request.state))
+    if request.state == codec.EMPTY:
+        return
+    # A replay sets the same values again, and those need no second record.
+    if (state := transitions.state_after(ctx, request.state)) != ctx.state:
+        ctx.set_state(state)
+        ctx.memo.set_keys = sorted({*ctx.memo.set_keys, *codec.keys(request.state)})
         ctx.memo.has_set_state = True
 
 

@@ -15,6 +15,8 @@ SIGNATURE = "_step"
 _SIGNED = f'{{"{SIGNATURE}":'
 #: Begins a digest that a replay must repeat. Those that 0.2.0 recorded lack it.
 EXACT = "="
+#: The keys under which such an output has the values that `set_state` merged with its step.
+SET_PUBLIC, SET_PRIVATE = "state", "_state"
 WAIT_KINDS = ("sleep", "signal", "decision", "event", "race")
 _WAITS = tuple(f'{_SIGNED}["{kind}"' for kind in WAIT_KINDS)
 
@@ -79,6 +81,25 @@ def has_signature(output: str) -> bool:
 def is_awaited_wait(output: str) -> bool:
     """Return whether this output, or its beginning, is that of a durable function's wait."""
     return output.startswith(_WAITS)
+
+
+def with_values(output: str, values: str) -> str:
+    """Add what `set_state` has set to a signed output. Private values stay under a private key."""
+    private = codec.only(values, lambda key: key.startswith("_"))
+    for key, part in ((SET_PUBLIC, codec.without_private_keys(values)), (SET_PRIVATE, private)):
+        if part != codec.EMPTY:
+            output = codec.with_changes(output, codec.under(key, part))
+    return output
+
+
+def values_set_by(visits: list[StepRecord]) -> codec.State:
+    """Return what `set_state` set with these steps. `continue_as_new` has all earlier values."""
+    values: codec.State = {}
+    for text in (each.encoded_output for each in visits):
+        if f'"{SET_PUBLIC}":' in text or f'"{SET_PRIVATE}":' in text:
+            output = codec.decode(text)
+            values |= output.get(SET_PUBLIC, {}) | output.get(SET_PRIVATE, {})
+    return values
 
 
 def state_after_visit(

@@ -9,6 +9,7 @@ from queuety.statuses import ACTIVE, FINAL, Cancellation, Event, Role, StepStatu
 from queuety.text import printable
 from queuety.workflows import compensation, large_states, slas, start_times, undo_states, urgency
 from queuety.workflows.context import WorkflowContext
+from queuety.workflows.history import with_values
 from queuety.workflows.steps.base import (
     NEXT_STEP,
     SKIPPED,
@@ -155,6 +156,9 @@ def leave_awaited_step(ctx: WorkflowContext, status: StepStatus, output: str) ->
     run = ctx.run
     record = ctx.record_visit(status, output)
     record.started_at, record.finished_at = min(record.started_at, ctx.moment), ctx.moment
+    if ctx.memo.has_set_state and (keys := set(ctx.memo.set_keys)):
+        values, ctx.memo.set_keys = codec.only(ctx.state, keys.__contains__), []
+        record.encoded_output = with_values(record.encoded_output, values)
     ctx.step.leave(ctx)
     ctx.memo.forget_awaited_step()
     run.visit += 1

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 import queuety
-from queuety import durable
+from queuety import codec, durable
 from queuety.models import IdempotencyKey, Job, LogEvent, Step, Workflow
 from queuety.reports.deploy import DeployCheck
 from queuety.worker.functions.cache import cache
@@ -179,6 +179,48 @@ def test_a_value_with_the_name_of_an_argument_does_not_change_the_replay(start, 
     assert state(run) == state(fork) == {"body": "run", "value": "shown", "seen": 1, "result": None}
     queuety.rewind_workflow(run, "scripted")
     assert state(run) == {"body": "run", "value": None}
+
+
+@pytest.fixture
+def upgraded(start, sim):
+    """A run whose first pass set a plan and a token, and whose second has set a phase twice."""
+
+    @start
+    async def run(value):
+        if not value:
+            durable.set_state(plan="pro", _token="private")
+            await note.call()
+            await durable.continue_as_new("run", 1)
+        for phase in "ab":
+            durable.set_state(phase=phase)
+            await durable.sleep(HOUR)
+        await durable.wait_for_signal("add")
+
+    sim.advance(hours=3)
+    return run
+
+
+def test_an_earlier_state_has_what_had_been_set_by_then(upgraded):
+    imported = queuety.replay_workflow(queuety.export_workflow(upgraded, include_private=True))
+    for run in (upgraded, imported, queuety.fork_workflow(upgraded)):
+        start, *later = (queuety.workflow_state_at(run, step) for step in ("scripted", 0, 1))
+        assert start == {"body": "run", "value": 1, "plan": "pro"}
+        assert later == [start | {"phase": "a"}, start | {"phase": "b"}]
+
+
+def test_a_rewind_and_a_fork_keep_what_earlier_passes_set(upgraded, sim):
+    fork = queuety.fork_workflow(upgraded, "scripted", {"value": 2})
+    queuety.rewind_workflow(upgraded, "scripted")
+    sim.drain()
+    kept = {"body": "run", "plan": "pro", "_token": "private", "phase": "a"}
+    stored = [codec.decode(run.whole_state) for run in Workflow.objects.order_by("id")]
+    assert (stored, status(fork)) == ([kept | {"value": 1}, kept | {"value": 2}], "running")
+
+
+def test_a_private_value_that_was_set_is_in_no_output_or_export(upgraded):
+    assert "private'" not in str([step.output for step in Step.objects.all()])
+    assert '"private' not in str(queuety.export_workflow(upgraded))
+    assert '"private' in str(queuety.export_workflow(upgraded, include_private=True))
 
 
 def test_what_is_set_before_a_failure_is_kept_for_the_hooks(start):

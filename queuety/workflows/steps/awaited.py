@@ -12,7 +12,7 @@ from typing import Self
 
 from queuety import codec
 from queuety.conf import settings
-from queuety.db import deleting, run_keys
+from queuety.db import deleting, run_keys, workflows
 from queuety.db.records import JobRecord, StepRecord
 from queuety.statuses import Event, WorkflowStatus
 from queuety.workflows import transitions
@@ -141,7 +141,12 @@ class ContinueAsNew(Awaited):
     kind = "continue_as_new"
 
     def start(self, ctx: WorkflowContext, arguments: str) -> str | None:
-        state = codec.merge(ctx.state, arguments) if ctx.memo.has_set_state else arguments
+        state = arguments
+        if ctx.memo.has_set_state:  # This step's record keeps those values for rewinds and forks.
+            old = workflows.first_state(ctx.rows.db, ctx.run.id, anew=True)
+            replaced = {*codec.keys(old), *codec.keys(arguments)}
+            kept = codec.only(ctx.state, lambda key: key not in replaced)
+            state, ctx.memo.set_keys = codec.merge(arguments, kept), codec.keys(kept)
         transitions.check_state_budget(ctx, len(state))
         ctx.set_state(state)
         ctx.log(Event.WORKFLOW_CONTINUED).encoded_state = arguments

@@ -154,6 +154,7 @@ class Function(RunsFunction):
         memo.restarts, memo.first_visit = [*earlier, restart_at(visit, ctx.now)], given.first_visit
         # The copy has another id, and may have another state, so it accepts new arguments.
         memo.first_own_visit = memo.accepts_before = visit
+        memo.has_set_state = given.has_set_state
         return Position(index, visit, memo.written())
 
     def unwind(self, ctx: WorkflowContext) -> bool:
