@@ -2,11 +2,16 @@
 
 import random
 from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 
 import queuety
 from queuety import durable
+from queuety.clock import now
+from queuety.db import database
+from queuety.engine.complete import record_outcomes
+from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.models import EventWait, Job, Join, Signal, Wait, Workflow
 from queuety.worker.functions.cache import cache
 from queuety.worker.once import work_once
@@ -130,6 +135,36 @@ def test_a_signal_beats_a_job_that_is_running_and_its_result_is_dropped(db, cloc
     queuety.signal(run, "go", "on")
     drain()
     assert state(run)["result"] == ["stop", "now", "on"]
+
+
+@pytest.mark.parametrize("in_child", [False, True])
+@pytest.mark.parametrize(("outage", "recorded_after"), [(0, 0.1), (HOUR, 2), (0, None)])
+def test_a_job_that_had_returned_wins_though_it_is_recorded_later(
+    db, clock, write, in_child, outage, recorded_after
+):
+    async def child(_):
+        await note.using(delay=1).call(1)
+
+    async def body(_):
+        call = scripted.call(write(child)) if in_child else note.using(delay=1).call(1)
+        return (await durable.first(stop=durable.wait_for_signal("stop"), call=call, timeout=60))[0]
+
+    run = scripted.dispatch(write(body))
+    drain()
+    clock.tick(timedelta(seconds=1))
+    [running] = claim()
+    outcome = Outcome(running.job, Ending.SUCCEEDED, output="1")
+    outcome.started_at = outcome.finished_at = now()
+    clock.tick(outage or timedelta(seconds=1))
+    if not outage:
+        queuety.signal(run, "stop")
+    drain()
+    clock.tick(timedelta(seconds=recorded_after or 0.3))
+    drain()
+    record_outcomes(database(), [outcome])
+    clock.tick(timedelta(seconds=6))
+    drain()
+    assert state(run)["result"] == ("call" if recorded_after else "stop")
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -26,8 +26,8 @@ from queuety.workflows.steps.awaited import (
 from queuety.workflows.steps.base import Step, StepFailed, after_start, offer_pending
 from queuety.workflows.steps.function import ask_again, make_current
 
-#: The shortest and the longest pause before a race looks again at a child that is behind.
-_PAUSES = timedelta(milliseconds=50), timedelta(seconds=5)
+#: The shortest and the longest time that a race gives a call to show that it ended earlier.
+_PAUSES = timedelta(milliseconds=250), timedelta(seconds=5)
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,8 @@ class Race(AwaitedTimeout):
             self._park(ctx)
             ctx.run.wake_at = at
             return None
-        if catching_up.children_are_behind(ctx, ids := self.own_children(ctx), at, []):
-            run = ctx.run  # A child that only workers have kept waiting may still win.
-            run.wake_at = ctx.now + min(max(ctx.now - at, _PAUSES[0]), _PAUSES[1])
-            if at == ctx.now:  # That timer would never fire while a test's clock stands still.
-                ctx.memo.child_is_behind = True
-                ctx.added += [WaitRecord(UNSAVED, run.id, i, run.visit, owns=True) for i in ids]
+        if not self.waits and _a_call_may_have_won(ctx, at):
+            ctx.bury_pending_jobs(Cancellation.NOT_NEEDED)
             return None
         self._stop_losers(ctx, winner, at)
         ctx.moment = at
@@ -192,6 +188,7 @@ class RaceOfCalls(children.Parent, Race):
         if not ctx.join:  # It ended before any call had started.
             ctx.memo.forget_awaited_step()
             return
+        ctx.memo.notes.pop("decide_at", None)
         super().retry(ctx)
         for job in ctx.unfinished_jobs():
             lifecycle.refresh_attempts(job, ctx.now)
@@ -233,12 +230,6 @@ class RaceOfCalls(children.Parent, Race):
             elif outcomes[i].status in ENDED:
                 ends[index] = ctx.rows.last_end_of({i: outcomes[i]}) or ctx.now
         return super()._ends(ctx) | {index: min(at, ctx.now) for index, at in ends.items()}
-
-    def peek(self, ctx: WorkflowContext) -> tuple[str, datetime] | None:
-        winner, _ = self._winner(ctx)
-        if winner is not None and (seen := self.steps[winner].peek(ctx)):
-            return self._output(winner, codec.pick(seen[0], RESULT)), seen[1]
-        return None
 
     def _park(self, ctx: WorkflowContext) -> None:
         super()._park(ctx)
@@ -283,3 +274,34 @@ class RaceOfCalls(children.Parent, Race):
         if (join := ctx.join) and join.id == UNSAVED:
             ctx.added.remove(join)
         ctx.rows.drop_join(ctx.run)
+
+
+def _a_call_may_have_won(ctx: WorkflowContext, at: datetime) -> bool:
+    """Return whether a call may turn out to have ended by this time. If so, look again later.
+
+    A child that is behind is awaited until it has caught up. A running job gets one pause, in which
+    its worker can record that it had returned. The pause is longer after an outage.
+    """
+    run, ids = ctx.run, ctx.step.own_children(ctx)
+    run.wake_at = ctx.now + min(max(ctx.now - at, _PAUSES[0]), _PAUSES[1])
+    if catching_up.children_are_behind(ctx, ids, at, []):
+        if at == ctx.now:  # That timer would never fire while a test's clock stands still.
+            ctx.memo.child_is_behind = True
+            ctx.added += [WaitRecord(UNSAVED, run.id, i, run.visit, owns=True) for i in ids]
+        return True
+    if not _runs_a_job_since(ctx, at):
+        return False
+    decide_at = ctx.memo.notes.setdefault("decide_at", run.wake_at.isoformat())
+    run.wake_at = datetime.fromisoformat(decide_at)
+    return run.wake_at > ctx.now
+
+
+def _runs_a_job_since(ctx: WorkflowContext, at: datetime) -> bool:
+    """Return whether a worker holds a job of the run or its children that began before a time."""
+    if ctx.run.status not in ACTIVE or ctx.definition.problem:
+        return False
+    started = (job.started_at for job in ctx.unfinished_jobs() if job.worker_id)
+    below = ctx.rows.lock_others(ctx.step.own_children(ctx)).values()
+    return any(each and each < at for each in started) or any(
+        _runs_a_job_since(child, at) for child in below
+    )
