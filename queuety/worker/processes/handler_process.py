@@ -85,17 +85,19 @@ class HandlerProcess:
             forking.exit_process()
 
     def _next_claim(self, own: HandlerConnections) -> Claim | None:
-        waiting_since = time.monotonic()
-        while not self._jobs.has_ended:
+        waiting_since, claim = time.monotonic(), None
+        while not (claim or self._jobs.has_ended):
             for message in self._jobs.receive(IDLE_SECONDS):
-                if isinstance(message, messages.Run):  # Anything else was meant for an earlier job.
+                if isinstance(message, messages.Run):
                     own.check_before_next_use()
                     job, state, deadline_at, start_by, is_probe, clock.offset = message
                     options = read_options(job.options)
-                    return Claim(job, options, state, deadline_at, start_by, is_probe=is_probe)
+                    claim = Claim(job, options, state, deadline_at, start_by, is_probe=is_probe)
+                elif claim:  # What came before the claim was meant for an earlier job.
+                    _note_change(claim, message)
             if time.monotonic() >= waiting_since + IDLE_SECONDS:
                 own.close()
-        return None
+        return claim
 
     def _attempt(self, executor: Executor, claim: Claim) -> Outcome:
         self._status.track(claim)
@@ -175,9 +177,7 @@ class HandlerProcess:
 
     def _exchange(self, claim: Claim) -> None:
         for message in self._jobs.receive():
-            if isinstance(message, messages.ClaimChanged):
-                claim.unwanted, claim.deadline_at = message.unwanted, message.deadline_at
-                claim.stopping |= message.stopping
+            _note_change(claim, message)
         if not self._jobs.has_ended:
             self._send_progress(claim)
 
@@ -186,3 +186,9 @@ class HandlerProcess:
         if report:
             done, total, message = report
             self._jobs.send(messages.ProgressMade((done, total, str(message))))
+
+
+def _note_change(claim: Claim, message: object) -> None:
+    if isinstance(message, messages.ClaimChanged):
+        claim.unwanted, claim.deadline_at = message.unwanted, message.deadline_at
+        claim.stopping |= message.stopping
