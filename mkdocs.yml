@@ -28,55 +28,58 @@ plugins:
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
+not_in_nav: |
+  architecture.md
+  contributing.md
+  how-to/containers.md
 nav:
   - index.md
-  - Tutorial:
+  - Start:
+      - install.md
       - getting-started.md
+      - choosing.md
+      - concepts.md
+  - Writing work:
+      - jobs.md
+      - functions.md
+      - workflows.md
+      - language.md
+      - machines.md
+      - schedules.md
+      - limits.md
+      - typed-values.md
+      - streams.md
+      - testing.md
+  - Keeping time:
+      - deadlines.md
+      - on-time.md
+      - slas.md
   - How-to guides:
       - how-to/approval.md
       - how-to/subscriptions.md
       - how-to/support-sla.md
       - how-to/fan-out.md
       - how-to/agent.md
-      - how-to/status-page.md
+      - following.md
       - how-to/tenants.md
-      - progress.md
-      - testing.md
       - django-tasks.md
       - how-to/from-celery.md
+  - In production:
+      - production.md
       - deployment.md
-      - how-to/containers.md
-      - how-to/change-a-workflow.md
+      - changing-workflows.md
+      - troubleshooting.md
+      - retention.md
       - how-to/sentry.md
       - metrics.md
-  - Explanation:
-      - concepts.md
-      - deadlines.md
-      - slas.md
-      - on-time.md
-      - changing-workflows.md
-      - guarantees.md
-      - benchmarks.md
   - Reference:
-      - workflows.md
-      - language.md
-      - functions.md
-      - typed-values.md
-      - machines.md
-      - jobs.md
-      - limits.md
-      - schedules.md
-      - following.md
-      - streams.md
-      - history.md
-      - integrations.md
-      - middleware.md
-      - retention.md
+      - guarantees.md
       - worker.md
       - admin.md
       - command-line.md
+      - history.md
+      - integrations.md
+      - middleware.md
       - reference.md
       - api.md
-  - Contributing:
-      - contributing.md
-      - architecture.md
+      - benchmarks.md

@@ -8,6 +8,7 @@ from django.db.models.signals import post_delete, pre_migrate
 from django.utils.module_loading import autodiscover_modules
 
 from queuety import checks, clock
+from queuety.builders import registry
 from queuety.builders.functions import FunctionBuilder
 from queuety.db.backends import sqlite
 from queuety.jobs import artifacts
@@ -34,7 +35,7 @@ class QueuetyConfig(AppConfig):
         for connection in connections.all(initialized_only=True):  # Another app may have queried.
             sqlite.supply_options(connection)
         FunctionBuilder.replay = _replay_for_upgrade
-        autodiscover_modules("workflows", "jobs", "schedules")  # They declare jobs and schedules.
+        autodiscover_modules(*registry.MODULES)  # They declare jobs and schedules.
 
 
 def _replay_for_upgrade(workflow_id: int, definition: Definition) -> Request | None:

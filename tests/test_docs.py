@@ -72,7 +72,6 @@ def commands(page):
 )
 @pytest.mark.any_database
 def test_the_commands_run(page, sim, monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {"quote": flow(handlers.nothing)})
     alerting = flow().delay(days=1).must_complete_within(seconds=1).on_deadline(handlers.explode)
     late = alerting.dispatch_many([{}] * 4)
     sim.advance(minutes=1)
@@ -85,12 +84,19 @@ def test_the_commands_run(page, sim, monkeypatch):
         assert out.getvalue()
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 @pytest.mark.any_database
 def test_the_links_lead_somewhere(page):
     assert page.read_text().startswith("# ")
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 @pytest.mark.any_database

@@ -59,7 +59,7 @@ def test_sentry_gets_each_final_failure_with_its_tags_and_no_private_state(worke
 
 def test_the_containers_probe_passes_only_while_the_health_file_is_fresh(workers, tmp_path):
     health_file = tmp_path / "healthy"
-    manifest = (GUIDES / "containers.md").read_text().replace("/tmp/healthy", str(health_file))
+    manifest = (ROOT / "docs/deployment.md").read_text().replace("/tmp/healthy", str(health_file))
     command, probe = map(json.loads, re.findall(r"command: (\[.*\])", manifest))
 
     def passes():

@@ -48,11 +48,9 @@ class Project:
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONUNBUFFERED": "",
         }
-        (folder / "shop").mkdir(parents=True)
-        self.run("DJANGO_SETTINGS_MODULE= django-admin startproject mysite .")
-        self.add("shop/__init__.py")
-        self.add("mysite/settings.py", "INSTALLED_APPS += ['queuety', 'shop']")
-        assert "WARNING" not in self.run("python manage.py migrate")
+        folder.mkdir()
+        make_a_project = examples(TUTORIAL, "sh")[1]
+        assert "WARNING" not in self.run(f"set -e; unset DJANGO_SETTINGS_MODULE\n{make_a_project}")
 
     def add(self, name, *texts):
         with (self.folder / name).open("a") as file:
@@ -77,8 +75,8 @@ def project(tmp_path, workers, request):
 
 @pytest.mark.parametrize("project", [{}, LIKE_WINDOWS], ids=["posix", "windows"], indirect=True)
 def test_the_tutorial_does_what_it_says(project):
-    workflows, _, test = examples(TUTORIAL)
-    _, work, succeed, fail, retry, run_the_test, _ = examples(TUTORIAL, "sh")
+    workflows, test = examples(TUTORIAL)
+    _, _, work, succeed, fail, retry, run_the_test, _ = examples(TUTORIAL, "sh")
     project.add("shop/workflows.py", workflows)
     worker = project.start(work)
 
@@ -106,10 +104,10 @@ def test_the_readme_gives_no_warning_on_the_settings_that_startproject_wrote(pro
 
 def serve(project, guide, view, dispatch):
     """Serve a guide's page for a run that no worker has started yet."""
-    workflows, views, _ = examples(GUIDES / guide)
+    workflows, views, _ = examples(guide)
     project.add("shop/workflows.py", workflows)
     project.add("shop/views.py", views)
-    project.add("page.html", *examples(GUIDES / guide, "html"))
+    project.add("page.html", *examples(guide, "html"))
     project.add("mysite/urls.py", URLS.format(view=view))
     project.add("mysite/settings.py", "ALLOWED_HOSTS = ['127.0.0.1']")
     project.add(
@@ -133,7 +131,7 @@ def test_the_status_page_follows_a_run_to_its_download(project):
         expect(page.get_by_role("link")).to_have_attribute("href", "/exports/1.csv")
 
     dispatch = "export.dispatch(dict(user_id=1, rows=5000))"
-    serve(project, "status-page.md", "export_status", dispatch).run(visit)
+    serve(project, ROOT / "docs/following.md", "export_status", dispatch).run(visit)
 
 
 def test_the_agents_page_shows_each_reply_and_the_outcome(project):
@@ -143,4 +141,4 @@ def test_the_agents_page_shows_each_reply_and_the_outcome(project):
         expect(page.locator("#outcome")).to_have_text("completed", timeout=30_000)
         expect(page.locator("#replies p")).to_have_text(["SEARCH bees", "I found 3 pages on bees"])
 
-    serve(project, "agent.md", "agent_events", "agent.dispatch(1, 'bees')").run(visit)
+    serve(project, GUIDES / "agent.md", "agent_events", "agent.dispatch(1, 'bees')").run(visit)

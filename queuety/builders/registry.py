@@ -1,10 +1,12 @@
 """Workflows that can be dispatched by name."""
 
+import sys
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
+from django.apps import apps
 from django.db.models import Model
 
 from queuety.exceptions import InvalidDefinition, InvalidValue
@@ -13,6 +15,9 @@ from queuety.text import brief, one_line
 
 if TYPE_CHECKING:
     from queuety.builders.dispatchable import Dispatchable
+
+#: The modules of each installed app that are imported at start-up.
+MODULES = ("workflows", "jobs", "schedules")
 
 _registered: dict[str, "Dispatchable"] = {}
 
@@ -30,9 +35,12 @@ def find(name: object) -> "Dispatchable":
     if isinstance(name, str) and name in _registered:
         return _registered[name]
     registered = one_line(", ".join(sorted(_registered)), 300) or "none"
+    modules = (f"{app.name}.{each}" for app in apps.get_app_configs() for each in MODULES)
+    imported = [each for each in modules if each in sys.modules and not each.startswith("queuety.")]
     raise InvalidValue(
-        f"No workflow is registered as {brief(name)}. Call .register() on it, in the "
-        f"workflows module of an app. Registered: {registered}."
+        f"No workflow is registered as {brief(name)}. Its app must be in INSTALLED_APPS, and call "
+        ".register() on it in the app's workflows module. Modules found in installed apps: "
+        f"{one_line(', '.join(imported), 300) or 'none'}. Registered: {registered}."
     )
 
 
