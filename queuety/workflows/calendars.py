@@ -146,7 +146,7 @@ def open_times(
 def _while_offset_holds(
     zone: ZoneInfo, offset: timedelta, start: datetime, end: datetime
 ) -> datetime:
-    """Return `end`, or the moment before it at which the clocks change."""
+    """Return `end`, or the earlier moment at which the zone's clocks change."""
     if end.astimezone(zone).utcoffset() == offset:
         return end
     while (middle := start + (end - start) // 2) > start:

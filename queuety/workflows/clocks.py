@@ -54,7 +54,7 @@ class Clock:
 
     @property
     def alarm_at(self) -> datetime | None:
-        """When its warning is due, or else its miss, if either is still to come."""
+        """When its next warning or miss is due, or None if it is not running."""
         row = self.row
         return (row.warn_at or row.due_at) if row.status is SlaStatus.RUNNING else None
 
@@ -107,11 +107,12 @@ class Clock:
         row.status = status if row.status in _IN_TIME else row.status
 
     def reopen(self) -> None:
-        """Take back a cancellation, as though the clock had gone on counting."""
-        at, self.row.ended_at = self.row.ended_at, None
-        self.row.status = SlaStatus.PAUSED
-        if at and len(self.pauses) % 2 == 0:
-            self._go_on(at)
+        """If the clock was cancelled, take that back, as though it had gone on counting."""
+        row = self.row
+        if (at := row.ended_at) and row.status is SlaStatus.CANCELLED:
+            row.status, row.ended_at = SlaStatus.PAUSED, None
+            if len(self.pauses) % 2 == 0:
+                self._go_on(at)
 
     def _note_pause(self, at: datetime) -> bool:
         """Record the start or the end of a pause. Return False if a later one is recorded."""

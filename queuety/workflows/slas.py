@@ -4,7 +4,7 @@ A run that is behind, such as a function that has not seen its signal yet, may s
 an earlier time. Until it has caught up, no miss is told, and calls from outside are deferred.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from enum import StrEnum, auto
@@ -65,7 +65,7 @@ class Call(NamedTuple):
         return datetime.fromisoformat(self.at)
 
 
-def apply(ctx: WorkflowContext, call: Call) -> None:
+def _apply(ctx: WorkflowContext, call: Call) -> None:
     """Make a call at its recorded time. A warning or a miss that was due by then is told first."""
     at, clock = call.time, ctx.clocks.get(call.name)
     if not clock or clock.row.ended_at:
@@ -85,22 +85,18 @@ def apply(ctx: WorkflowContext, call: Call) -> None:
 
 
 def _start(ctx: WorkflowContext, call: Call, at: datetime, last: Clock | None) -> None:
-    if last and last.row.ended_at and at < last.row.ended_at:
-        return  # The run was paused, say, and the clock was still open at that time.
-    if last and _is_retry(call.handler, last.row.started_by or ""):
-        if last.row.status is SlaStatus.CANCELLED:
-            last.reopen()
-        return
-    if last:
+    if last and last.row.ended_at:
+        if at < last.row.ended_at:
+            return  # The call is reported late, and the last clock was still open at its time.
+        work, earlier = call.handler.rpartition(" ")[0], last.row.started_by or ""
+        if call.handler != earlier and work == earlier.rpartition(" ")[0]:
+            last.reopen()  # This is a retry of the handler that started the last clock.
+            return
         last.row.is_latest = False
     clock = Clock.start(read_spec(call.detail), at, ctx.run.id, ctx.run.tenant)
     clock.row.visit, clock.row.started_by = call.visit, call.handler or None
     ctx.clocks[call.name], ctx.run.has_slas = clock, True
     ctx.added.append(clock.row)
-
-
-def _is_retry(attempt: str, earlier: str) -> bool:
-    return attempt != earlier and attempt.rpartition(" ")[0] == earlier.rpartition(" ")[0]
 
 
 def _change(
@@ -137,11 +133,9 @@ def refresh(ctx: WorkflowContext) -> None:
     run, clocks = ctx.run, ctx.clocks.values()
     due = [clock.row.due_at for clock in clocks if clock.row.status is SlaStatus.RUNNING]
     calls = [call.time for call in _deferred(ctx)]
-    run.sla_check_at = min(
-        filter(None, [*calls, *(each.alarm_at for each in clocks)]), default=None
-    )
-    due += [at + _PATIENCE for at in calls]
-    run.sla_due_at = min(filter(None, [*due, time_in(run.memo, "parents_sla_at")]), default=None)
+    due += [time_in(run.memo, "parents_sla_at"), *(at + _PATIENCE for at in calls)]
+    run.sla_check_at = min(filter(None, [*calls, *(c.alarm_at for c in clocks)]), default=None)
+    run.sla_due_at = min(filter(None, due), default=None)
 
 
 def _pass_on(ctx: WorkflowContext, before: datetime | None) -> None:
@@ -157,7 +151,7 @@ def _pass_on(ctx: WorkflowContext, before: datetime | None) -> None:
 # A run's own calls
 
 
-def apply_own(ctx: WorkflowContext, call: Call) -> None:
+def _apply_own(ctx: WorkflowContext, call: Call) -> None:
     """Make a call of the run itself, after the calls from outside that came before it."""
     _apply_deferred(ctx, call.time)
     _apply_or_drop(ctx, call._replace(visit=ctx.run.visit))
@@ -173,9 +167,8 @@ def apply_functions(ctx: WorkflowContext, calls: list[list[Any]], steps_taken: i
     ctx.memo.sla_calls_made = [steps_taken, max(first, len(calls))]
     for call in (Call(*each) for each in calls[first:]):
         if ctx.memo.first_own_visit:  # A fork starts afresh the clocks that were open.
-            at = max(call.time, ctx.run.created_at)
-            call = call._replace(at=at.isoformat())
-        apply_own(ctx, call)
+            call = call._replace(at=max(call.time, ctx.run.created_at).isoformat())
+        _apply_own(ctx, call)
 
 
 def still_open(calls: list[Call]) -> list[Call]:
@@ -186,38 +179,26 @@ def still_open(calls: list[Call]) -> list[Call]:
 
 def start_with_run(ctx: WorkflowContext, at: datetime) -> None:
     for spec in ctx.definition.slas or ():
-        apply(ctx, Call(Verb.START, spec.name, at.isoformat(), spec.written))
+        _apply(ctx, Call(Verb.START, spec.name, at.isoformat(), spec.written))
 
 
-def enter_step(ctx: WorkflowContext, timed: Sequence[SlaSpec], paused: Sequence[str]) -> None:
-    at = min(ctx.own_time, ctx.now).isoformat()
-    for spec in timed:
-        apply_own(ctx, Call(Verb.START, spec.name, at, spec.written))
-    for name in paused:
-        apply_own(ctx, Call(Verb.PAUSE, name, at))
-
-
-def leave_step(
-    ctx: WorkflowContext,
-    timed: Sequence[SlaSpec],
-    paused: Sequence[str],
-    status: SlaStatus,
-    at: datetime,
+def apply_steps(
+    ctx: WorkflowContext, verb: Verb, timed: Sequence[SlaSpec], paused: Iterable[str], at: datetime
 ) -> None:
-    verb, when = Verb.MEET if status is SlaStatus.MET else Verb.CANCEL, min(at, ctx.now).isoformat()
-    for name in paused:
-        apply_own(ctx, Call(Verb.RESUME, name, when))
+    """Start or end the clocks that time a step, and pause or resume those that it stops."""
+    when = min(at, ctx.now).isoformat()
     for spec in timed:
-        apply_own(ctx, Call(verb, spec.name, when))
+        _apply_own(ctx, Call(verb, spec.name, when, spec.written))
+    for name in paused:
+        _apply_own(ctx, Call(Verb.PAUSE if verb is Verb.START else Verb.RESUME, name, when))
 
 
 def replace_step(ctx: WorkflowContext, old: "Step", new: "Step") -> None:
     """Apply an upgrade to the current visit. SLAs that both versions have are left as they are."""
-    before, after = ({spec.name for spec in step.timed_by} for step in (old, new))
-    gone = [spec for spec in old.timed_by if spec.name not in after]
-    leave_step(ctx, gone, sorted({*old.pauses} - {*new.pauses}), SlaStatus.CANCELLED, ctx.now)
-    added = [spec for spec in new.timed_by if spec.name not in before]
-    enter_step(ctx, added, sorted({*new.pauses} - {*old.pauses}))
+    for verb, step, other in (Verb.CANCEL, old, new), (Verb.START, new, old):
+        kept = {spec.name for spec in other.timed_by}
+        timed = [spec for spec in step.timed_by if spec.name not in kept]
+        apply_steps(ctx, verb, timed, sorted({*step.pauses} - {*other.pauses}), ctx.now)
 
 
 def end_with_run(ctx: WorkflowContext) -> None:
@@ -240,7 +221,7 @@ def rewind(ctx: WorkflowContext, last_visit: int) -> None:
     for name, clock in list(ctx.clocks.items()):
         for verb, visit in (Verb.CANCEL, clock.row.visit), (Verb.RESUME, clock.row.paused_on_visit):
             if visit is not None and visit > last_visit:
-                apply_own(ctx, Call(verb, name, ctx.now.isoformat()))
+                _apply_own(ctx, Call(verb, name, ctx.now.isoformat()))
 
 
 # Calls from outside, and the check
@@ -260,7 +241,7 @@ def apply_from_outside(ctx: WorkflowContext, call: Call) -> None:
         _apply_deferred(ctx)
         if call.verb == Verb.CHANGE and call.name not in ctx.clocks:
             raise InvalidTransition(f"Workflow {run.id} has not started the SLA {call.name!r}.")
-        apply(ctx, call)
+        _apply(ctx, call)
     _pass_on(ctx, before)
 
 
@@ -328,6 +309,6 @@ def _apply_deferred(ctx: WorkflowContext, before: datetime | None = None) -> Non
 def _apply_or_drop(ctx: WorkflowContext, call: Call) -> None:
     """Make a call, and only log a refusal, since an SLA never fails a run."""
     try:
-        apply(ctx, call)
+        _apply(ctx, call)
     except InvalidValue as refusal:
         ctx.log(Event.SLA_CALL_DROPPED, f"{call.name}.{call.verb}(): {refusal}")

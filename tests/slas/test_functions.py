@@ -11,8 +11,13 @@ from queuety.worker.functions.cache import cache
 from tests.slas.conftest import standing
 from tests.support import slas, trail
 from tests.support.driving import HOUR, START, drain, events, status, wait_until
-from tests.support.functions import fragile, note, scripted
+from tests.support.functions import bodies, fragile, note, scripted
 from tests.support.slas import office, reply, resolve, ticket, told
+
+
+@durable.workflow(sla=reply)
+async def report(body):
+    await bodies[body](None)
 
 
 def measurements():
@@ -260,6 +265,22 @@ def test_clocks_carry_on_when_a_run_continues_as_new(start, sim):
     run = start(body)
     sim.advance(hours=9)
     assert (standing(run, "resolve"), measurements()) == (("met", 3), ["met"] * 4)
+
+
+@pytest.mark.parametrize(("hour", "expected"), [(5.5, "met"), (6.5, "missed")])
+def test_a_tenants_report_that_starts_at_two_is_due_by_six(down, write, hour, expected):
+    async def body(_):
+        await durable.sleep_until(START + hour * HOUR)
+
+    with queuety.tenant("acme"):
+        queuety.set_schedule("report", report, payload={"body": write(body)}, cron="0 2 * * *")
+    for wait in (3, 9):
+        down(wait)
+        drain()
+        queuety.check_deadlines()
+    clock = SlaClock.objects.get()
+    assert (clock.status, clock.due_at, clock.tenant) == (expected, START + 6 * HOUR, "acme")
+    assert told() == ["reply"] * (expected == "missed")
 
 
 def test_a_replay_starts_no_clock_again(start, sim):

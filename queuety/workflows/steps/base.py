@@ -11,12 +11,13 @@ from queuety import codec
 from queuety.db.records import HELPER_ITEM, BranchResult, JobRecord, StepRecord, WorkflowRecord
 from queuety.exceptions import Mismatch
 from queuety.jobs import lifecycle
-from queuety.statuses import WAITING, JobStatus, SlaStatus, WorkflowStatus
+from queuety.statuses import WAITING, JobStatus, WorkflowStatus
 from queuety.text import brief
 from queuety.workflows import slas
 from queuety.workflows.context import Position, WorkflowContext
 from queuety.workflows.definition import DefinitionNode, JobSpec, SlaSpec
 from queuety.workflows.engine_state import EngineState
+from queuety.workflows.slas import Verb
 
 NEXT_STEP = "_next_step"
 END = "<end>"
@@ -118,19 +119,18 @@ class Step(DefinitionNode, ABC):
         if isinstance(self.when, str) and not holds(ctx, self.when):
             return SKIPPED
         if self.timed_by or self.pauses:
-            slas.enter_step(ctx, self.timed_by, self.pauses)
+            slas.apply_steps(ctx, Verb.START, self.timed_by, self.pauses, ctx.own_time)
         return self.begin(ctx)
 
     def end_clocks(self, ctx: WorkflowContext, output: str, at: datetime) -> None:
         """Stop timing a visit that has ended, and let the SLAs that it paused go on."""
-        if self.timed_by or self.pauses:
-            status = self.sla_status_after(codec.decode(output).get(NEXT_STEP))
-            if status is not SlaStatus.RUNNING:
-                slas.leave_step(ctx, self.timed_by, self.pauses, status, at)
+        has_slas = self.timed_by or self.pauses
+        if has_slas and (verb := self.sla_ending(codec.decode(output).get(NEXT_STEP))):
+            slas.apply_steps(ctx, verb, self.timed_by, self.pauses, at)
 
-    def sla_status_after(self, jump: object) -> SlaStatus:
-        """Return what becomes of the step's SLAs when it ends, given its `_next_step` or None."""
-        return SlaStatus.MET
+    def sla_ending(self, jump: object) -> Verb | None:
+        """Return how the step's SLAs end, given its `_next_step`, or None if they go on."""
+        return Verb.MEET
 
     @abstractmethod
     def begin(self, ctx: WorkflowContext) -> str | None:

@@ -7,10 +7,11 @@ from datetime import datetime
 from queuety import codec
 from queuety.db.records import JobRecord, SignalRecord
 from queuety.exceptions import InvalidDefinition
-from queuety.statuses import Event, SlaStatus, StepStatus, WorkflowStatus
+from queuety.statuses import Event, StepStatus, WorkflowStatus
 from queuety.text import brief
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.definition import Definition, DefinitionNode, JobSpec
+from queuety.workflows.slas import Verb
 from queuety.workflows.steps.base import (
     END,
     NEXT_STEP,
@@ -51,8 +52,8 @@ class Action(Call):
             )
         return result
 
-    def sla_status_after(self, jump: object) -> SlaStatus:
-        return SlaStatus.MET if jump else SlaStatus.RUNNING
+    def sla_ending(self, jump: object) -> Verb | None:
+        return Verb.MEET if jump else None
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,8 @@ class AwaitEvent(Step):
             return self.begin(ctx)
         return super().enter(ctx)
 
-    def sla_status_after(self, jump: object) -> SlaStatus:
-        return SlaStatus.RUNNING if jump == self.name else SlaStatus.MET
+    def sla_ending(self, jump: object) -> Verb | None:
+        return None if jump == self.name else Verb.MEET
 
     def accepts(self, ctx: WorkflowContext, name: str, data: str) -> bool:
         return True

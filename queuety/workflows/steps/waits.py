@@ -14,10 +14,11 @@ from queuety.durations import valid_moment
 from queuety.exceptions import InvalidValue
 from queuety.jobs.keys import valid_key
 from queuety.jobs.tenants import key_digest
-from queuety.statuses import ENDED, Event, SlaStatus, WorkflowStatus
+from queuety.statuses import ENDED, Event, WorkflowStatus
 from queuety.text import brief
 from queuety.validation import as_id
 from queuety.workflows.context import WorkflowContext
+from queuety.workflows.slas import Verb
 from queuety.workflows.steps.base import (
     Step,
     StepFailed,
@@ -140,8 +141,8 @@ class Wait(Step):
         if self._times_out(ctx):
             ctx.run.step_started_at = ctx.now  # Otherwise it would time out again at once.
 
-    def sla_status_after(self, jump: object) -> SlaStatus:
-        return SlaStatus.CANCELLED if jump else SlaStatus.MET  # Only a timeout jumps.
+    def sla_ending(self, jump: object) -> Verb | None:
+        return Verb.CANCEL if jump else Verb.MEET  # Only a timeout jumps.
 
     def destinations(self) -> list[str]:
         return [] if self.on_timeout is None else [self.on_timeout]
