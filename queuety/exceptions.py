@@ -16,7 +16,11 @@ class InvalidDefinition(InvalidValue):
 
 
 class InvalidState(InvalidValue):
-    """A value that cannot be stored, or would not come back as it went in."""
+    """A value that cannot be stored, or would not come back as it went in.
+
+    That includes NaN, an infinity and a member of a plain `Enum`. An aware datetime is accepted,
+    and comes back with a fixed offset unless its zone has the `key` of a `ZoneInfo`.
+    """
 
 
 class WorkflowNotFound(QueuetyError, LookupError):

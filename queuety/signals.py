@@ -14,7 +14,7 @@ workflow_failed = Signal()
 workflow_cancelled = Signal()
 """Sent when a workflow is cancelled."""
 workflow_deadline_exceeded = Signal()
-"""Sent when a deadline check expires a workflow."""
+"""Sent when a workflow expires."""
 workflow_overdue = Signal()
 """Sent when a workflow has passed its soft deadline."""
 workflow_at_risk = Signal()

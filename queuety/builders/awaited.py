@@ -254,7 +254,10 @@ def gather(
 
 
 def compensate(call: JobCall[Any]) -> Compensation:
-    """Have a job run if the workflow is compensated. The latest to be added runs first."""
+    """Have a job run if the workflow is compensated. The latest to be added runs first.
+
+    It keeps its arguments whatever you deploy, unless a rewind or a retry adds it anew.
+    """
     scope = current_scope("durable.compensate()")
     if not isinstance(call, JobCall):
         raise InvalidValue(
@@ -289,7 +292,8 @@ def now() -> datetime:
     """Return the time of the latest event: the run's start, or the end of its latest step.
 
     That is when a job or a child ended, a sleep or a timeout was due, or a signal was sent, however
-    much later a worker saw it. A retry or a rewind moves it to that moment. It never goes back.
+    much later a worker saw it. A retry or a rewind moves it to that moment. It never goes back. A
+    child begins at its parent's time, or later if it waited for room in a gather.
     """
     return current_scope("durable.now()").now
 

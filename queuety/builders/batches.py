@@ -137,7 +137,10 @@ class JobGroup:
         max_attempts: int | None = None,
         backoff: Backoff | None = None,
     ) -> Self:
-        """Run this for each expiry. A call waits for neither its own queue nor its limits."""
+        """Run this for each expiry. A call waits for neither its own queue nor its limits.
+
+        A call keeps its `max_attempts` and its `timeout`, which is 600 s if it has none.
+        """
         return self._hook(Role.ON_DEADLINE, follower, max_attempts, backoff)
 
     def must_complete_within(

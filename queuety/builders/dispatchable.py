@@ -100,8 +100,9 @@ class Dispatchable:
         """End the chain, and dispatch the workflow whenever a Django signal is sent.
 
         Each keyword is a function that gets the signal's arguments that it names. `when` says
-        whether to dispatch, and the others return the arguments of `dispatch`. The dispatch is
-        part of the sender's transaction. The trigger that is returned has `disconnect()`.
+        whether to dispatch, and the others return the arguments of `dispatch`. The dispatch is part
+        of the sender's transaction. The trigger that is returned has `disconnect()`. The same
+        trigger declared twice counts once, but two that differ in anything both dispatch.
         """
         compiler.check_whole(self.draft)
         given = {
@@ -134,6 +135,10 @@ class Dispatchable:
 
         With `run_at`, an aware datetime, the run exists at once and its first step waits for that
         time. Deadlines that are durations then count from `run_at`.
+
+        If another open transaction has the key, the dispatch waits for it, so transactions that
+        take keys in different orders can deadlock. On PostgreSQL above READ COMMITTED, a key taken
+        after your transaction began raises `InvalidContext`: run the transaction again.
         """
         stored = self._as_stored(state)
         return dispatch.dispatch(
@@ -167,7 +172,9 @@ class Dispatchable:
     def upgrade(self, id: int) -> None:
         """Move an unfinished run to this version, at its step of the same name.
 
-        If that would not be safe, InvalidTransition says why, and the run is left as it was.
+        If that would not be safe, InvalidTransition says why, and the run is left as it was. If the
+        current step has changed, its job is replaced, unless that is running or the step is a
+        fan-out. A run that has not started yet begins at the new first step.
         """
         upgrade.upgrade(id, self._definitions, self._replayed(id))
 

@@ -70,6 +70,9 @@ def job(function: Any = None, /, **options: Unpack[JobOptions]) -> Any:
 
     The options are `queue`, `priority`, `max_attempts`, `backoff`, `timeout`, `atomic`,
     `concurrency`, `rate_limit`, `delay`, `expires`, `unique_key` and `debounce`.
+
+    With other decorators, `dispatch` checks the outermost signature, or for `transaction.atomic`
+    the one inside. If a decorator changes the arguments, pass those of a key function by keyword.
     """
     declared = valid_declaration(options)
     home = sys._getframe(1).f_globals.get("__name__", "")

@@ -70,6 +70,8 @@ class WorkflowBuilder(PolicyBuilder):
 
         The step is named after the handler. A result with `_next_step` jumps to the step of that
         name. `options`, such as `queue`, `max_attempts` and `timeout`, win over the handler's own.
+        If the dispatcher cannot import a dotted path, the step stays on the default queue until a
+        worker can, so pass `queue` if no such worker serves that queue.
         """
         task = _task(handler, options)
         return self._append(Call(compiler.name_of(task), task), name, options)
@@ -367,8 +369,9 @@ class WorkflowBuilder(PolicyBuilder):
         """Wait until enough other workflows complete, given their ids or the state's key for them.
 
         Their public states are listed under `result_key`, with None for a workflow that has not
-        completed, or else are merged in order. `mode` and `quorum` are as for `parallel`.
-        `timeout` and `on_timeout` are as for `wait_for_signal`.
+        completed, or else are merged in order. `mode` and `quorum` are as for `parallel`. `timeout`
+        and `on_timeout` are as for `wait_for_signal`. A workflow that fails still counts as a
+        success if it is retried and completes while the wait goes on.
         """
         targets = compiler.targets(ids_or_state_key)
         rule = Quorum.of(mode, quorum, None if isinstance(targets, str) else len(set(targets)))

@@ -27,7 +27,10 @@ from queuety.workflows.transitions import continue_from
 def rewind_workflow(id: int, to_step: str | int, extend_deadline: Seconds | None = None) -> None:
     """Restore the state as it was after a step, and run the workflow again from the next step.
 
-    `to_step` is a name or an index. The history is kept, and nothing that steps did is undone.
+    `to_step` is a name or an index. The history is kept, and nothing that steps did is undone. A
+    running child is cancelled, and a running step's result is not merged. Consumed signals do not
+    come back, loops count their rounds afresh, and budgets keep counting. Compensations still cover
+    the rewound visits.
     """
     more = None if extend_deadline is None else positive(extend_deadline, "extend_deadline")
 
@@ -46,7 +49,9 @@ def fork_workflow(
     """Start an independent copy of a workflow, and return the copy's id.
 
     The copy starts after `from_step`, a name or an index, or else at the step that the original is
-    at. `state` is merged into the copy's state.
+    at. `state` is merged into the copy's state. Its history starts empty, artifacts are copied, and
+    unread signals stay with the original. A fork is refused if it would run nothing, or would start
+    after a compensated step.
     """
     more = dispatch.encode_state(state, "the state")
 

@@ -145,10 +145,12 @@ def _checksum(document: dict[str, Any]) -> str:
 
 
 def replay_workflow(data: dict[str, Any] | str | bytes) -> int:
-    """Make a new run from an export. It arrives paused, unless it had ended.
+    """Import an export as a new run. It arrives paused, unless it had ended.
 
-    Inside a `tenant()` block the run has that tenant, and otherwise it has the original's.
-    An export names code to run, so replay only one that you trust.
+    Inside a `tenant()` block the run has that tenant, and otherwise it has the original's. An
+    export names code to run, so import only one that you trust. The step that was under way starts
+    again, and timers and the deadline keep their times. If secrets were left out, the run is
+    blocked where it needs them.
     """
     document, db = _verified(data), database()
     try:

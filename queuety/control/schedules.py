@@ -45,8 +45,9 @@ def set_schedule(
     active tenant and subject, and its runs get those and the middleware's context of this call.
     Replacing a schedule loses no tick that is due, and does not resume a paused one.
 
-    A bad expression or zone raises `InvalidValue`, with a message that is fit to show in a form.
-    So does a name that the code declares.
+    A bad expression or zone raises `InvalidValue`, with a message that is fit to show in a form. So
+    does a name that the code declares. If the code declares the name later, the schedule that was
+    set wins. A key function or a `Debounce` cannot be stored, so put those on the job's decorator.
     """
     if (name := valid_schedule_name(name)) in declared.schedules:
         raise _is_declared(name)
@@ -92,7 +93,8 @@ def set_schedule(
 def delete_schedule(name: str) -> bool:
     """Delete the active tenant's schedule that `set_schedule` made. Return whether there was one.
 
-    It commits with your transaction. Runs that have been dispatched already go on.
+    It commits with your transaction. Runs that have been dispatched already go on. A tick that has
+    not been dispatched is dropped.
     """
     db, name = database(), valid_schedule_name(name)
     row = db.rows("Schedule").filter(key=key_of(name, active_tenant())).exclude(target=None)

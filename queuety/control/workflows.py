@@ -121,7 +121,8 @@ def approve(
 
     Pass the `visit` of the snapshot that the person saw, so that a double click cannot approve a
     later step. `step` names a waiting step that has not been answered before. With neither, only
-    the workflow's first answer is accepted. Any other answer raises `InvalidTransition`.
+    the workflow's first answer is accepted. Any other answer raises `InvalidTransition`. If the run
+    has not reached its question yet, an answer that proves late is dropped and logged.
     """
     signal(id, APPROVAL, data, step=step, visit=visit)
 

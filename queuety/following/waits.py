@@ -27,7 +27,8 @@ def wait_workflow(id: int, timeout: Seconds) -> WorkflowSnapshot:
 
     A workflow has ended if it has completed, failed or been cancelled, and then has `finished_at`.
     An id that is unknown, or is deleted meanwhile, raises WorkflowNotFound. Waiting inside a
-    transaction raises InvalidContext. A database outage raises only if it lasts to the timeout.
+    transaction raises InvalidContext. A database outage raises only if it lasts to the timeout, and
+    a database that hangs raises 10 s after it.
 
     In the simulator, this runs the work and moves the clock until the end or the timeout.
     """

@@ -29,14 +29,16 @@ _CONFLICTS = {
 
 @dataclass(frozen=True)
 class Debounce:
-    """Merge a burst of dispatches into one run, which gets the arguments of the last.
+    """Merge a burst of dispatches into one job, which gets the arguments of the last.
 
     The job runs `wait` after the last dispatch with its key, or `max_wait` after the first if that
-    is sooner. Both are seconds or a `timedelta`. A dispatch during a run causes one more run
-    afterwards, and two runs for one key never overlap.
+    is sooner. Both are seconds or a `timedelta`. A dispatch while the job is running adds one more
+    job after it, and two jobs for one key never overlap.
 
     `key` is a string, or a function of the job's arguments. Without one, all calls of the job
-    function share a key. Each job function and each tenant has its own keys.
+    function share a key. Each job function and each tenant has its own keys. It cannot be combined
+    with `unique_key`, `delay`, `run_at` or `expires`. `cancel_job` drops every dispatch that was
+    merged into the job.
     """
 
     wait: Seconds

@@ -34,6 +34,8 @@ class RetryLater(QueuetyError):
     """Raise this in a handler to run it again after a while, without using an attempt.
 
     It takes a duration: `seconds`, `minutes`, `hours` and `days`, which add up, or a `timedelta`.
+    In an exception group, a `Fail` wins over it, and the longest delay counts. With any other
+    exception in the group, the attempt fails, and the next one waits at least that long.
     """
 
     def __init__(

@@ -24,7 +24,11 @@ KEY_SHOWN = 80
 
 @dataclass(frozen=True)
 class Concurrency:
-    """Allow at most `limit` attempts at a time, across all workers. Pass it as `concurrency=`."""
+    """Allow at most `limit` attempts at a time, across all workers. Pass it as `concurrency=`.
+
+    Keys are compared by value, so `2` and `Decimal("2.00")` are one key, but `True` and `1` are
+    two. A whole number or a UUID is the same key as its text.
+    """
 
     limit: int
     """The most attempts that may run at once."""

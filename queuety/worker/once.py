@@ -74,7 +74,8 @@ def check_deadlines() -> int:
     """Expire the workflows that are past their deadline, and return how many there were.
 
     Their handlers run in this thread. A worker does the same by itself, so call this only where no
-    worker stays running. Outside tests, it refuses to run in a transaction.
+    worker stays running. Outside tests, it refuses to run in a transaction, because the expiry must
+    commit before the handler runs. A handler that is waiting for its backoff runs in a later check.
     """
     db = database_outside_transactions("check_deadlines()")
     worker = InlineWorker(db)
