@@ -107,8 +107,11 @@ def is_shortened(job: JobRecord) -> bool:
     return (job.arguments or "").startswith(_REFERENCE)
 
 
-def whole_arguments(db: Database, job: JobRecord) -> str:
-    """Return a job's arguments with the value that an earlier job has stored."""
+def whole_arguments(db: Database, job: JobRecord, *, to_run: bool = False) -> str:
+    """Return a job's arguments with the value that an earlier job has stored.
+
+    If that job has been deleted, a report shows null instead, and the job cannot be run.
+    """
     if not is_shortened(job):
         return job.arguments or ""
     reference, _, rest = (job.arguments or "")[1:].partition("\n")
@@ -116,6 +119,6 @@ def whole_arguments(db: Database, job: JobRecord) -> str:
     for part in jobs.parts_of_arguments(db, job.workflow_id or 0, visit, start, length):
         if _digest(part) == digest:
             return f"{rest[:at]}{part}{rest[at:]}"
-    if job.finished_at:  # Retention deletes the oldest jobs of a run that has continued as new.
+    if not to_run:
         return f"{rest[:at]}null{rest[at:]}"
     raise Mismatch("The earlier job that holds a large value of its arguments has been deleted.")

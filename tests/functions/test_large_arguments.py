@@ -108,6 +108,8 @@ def test_a_job_whose_value_has_been_damaged_is_blocked(start, sim):
     sim.advance(2 * HOUR)
     assert len(blocked_jobs()) == 1
     assert "holds a large value" in calls_of(run).last().error_message
+    assert "null" in JobReport(calls_of(run).last()).arguments
+    assert list(queuety.job_status(calls_of(run).last().pk).args) == [None]
 
 
 def test_encoding_gives_the_usual_text_however_the_value_changes_between_calls():

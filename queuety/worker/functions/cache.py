@@ -51,7 +51,8 @@ class Cache:
             token, arguments = entry.execution.latest_call
             if token == job.payload:
                 return arguments
-        return (db := database()).through_outages(lambda _: large_values.whole_arguments(db, job))
+        db = database()
+        return db.through_outages(lambda _: large_values.whole_arguments(db, job, to_run=True))
 
     def take(self, workflow_id: int) -> Entry | None:
         with self._sweeper.lock:
