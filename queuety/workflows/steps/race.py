@@ -289,19 +289,8 @@ def _a_call_may_have_won(ctx: WorkflowContext, at: datetime) -> bool:
             ctx.memo.child_is_behind = True
             ctx.added += [WaitRecord(UNSAVED, run.id, i, run.visit, owns=True) for i in ids]
         return True
-    if not _runs_a_job_since(ctx, at):
+    if not catching_up.has_running_job(ctx, at):
         return False
     decide_at = ctx.memo.notes.setdefault("decide_at", run.wake_at.isoformat())
     run.wake_at = datetime.fromisoformat(decide_at)
     return run.wake_at > ctx.now
-
-
-def _runs_a_job_since(ctx: WorkflowContext, at: datetime) -> bool:
-    """Return whether a worker holds a job of the run or its children that began before a time."""
-    if ctx.run.status not in ACTIVE or ctx.definition.problem:
-        return False
-    started = (job.started_at for job in ctx.unfinished_jobs() if job.worker_id)
-    below = ctx.rows.lock_others(ctx.step.own_children(ctx)).values()
-    return any(each and each < at for each in started) or any(
-        _runs_a_job_since(child, at) for child in below
-    )
