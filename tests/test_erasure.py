@@ -608,15 +608,16 @@ def test_the_command_counts_asks_and_erases(sim, monkeypatch):
     flow(store).dispatch({"who": MARKER}, subject=ANNE)
     sim.drain()
     before, anne = all_rows(), ("--subject", "auth.Group", " 01")
-    assert erase(*anne, "--dry-run") == "Would erase: 1 workflows, 1 jobs, 1 files.\n"
+    assert erase(*anne, "--dry-run") == "Would erase: 1 workflow, 1 job, 1 file.\n"
     for answer in ("", "no\n"):
         with pytest.raises(CommandError, match="Nothing was erased"):
             erase(*anne, typed=answer)
     assert all_rows() == before
-    assert erase(*anne, typed="Yes\n").endswith("go on.\nErased: 1 workflows, 1 jobs, 1 files.\n")
+    assert erase(*anne, typed="Yes\n").endswith("go on.\nErased: 1 workflow, 1 job, 1 file.\n")
     with queuety.tenant(7):
         echo.dispatch()
     assert json.loads(erase("--tenant", "7", "--no-input", "--json"))["deleted"]["jobs"] == 1
+    assert "No work of the tenant 'acne' was found" in erase("--tenant", "acne")
     for wrong in (("group", "1"), ("auth.nothing", "1"), ("auth.group", "one")):
         with pytest.raises(CommandError, match="takes a model and a key"):
             erase("--subject", *wrong)

@@ -2,12 +2,7 @@
 
 from django.contrib import admin
 
-from queuety.admin.installation import (
-    DeadlinesAdmin,
-    OverviewAdmin,
-    QueueAdmin,
-    WorkerAdmin,
-)
+from queuety.admin.installation import DeadlinesAdmin, OverviewAdmin, QueueAdmin, WorkerAdmin
 from queuety.admin.jobs import JobAdmin
 from queuety.admin.schedules import ScheduleAdmin
 from queuety.admin.workflows import WorkflowAdmin

@@ -1,7 +1,7 @@
 """The pages about the whole installation: overview, deadlines, queues and workers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 from django.db.models import Model
@@ -23,20 +23,18 @@ RECORDS_SHOWN = 20
 
 
 @dataclass(frozen=True)
-class Causes:
-    """One of the overview's lists of failures."""
+class Section:
+    """One of the overview's lists of failures. Its name is a key of `failures.KINDS`."""
 
-    #: The attribute of `Overview` that has the causes.
     name: str
-    title: str
+    causes: Sequence[failures.Cause]
+    limit: int | None
     model: str
     #: The filter that lists all such rows.
     status: str
     advice: str = ""
     preposition: str = "at"
     kind: str = ""
-    causes: Sequence[failures.Cause] = ()
-    limit: int | None = LINES
 
     @property
     def first(self) -> Excerpt[failures.Cause]:
@@ -52,26 +50,14 @@ class Causes:
 
 
 _UNTIL_DISMISSED = "Each stays here until someone retries or dismisses it."
-_CAUSES = (
-    Causes(
-        "blocked_jobs",
-        "Blocked jobs",
-        "job",
-        "blocked",
-        "Each goes on by itself when a worker can run it.",
-    ),
-    Causes(
-        "failed_compensations",
-        "Failed compensations",
-        "job",
-        "failed_compensation",
-        _UNTIL_DISMISSED,
-        "for",
-    ),
-    Causes("failed_hooks", "Failed hooks", "job", "failed_hook", _UNTIL_DISMISSED, "as"),
-    Causes("failed_workflows", "Failed workflows", "workflow", "failed"),
-    Causes("buried_jobs", "Buried jobs", "job", "buried", kind="job"),
-)
+#: The fields of each section, from its model on.
+_SECTIONS = {
+    "blocked_jobs": ("job", "blocked", "Each goes on by itself when a worker can run it."),
+    "failed_compensations": ("job", "failed_compensation", _UNTIL_DISMISSED, "for"),
+    "failed_hooks": ("job", "failed_hook", _UNTIL_DISMISSED, "as"),
+    "failed_workflows": ("workflow", "failed"),
+    "buried_jobs": ("job", "buried", "", "at", "job"),
+}
 
 
 class ReportAdmin(ReadOnlyAdmin):
@@ -116,13 +102,9 @@ class OverviewAdmin(ReportAdmin):
         self.require_view(request)
         overview, whole = Overview(), request.GET.get("all")
         sections = [
-            replace(
-                each,
-                causes=getattr(overview, each.name),
-                limit=None if whole == each.name else LINES,
-            )
-            for each in _CAUSES
-            if request.user.has_perm(f"queuety.view_{each.model}")
+            Section(name, causes, None if whole == name else LINES, *_SECTIONS[name])
+            for name, causes in overview.causes.items()
+            if request.user.has_perm(f"queuety.view_{_SECTIONS[name][0]}")
         ]
         busiest = sorted(overview.queues, key=lambda line: -line.ready)
         return self.page(

@@ -13,13 +13,12 @@ from queuety.admin.tenants import TenantFilter, with_tenant
 from queuety.db import database
 from queuety.db.tables import JOBS
 from queuety.models import Job
-from queuety.reports import failures, listing, queues, search
+from queuety.reports import listing, queues, search
 from queuety.reports.job import JobReport
 from queuety.reports.listing import Jobs
 from queuety.reports.reasons import limit_holding
 from queuety.statuses import Role
 from queuety.templatetags.queuety_admin import ago, badge, link_html
-from queuety.validation import as_id
 from queuety.workflows.steps.gather import CHILD_HANDLER
 
 _INDEXED_PLACES = listing.JOB_PLACES.keys() - {"ready", "scheduled", "limited", "completed"}
@@ -58,14 +57,11 @@ class WorkflowFilter(IdFilter):
     title = parameter_name = "workflow"
 
     def queryset(self, request: HttpRequest, queryset: Jobs) -> Jobs:
-        return queryset.filter(workflow=as_id(self.value()) or 0).order_by("-visit", "-item")
+        return super().queryset(request, queryset).order_by("-visit", "-item")
 
 
 class WorkerFilter(IdFilter):
     title = parameter_name = "worker"
-
-    def queryset(self, request: HttpRequest, queryset: Jobs) -> Jobs:
-        return queryset.filter(worker_id=as_id(self.value()) or 0)
 
 
 class KindFilter(Filter):
@@ -80,24 +76,14 @@ class KindFilter(Filter):
         return queryset.filter(_KINDS[kind][1]) if (kind := self.value()) in _KINDS else queryset
 
 
-class JobCauseFilter(CauseFilter):
-    causes = staticmethod(
-        lambda: [
-            *failures.of_jobs(),
-            *failures.of_hooks(),
-            *failures.of_compensations(),
-            *failures.of_blocked(),
-        ]
-    )
-
-
 class JobAdmin(ListAdmin):
     facts = buttons.JOB_FACTS
     buttons = buttons.FOR_JOBS
+    report_on = JobReport
     offers_more_alone = True
     columns = ("job", "state", "queue", "attempts", "part_of", "due")
     list_filter = (
-        JobCauseFilter,
+        CauseFilter,
         WorkflowFilter,
         WorkerFilter,
         KindFilter,
@@ -116,12 +102,9 @@ class JobAdmin(ListAdmin):
     def get_search_results(
         self, request: HttpRequest, queryset: Jobs, search_term: str
     ) -> tuple[Jobs, bool]:
-        if search_term.strip():
-            matches = search.jobs(queryset, search_term)
-        elif _needs_a_scan(request):
+        matches = search.jobs(queryset, search_term)
+        if not search_term.strip() and _needs_a_scan(request):
             matches = search.Matches(listing.among_the_newest(queryset), search.newest_jobs_note())
-        else:
-            return queryset, False
         notes_for(request).extend(matches.notes)
         return matches.rows, False
 
@@ -147,9 +130,6 @@ class JobAdmin(ListAdmin):
     @admin.display(description="Due")
     def due(self, job: Job) -> str:
         return ago(job.run_at)
-
-    def report_on(self, row: Job) -> JobReport:
-        return JobReport(row)
 
     def details(self, request: HttpRequest, row: Job, report: JobReport) -> dict[str, Any]:
         return {"job": row, "place": listing.place_of(row)}

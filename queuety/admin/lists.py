@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, wraps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from django.contrib import admin
 from django.contrib.admin import helpers
@@ -19,8 +19,9 @@ from queuety.admin.buttons import Button
 from queuety.admin.operating import OperatorAdmin
 from queuety.admin.selection import MAX_ROWS, Selection, remark
 from queuety.masking import masked
-from queuety.reports.counting import Count
-from queuety.reports.failures import LATEST, Cause
+from queuety.models import Workflow
+from queuety.reports.counting import Count, rows
+from queuety.reports.failures import KINDS, LATEST
 from queuety.text import printable
 from queuety.validation import as_id
 
@@ -83,21 +84,23 @@ class IdFilter(Filter):
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         return [(given, f"#{given}") for given in [self.value()] if given]
 
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return queryset.filter(**{f"{self.parameter_name}_id": as_id(self.value()) or 0})
+
 
 class CauseFilter(Filter):
     """A filter that the overview links to. It is shown only while it is in use."""
 
     title = parameter_name = "cause"
-    causes: Callable[[], list[Cause]]
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        found = type(self).causes() if self.value() else []
-        chosen = [cause for cause in found if cause.key == self.value()]
+        is_for_workflows = model_admin.model is Workflow
+        kinds = [k for k in KINDS if self.value() and (k == "failed_workflows") == is_for_workflows]
+        chosen = [cause for kind in kinds for cause in KINDS[kind]() if cause.key == self.value()]
         self._ids = [i for cause in chosen for i in cause.ids]
         if not all(cause.is_whole for cause in chosen):
-            notes_for(request).append(
-                f"Only the latest {LATEST:,} failures were read for this cause."
-            )
+            note = f"Only the latest {LATEST:,} failures were read for this cause."
+            notes_for(request).append(note)
         return [(key, "The chosen one") for key in [self.value()] if key]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
@@ -112,6 +115,7 @@ class ActionForm(helpers.ActionForm):
 
 
 class ListAdmin(OperatorAdmin):
+    report_on: ClassVar[type[Any]]
     action_form = ActionForm
     change_list_template = "admin/queuety/list.html"
     paginator = ShortPaginator
@@ -158,10 +162,7 @@ class ListAdmin(OperatorAdmin):
 
     def detail_view(self, request: HttpRequest, id: str) -> HttpResponse:
         self.require_view(request)
-        whole = self.get_queryset(request).defer(
-            None
-        )  # A deferred field would be read from a replica.
-        if not (row := whole.filter(pk=as_id(id) or 0).first()):
+        if not (row := rows(self.model).filter(pk=as_id(id) or 0).first()):
             raise Http404(f"There is no such {self.opts.verbose_name}.")
         context = {"report": (report := self.report_on(row)), **self.details(request, row, report)}
         context["offers"] = self.offers(request, row, report)
@@ -200,9 +201,8 @@ class ListAdmin(OperatorAdmin):
             else:
                 chosen.append(row)
         if request.POST.get("select_across") != "1":
-            for key in set(request.POST.getlist(helpers.ACTION_CHECKBOX_NAME)) - {
-                str(r.pk) for r in found
-            }:
+            ticked = set(request.POST.getlist(helpers.ACTION_CHECKBOX_NAME))
+            for key in ticked - {str(row.pk) for row in found}:
                 remark(selection.skipped, f"#{printable(key, 100)}", "it is no longer in this list")
         selection.seen = self.selection_of(chosen).seen
         return self.ask(request, button, selection, chosen, back)

@@ -21,11 +21,11 @@ from queuety.admin.base import ReadOnlyAdmin
 from queuety.admin.buttons import Button
 from queuety.admin.forms import OperationForm
 from queuety.admin.selection import Fact, Remarks, Selection, remark
-from queuety.control.audit import labels_of
 from queuety.db import database
 from queuety.engine import actions
 from queuety.exceptions import QueuetyError
 from queuety.models import Action, Schedule
+from queuety.operations.audit import labels_of
 from queuety.operations.base import Operation, Refused, Result, as_clause
 from queuety.reports.counting import Excerpt, rows
 from queuety.templatetags.queuety_admin import link_html
@@ -49,35 +49,30 @@ class Offer:
 class OperatorAdmin(ReadOnlyAdmin):
     buttons: ClassVar[Sequence[Button]] = ()
     facts: ClassVar[Sequence[Fact]] = ()
+    #: Makes the report from which a form for one row takes its choices.
+    report_on: ClassVar[type[Any] | None] = None
     #: Whether a row's own page also offers what a bulk action would skip.
     offers_more_alone: ClassVar[bool] = False
 
     def get_urls(self) -> list[URLPattern]:
         # Each row commits by itself, so that a bulk action holds no lock for long.
         own_transactions = transaction.non_atomic_requests(router.db_for_write(self.model))
-        return super().get_urls() + [
-            path(
-                f"do/{each.name}/",
-                own_transactions(
-                    self.admin_site.admin_view(partial(self.operation_view, button=each))
-                ),
-                name=f"queuety_{self.opts.model_name}_{each.name}",
-            )
-            for each in self.buttons
-        ]
+        urls = super().get_urls()
+        for each in self.buttons:
+            view = self.admin_site.admin_view(partial(self.operation_view, button=each))
+            name = f"queuety_{self.opts.model_name}_{each.name}"
+            urls.append(path(f"do/{each.name}/", own_transactions(view), name=name))
+        return urls
 
     # For each model to fill in
-
-    def report_on(self, row: Any) -> Any:
-        """Return the report from which a form for one row takes its choices."""
 
     def summary(self, row: Any) -> str:
         """Return a few words on how a row stands, for the page that asks before an operation."""
         return ""
 
-    def changes_in(self, row: Any, change: str) -> str:
-        """Return a clause on why a row is not as the operator saw it."""
-        return f"it has changed since that page was loaded: {change}"
+    def latest_action(self, row: Any) -> str | None:
+        """Return the last thing that an operator did to a row, which may explain a change."""
+        return None
 
     # Offering
 
@@ -87,20 +82,14 @@ class OperatorAdmin(ReadOnlyAdmin):
     def offers(
         self, request: HttpRequest, row: Any, report: object = None, *, only: str | None = None
     ) -> list[Offer]:
-        wanted = [each for each in self.buttons if only in (None, each.name)]
-        allowed = [each for each in wanted if self.may(request, each.permission)]
         signed, back = self.selection_of([row]).signed(), request.get_full_path()
-        row_id = slugify(row.pk)  # A page may have the same form for several rows.
-        offers = (
-            Offer(
-                each,
-                self.operation_url(each, back),
-                signed,
-                self._form(request, each, [row], report, auto_id=f"{each.name}_{row_id}_%s"),
-            )
-            for each in allowed
-            if not each.operation.refusal(row, in_bulk=not self.offers_more_alone)
-        )
+        offers, in_bulk = [], not self.offers_more_alone
+        for each in self.buttons:
+            is_wanted = only in (None, each.name) and self.may(request, each.permission)
+            if is_wanted and not each.operation.refusal(row, in_bulk=in_bulk):
+                ids = f"{each.name}_{slugify(row.pk)}_%s"  # A page may have a form for each row.
+                form = self._form(request, each, [row], report, auto_id=ids)
+                offers.append(Offer(each, self.operation_url(each, back), signed, form))
         return [offer for offer in offers if offer.form.is_possible]
 
     def operation_url(self, button: Button, back: str) -> str:
@@ -129,7 +118,7 @@ class OperatorAdmin(ReadOnlyAdmin):
         back: str,
         data: Any = None,
     ) -> HttpResponse:
-        report = self.report_on(chosen[0]) if len(chosen) == 1 else None
+        report = self.report_on(chosen[0]) if self.report_on and len(chosen) == 1 else None
         form = self._form(request, button, chosen, report, data=data)
         first = Excerpt.of(chosen, ROWS_SHOWN)
         return self.page(
@@ -168,10 +157,8 @@ class OperatorAdmin(ReadOnlyAdmin):
         return HttpResponseRedirect(back)
 
     def _way_back(self, request: HttpRequest) -> str:
-        back, home = (
-            request.GET.get("back", ""),
-            reverse("admin:index", current_app=self.admin_site.name),
-        )
+        back = request.GET.get("back", "")
+        home = reverse("admin:index", current_app=self.admin_site.name)
         is_ours = back.startswith(home) and url_has_allowed_host_and_scheme(back, None)
         return back if is_ours and back.isprintable() else self.url("changelist")
 
@@ -187,11 +174,28 @@ class OperatorAdmin(ReadOnlyAdmin):
         actions.forget_old(db)
         # Other values make another request, as when the operator goes back and edits the form.
         typed = [request.POST.get(name, "") for name in form.fields]
+        user, operation = request.user, button.operation
+
+        def given(key: str, digest: str, row: Any) -> dict[str, Any]:
+            if change := self.change_since(selection.seen[key], row, button):
+                raise Refused(change)
+            # A refusal rolls these writes back.
+            if any((labels := labels_of(row)).values()):
+                rows(Action).filter(pk=digest).update(**labels)
+            # The name of such a schedule is users' data, and erasures leave Django's history alone.
+            if not (isinstance(row, Schedule) and row.is_stored):
+                done = f"{operation.done.capitalize()}."
+                LogEntry.objects.log_actions(user.pk or 0, [row], CHANGE, done)
+            return form.arguments(row)
+
+        def act(key: str, digest: str) -> dict[str, Any]:
+            by, arguments = f"by {user.get_username()}", partial(given, key, digest)
+            return vars(operation.perform(key, by, arguments, in_bulk=selection.is_bulk))
+
         for key in list(selection.seen):
             digest = digest_of(selection.nonce, button.name, key, typed)
-            act = partial(self._act, request, button, selection, key, form, digest)
             try:
-                last = Result(**actions.do_once(db, digest, act))
+                last = Result(**actions.do_once(db, digest, partial(act, key, digest)))
             except Refused as refusal:
                 remark(selection.skipped, refusal.name, refusal.reason)
             except QueuetyError as missing:
@@ -205,38 +209,13 @@ class OperatorAdmin(ReadOnlyAdmin):
                 break
         return last
 
-    def _act(
-        self,
-        request: HttpRequest,
-        button: Button,
-        selection: Selection,
-        key: str,
-        form: OperationForm,
-        digest: str,
-    ) -> dict[str, Any]:
-        """Perform an operation on one row, if that is as the operator saw it."""
-        user, operation = request.user, button.operation
-
-        def given(row: Any) -> dict[str, Any]:
-            if change := self.change_since(selection.seen[key], row, button):
-                raise Refused(change)
-            # A refusal rolls these writes back.
-            if any((labels := labels_of(row)).values()):
-                rows(Action).filter(pk=digest).update(**labels)
-            # The name of such a schedule is users' data, and erasures leave Django's history alone.
-            if not (isinstance(row, Schedule) and row.is_stored):
-                done = f"{operation.done.capitalize()}."
-                LogEntry.objects.log_actions(user.pk or 0, [row], CHANGE, done)
-            return form.arguments(row)
-
-        by = f"by {user.get_username()}"
-        return vars(operation.perform(key, by, given, in_bulk=selection.is_bulk))
-
     def change_since(self, seen: Collection[object], row: Any, button: Button) -> str | None:
         """Return a clause on how a row has changed, if that matters to an operation."""
         for fact, old in zip(self.facts, seen, strict=False):
             if fact not in button.ignores and fact.read(row) != old:
-                return self.changes_in(row, fact.explain(row, old))
+                change = f"it has changed since that page was loaded: {fact.explain(row, old)}"
+                action = self.latest_action(row)
+                return f"{change}. Its latest action: {action}" if action else change
         return None
 
     # Saying what happened

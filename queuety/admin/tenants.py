@@ -11,8 +11,8 @@ from django.utils.html import format_html
 from django.utils.http import urlencode
 
 from queuety.admin.lists import Filter
+from queuety.reports import search
 from queuety.reports.counting import has_tenants
-from queuety.subjects import HAS_TENANT
 
 
 class TenantFilter(Filter):
@@ -35,9 +35,7 @@ class TenantFilter(Filter):
         return self._is_shown
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        if not (name := self.value()):
-            return queryset
-        return queryset.filter(HAS_TENANT, tenant__in={name, name.strip() or name})
+        return search.of_tenant(queryset, self.value() or "")
 
 
 def with_tenant(request: HttpRequest, model: type[Model], columns: Iterable[Any]) -> list[Any]:

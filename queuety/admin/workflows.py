@@ -20,14 +20,13 @@ from queuety.admin.tenants import TenantFilter, with_tenant
 from queuety.exceptions import QueuetyError
 from queuety.jobs import artifacts
 from queuety.models import Job, Workflow
-from queuety.reports import deadlines, failures, health, listing, search
+from queuety.reports import deadlines, health, listing, search
 from queuety.reports.clocks import clocks_of
 from queuety.reports.listing import Workflows
 from queuety.reports.workflow import WorkflowReport
 from queuety.statuses import ENDED, WorkflowStatus
 from queuety.templatetags.queuety_admin import ago, badge, whole_words
 from queuety.text import spell_span
-from queuety.validation import as_id
 
 
 class StatusFilter(Filter):
@@ -74,20 +73,14 @@ class DeadlineFilter(Filter):
 class ParentFilter(IdFilter):
     title = parameter_name = "parent"
 
-    def queryset(self, request: HttpRequest, queryset: Workflows) -> Workflows:
-        return queryset.filter(parent=as_id(self.value()) or 0)
-
-
-class WorkflowCauseFilter(CauseFilter):
-    causes = staticmethod(failures.of_workflows)
-
 
 class WorkflowAdmin(ListAdmin):
     facts = buttons.WORKFLOW_FACTS
     buttons = buttons.FOR_WORKFLOWS
+    report_on = WorkflowReport
     list_display = ("workflow", "state", "subject", "step", "time_left", "dispatched")
     list_filter = (
-        WorkflowCauseFilter,
+        CauseFilter,
         ParentFilter,
         TenantFilter,
         StatusFilter,
@@ -104,24 +97,16 @@ class WorkflowAdmin(ListAdmin):
     def get_list_display(self, request: HttpRequest) -> list[Any]:
         return with_tenant(request, Workflow, self.list_display)
 
-    def report_on(self, row: Workflow) -> WorkflowReport:
-        return WorkflowReport(row)
-
     def summary(self, row: Workflow) -> str:
         step = listing.step_name(row)
         return format_html("{}{}", badge(row.status), f" at {step}" if step else "")
 
-    def changes_in(self, row: Workflow, change: str) -> str:
-        action = WorkflowReport(row).latest_action
-        return super().changes_in(
-            row, f"{change}. Its latest action: {action}" if action else change
-        )
+    def latest_action(self, row: Workflow) -> str | None:
+        return WorkflowReport(row).latest_action
 
     def get_search_results(
         self, request: HttpRequest, queryset: Workflows, search_term: str
     ) -> tuple[Workflows, bool]:
-        if not search_term.strip():
-            return queryset, False
         matches = search.workflows(queryset, search_term, request.GET.get("tenant", ""))
         notes_for(request).extend(matches.notes)
         return matches.rows, False

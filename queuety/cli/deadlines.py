@@ -1,6 +1,6 @@
 """The verbs about deadlines."""
 
-from collections.abc import Iterable
+from functools import partial
 from textwrap import fill
 
 from django.template.defaultfilters import pluralize
@@ -41,9 +41,9 @@ def list_deadlines(terminal: Terminal, within: str, limit: int) -> None:
     terminal.listing(lines, columns)
 
 
-def due_lines(found: Iterable[Workflow]) -> list[dict[str, object]]:
-    columns = ("id", "name", "status", "step_name", "deadline_at")
-    return [{name: line[name] for name in columns} for line in map(line_of, found)]
+def due_line(workflow: Workflow) -> dict[str, object]:
+    line = line_of(workflow)
+    return {name: line[name] for name in ("id", "name", "status", "step_name", "deadline_at")}
 
 
 @verb(
@@ -55,15 +55,12 @@ def report(terminal: Terminal, over: str, tenant: str) -> None:
     """Show how many deadlines and SLAs have been met, and what is late or nearly so now."""
     found = DeadlineReport(over, tenant)
     tables = {
-        "past_their_deadline": due_lines(found.past_deadline),
-        "at_risk": [due_lines([run])[0] | {"expected_at": at} for run, at in found.at_risk],
-        "missed_clocks": [clock_line(terminal, each) for each in found.missed_clocks],
-        "nearest_clocks": [clock_line(terminal, each) for each in found.nearest_clocks],
+        "past_their_deadline": found.past_deadline.map(due_line),
+        "at_risk": found.at_risk.map(lambda each: due_line(each[0]) | {"expected_at": each[1]}),
+        "missed_clocks": found.missed_clocks.map(partial(clock_line, terminal)),
+        "nearest_clocks": found.nearest_clocks.map(partial(clock_line, terminal)),
     }
-    more = {"past_their_deadline": found.past_deadline.more, "at_risk": found.at_risk.more}
-    more |= {"missed_clocks": found.missed_clocks.more, "nearest_clocks": found.nearest_clocks.more}
-    figures = {"since": found.since, "workflows": found.records, "slas": found.slas}
-    terminal.json(figures | tables | {"more": more})
+    terminal.report({"since": found.since, "workflows": found.records, "slas": found.slas}, tables)
     terminal.say(f"Since {moments.local(found.since)}, as of the latest deadline check.")
     terminal.say(fill(" ".join(found.notes), 80))
     for record in found.records:
@@ -77,7 +74,7 @@ def report(terminal: Terminal, over: str, tenant: str) -> None:
         terminal.facts(_facts(sla, "clocks", median_time_used=median, p95_time_used=p95))
     if not found.records:
         terminal.say("No deadline has been met or missed.")
-    terminal.tables(tables, more)
+    terminal.tables(tables)
 
 
 def _facts(record: Record, noun: str, **others: object) -> dict[str, object]:

@@ -25,15 +25,21 @@ def erase(
     """Delete all the work of a subject or a tenant, and all that is stored about it."""
     erasure = erasure_of(_instance(*subject) if subject else None, tenant)
     counts = erasure.count()
+    whose = [" ".join(subject)] if subject else []
+    whom = " of ".join(whose + ([f"the tenant {tenant!r}"] if tenant else []))
     if not dry_run:
         if any(counts.values()) and not no_input:
-            terminal.warn(f"This deletes for good: {_spell(counts)}. Type yes to go on.")
+            terminal.warn(
+                f"For {whom}, this deletes for good: {_spell(counts)}. Type yes to go on."
+            )
             if sys.stdin.readline().strip().lower() != "yes":
                 raise CommandError("Nothing was erased. To erase without asking, pass --no-input.")
         with terminal.progress() as bars:
             bar = bars.add_task("Erasing", total=sum(counts.values()))
             counts = erasure.run(lambda total: bars.update(bar, completed=total))
     sentence = f"{'Would erase' if dry_run else 'Erased'}: {_spell(counts)}."
+    if not any(counts.values()):  # A mistyped name must not pass for an erasure.
+        sentence = f"No work of {whom} was found, so there is nothing to erase."
     terminal.done(sentence, {"dry_run": dry_run, "deleted": counts})
 
 
@@ -50,4 +56,5 @@ def _instance(label: str, key: str) -> Model:
 
 
 def _spell(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count) or "nothing"
+    found = ((n, kind[:-1] if n == 1 else kind) for kind, n in counts.items() if n)
+    return ", ".join(f"{count:,} {kind}" for count, kind in found)

@@ -9,14 +9,7 @@ from typing import Any, BinaryIO
 import queuety
 from queuety.cli.operating import perform
 from queuety.cli.terminal import Terminal
-from queuety.cli.verbs import (
-    FOR_TENANT,
-    argument,
-    flag,
-    read_file,
-    read_json,
-    verb,
-)
+from queuety.cli.verbs import FOR_TENANT, argument, flag, read_file, read_json, verb
 from queuety.cli.workflows import ID
 from queuety.control.edits import Change
 from queuety.control.exports import MAX_EXPORT_BYTES

@@ -10,7 +10,7 @@ from django.db.models import Q
 from django.template.defaultfilters import pluralize
 
 from queuety import clock, conf, durations
-from queuety.cli.deadlines import due_lines
+from queuety.cli.deadlines import due_line
 from queuety.cli.terminal import Terminal
 from queuety.cli.verbs import LIMIT, argument, flag, valid_limit, verb
 from queuety.db import database
@@ -34,23 +34,21 @@ from queuety.statuses import Event
 def status(terminal: Terminal, check: bool, max_wait: str) -> None:
     """Show the overview, and warn of trouble."""
     overview = Overview(durations.parse(max_wait))
-    causes = {name: getattr(overview, name) for name in _CAUSES}
-    tables = {
+    tables: dict[str, Any] = {
         "queues": overview.queues,
-        "past_their_deadline": due_lines(overview.past_deadline),
-        "near_their_deadline": due_lines(overview.near_deadline),
-        **{
-            name: [_line(c, _CAUSES[name]) for c in found[:LINES]] for name, found in causes.items()
-        },
+        "past_their_deadline": overview.past_deadline.map(due_line),
+        "near_their_deadline": overview.near_deadline.map(due_line),
+        **{name: Excerpt.of(_lines(name, found), LINES) for name, found in overview.causes.items()},
         "workers": overview.workers,
     }
-    more = {name: Excerpt.of(found, LINES).more for name, found in causes.items()}
-    more["past_their_deadline"] = overview.past_deadline.more
-    more["near_their_deadline"] = overview.near_deadline.more
     checked_at = overview.checks.last_at
     totals = {"workflows": overview.statuses, "jobs": overview.held_back}
-    rest = {"more": more, "checked_at": checked_at, "warnings": overview.warnings}
-    terminal.json(tables | totals | rest | {"at_risk": overview.at_risk, "advice": overview.advice})
+    remarks = {
+        "warnings": overview.warnings,
+        "at_risk": overview.at_risk,
+        "advice": overview.advice,
+    }
+    terminal.report({**totals, "checked_at": checked_at, **remarks}, tables)
     terminal.facts(
         {
             noun: [f"{n} {name}" for name, n in counts.items() if n]
@@ -60,7 +58,7 @@ def status(terminal: Terminal, check: bool, max_wait: str) -> None:
         | {"last_deadline_check": moments.relative(checked_at) if checked_at else "never"}
     )
     workers = [{name: getattr(each, name) for name in _WORKER_COLUMNS} for each in overview.workers]
-    terminal.tables(tables | {"workers": workers}, more)
+    terminal.tables(tables | {"workers": workers})
     for warning in overview.warnings + overview.advice:
         terminal.say(f"\n{warning}", "yellow")
     if check and overview.warnings:
@@ -68,19 +66,14 @@ def status(terminal: Terminal, check: bool, max_wait: str) -> None:
 
 
 _WORKER_COLUMNS = ("host", "pid", "runs", "queues", "jobs", "started_at", "is_alive")
-#: The overview's lists of causes, with what each calls the place of a failure.
-_CAUSES = {
-    "blocked_jobs": "step",
-    "failed_compensations": "step",
-    "failed_hooks": "hook",
-    "failed_workflows": "step",
-    "buried_jobs": "step",
-}
 
 
-def _line(cause: Cause, place: str) -> dict[str, object]:
-    said = {"error": cause.error, "latest_id": cause.ids[0]}
-    return {"count": cause.count, "name": cause.name, place: cause.step, **said}
+def _lines(kind: str, causes: list[Cause]) -> list[dict[str, object]]:
+    place = "hook" if kind == "failed_hooks" else "step"
+    return [
+        {"count": c.count, "name": c.name, place: c.step, "error": c.error, "latest_id": c.ids[0]}
+        for c in causes
+    ]
 
 
 @verb("metrics", argument("--since", "How far back (24h).", default="24h", metavar="DURATION"))

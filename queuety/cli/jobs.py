@@ -1,29 +1,31 @@
 """`queuety job`, `queuety queue` and `queuety worker`."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from django.core.management import CommandError
 
+from queuety.batched import batched
 from queuety.cli.operating import BY_COMMAND, perform, perform_each, say_how_many
 from queuety.cli.terminal import Terminal
-from queuety.cli.verbs import LIMIT, TENANT, argument, flag, valid_limit, verb
-from queuety.control.jobs import dismiss_failures
+from queuety.cli.verbs import LIMIT, TENANT, Argument, argument, flag, valid_limit, verb
 from queuety.db import database
 from queuety.db.workflows import BATCH_ROWS
 from queuety.jobs.tenants import valid_tenant
 from queuety.models import Job
 from queuety.operations import installation, jobs
+from queuety.operations.base import Operation
 from queuety.reports import health, listing, queues
 from queuety.reports import search as searching
 from queuety.reports.counting import rows
 from queuety.reports.job import JobReport
 from queuety.reports.status import read_job
 from queuety.statuses import DISMISSIBLE
-from queuety.subjects import HAS_TENANT
 from queuety.text import one_line
 
 ID = argument("id", "The job's id.")
+WORKER = argument("id", "The id in worker list.")
 QUEUE = argument("name", "The queue's name.")
 
 
@@ -57,11 +59,10 @@ def list_jobs(
 ) -> None:
     """List jobs, newest first."""
     found = listing.jobs().filter(**{k: one_line(v, 2000) for k, v in given.items() if v})
-    found = found.filter(HAS_TENANT, tenant=valid_tenant(tenant)) if tenant else found
-    found = found.order_by("-id")
+    found = searching.of_tenant(found, valid_tenant(tenant)).order_by("-id")
     if status:
         found = listing.JOB_PLACES.get(status, lambda every: every.filter(status=status))(found)
-    matches = searching.jobs(found, search) if search else searching.Matches(found, [])
+    matches = searching.jobs(found, search or "")
     terminal.first_rows(matches.rows, valid_limit(limit), _line, matches.notes)
 
 
@@ -85,11 +86,7 @@ def status(terminal: Terminal, id: Any) -> None:
             terminal.say(text)
 
 
-@verb(
-    "job retry",
-    argument("ids", "The ids of buried jobs.", nargs="+", metavar="id"),
-    does=jobs.retry,
-)
+@verb("job retry", argument("ids", "Buried jobs' ids.", nargs="+", metavar="id"), does=jobs.retry)
 def retry(terminal: Terminal, ids: list[Any]) -> None:
     perform_each(terminal, jobs.retry, ids, "Retrying")
 
@@ -108,14 +105,9 @@ def dismiss(terminal: Terminal, ids: list[Any], all: bool) -> None:
     failed = list(listing.reported(rows(Job), DISMISSIBLE).values_list("pk", flat=True))
     dismissed, note = [], f"Dismissed {BY_COMMAND}"
     with terminal.progress() as bars:
-        for start in bars.track(range(0, len(failed), BATCH_ROWS), description="Dismissing"):
-            dismissed += dismiss_failures(failed[start : start + BATCH_ROWS], note)
+        for some in bars.track([*batched(failed, BATCH_ROWS)], description="Dismissing"):
+            dismissed += jobs.dismiss_failures(some, note)
     return say_how_many(terminal, jobs.dismiss, dismissed)
-
-
-@verb("job cancel", ID, does=jobs.cancel)
-def cancel(terminal: Terminal, id: Any) -> None:
-    perform(terminal, jobs.cancel, id, lambda: _line(listing.find_job(id)))
 
 
 @verb("queue list")
@@ -124,22 +116,21 @@ def list_queues(terminal: Terminal) -> None:
     terminal.listing(queues.queues(health.workers(), exact=True))
 
 
-@verb("queue pause", QUEUE, does=installation.pause_queue)
-def pause_queue(terminal: Terminal, name: str) -> None:
-    perform(terminal, installation.pause_queue, name, lambda: {"name": name, "is_paused": True})
-
-
-@verb("queue resume", QUEUE, does=installation.resume_queue)
-def resume_queue(terminal: Terminal, name: str) -> None:
-    perform(terminal, installation.resume_queue, name, lambda: {"name": name, "is_paused": False})
-
-
 @verb("worker list")
 def list_workers(terminal: Terminal) -> None:
     """List the processes that claim jobs."""
     terminal.listing(health.workers())
 
 
-@verb("worker restart", argument("id", "The id in worker list."), does=installation.restart_worker)
-def restart_worker(terminal: Terminal, id: str) -> None:
-    perform(terminal, installation.restart_worker, id, lambda: {"id": int(id)})
+def _declare(
+    noun: str, operation: Operation, key: Argument, shown: Callable[[str], object]
+) -> None:
+    @verb(f"{noun} {operation.name}", key, does=operation)
+    def act(terminal: Terminal, **given: str) -> None:
+        perform(terminal, operation, given[key[0]], lambda: shown(given[key[0]]))
+
+
+_declare("job", jobs.cancel, ID, lambda id: _line(listing.find_job(id)))
+_declare("queue", installation.pause_queue, QUEUE, lambda name: {"name": name, "is_paused": True})
+_declare("queue", installation.resume_queue, QUEUE, lambda name: {"name": name, "is_paused": False})
+_declare("worker", installation.restart_worker, WORKER, lambda id: {"id": int(id)})

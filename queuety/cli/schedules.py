@@ -27,19 +27,8 @@ def list_schedules(terminal: Terminal, search: str, tenant: str, stopped: bool, 
     """List the schedules that the code declares, and then those that were set at run time."""
     found = schedules.Search(search or "", tenant or "", stopped).page(0, valid_limit(limit) + 1)
     lines = schedules.lines(found[:limit])
-    columns = [
-        "name",
-        "tenant",
-        "runs",
-        "timing",
-        "is_paused",
-        "next_at",
-        "last_run_at",
-        "last_status",
-    ]
-    if any(line.problem for line in lines):
-        columns.append("problem")
-    terminal.listing(lines, columns)
+    columns = ["name", "tenant", "runs", "timing", "is_paused", "next_at", "last_run_at"]
+    terminal.listing(lines, [*columns, "last_status", "problem"])
     if found[limit:]:
         terminal.warn("There are more. See --limit and --search.")
 

@@ -16,6 +16,7 @@ from rich.text import Text
 from queuety import codec
 from queuety.masking import masked
 from queuety.reports import moments
+from queuety.reports.counting import Excerpt
 from queuety.text import one_line, printable, spell_span
 
 MAX_TEXT_LENGTH = 100_000
@@ -23,7 +24,7 @@ MAX_TEXT_LENGTH = 100_000
 PIPE_WIDTH = 10_000
 
 #: A table leaves these columns out if they are empty, since many projects never fill them.
-_OPTIONAL_COLUMNS = ("tenant",)
+_OPTIONAL_COLUMNS = ("tenant", "problem")
 _STYLES = {"failed": "red", "buried": "red", "completed": "green", "paused": "yellow"}
 
 
@@ -104,14 +105,19 @@ class Terminal:
         self.json(lines)
         self.table(lines, columns)
 
-    def tables(self, tables: Mapping[str, Any], left_out: Mapping[str, int]) -> None:
+    def report(self, data: dict[str, Any], tables: dict[str, Any]) -> None:
+        """Print data with its tables as JSON, and under "more" what each excerpt leaves out."""
+        more = {name: each.more for name, each in tables.items() if isinstance(each, Excerpt)}
+        self.json(data | {name: list(each) for name, each in tables.items()} | {"more": more})
+
+    def tables(self, tables: Mapping[str, Any]) -> None:
         """Print each table that has lines under its name, and say how many lines it leaves out."""
         for name, lines in tables.items():
             if lines:
                 self.heading(_title(name))
-                self.table(lines)
-            if left_out.get(name):
-                self.say(f"And {left_out[name]} more.")
+                self.table(list(lines))
+            if isinstance(lines, Excerpt) and lines.more:
+                self.say(f"And {lines.more} more.")
 
     def first_rows(
         self, found: QuerySet[Any], limit: int, line: Callable[[Any], object], notes: Iterable[str]

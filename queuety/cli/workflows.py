@@ -41,7 +41,6 @@ from queuety.reports.endings import was_compensated
 from queuety.reports.status import read_workflow
 from queuety.reports.workflow import Node, WorkflowReport
 from queuety.statuses import ENDED, FINAL, WorkflowStatus
-from queuety.subjects import HAS_TENANT
 from queuety.text import brief, one_line
 from queuety.validation import as_id
 
@@ -118,12 +117,10 @@ def list_workflows(
     terminal: Terminal, search: str, missed_deadline: bool, limit: int, **given: str
 ) -> None:
     """List workflows, newest first."""
-    tenant = valid_tenant(given["tenant"])
-    given |= {"name": given["name"] and one_line(given["name"]), "tenant": tenant}
-    found = listing.workflows().filter(**{key: value for key, value in given.items() if value})
-    found = found.filter(HAS_TENANT) if tenant else found
+    found = searching.of_tenant(listing.workflows(), tenant := valid_tenant(given.pop("tenant")))
+    found = found.filter(**{key: one_line(value) for key, value in given.items() if value})
     found = listing.missed_deadline(found) if missed_deadline else found
-    matches = searching.workflows(found, search, tenant) if search else searching.Matches(found, [])
+    matches = searching.workflows(found, search or "", tenant)
     terminal.first_rows(matches.rows.order_by("-id"), valid_limit(limit), line_of, matches.notes)
 
 
@@ -142,23 +139,15 @@ def status(terminal: Terminal, id: str) -> None:
         "unique_key": report.unique_key,
     }
     tables = {
-        "clocks": [clock_line(terminal, each) for each in clocks],
+        "clocks": clocks.map(lambda each: clock_line(terminal, each)),
         "compensations": [
             {"step": name, "status": status} for name, status in ending.compensations.items()
         ],
-        "failed_items": list(branches.failed_items),
-        "failed_children": list(branches.failed_children),
-        "unread_signals": list(report.unread_signals),
+        "failed_items": branches.failed_items,
+        "failed_children": branches.failed_children,
+        "unread_signals": report.unread_signals,
     }
-    left_out = {
-        "clocks": clocks.more,
-        "failed_items": branches.failed_items.more,
-        "failed_children": branches.failed_children.more,
-        "unread_signals": report.unread_signals.more,
-    }
-    terminal.json(
-        asdict(snapshot) | more | tables | {"more": left_out, "traceback": report.traceback}
-    )
+    terminal.report(asdict(snapshot) | more | {"traceback": report.traceback}, tables)
     own = {
         "visit": snapshot.visit,
         "awaited_events": ", ".join(report.awaited_events) or None,
@@ -166,7 +155,7 @@ def status(terminal: Terminal, id: str) -> None:
         "finished_at": snapshot.finished_at,
     }
     terminal.facts(line_of(report.workflow) | own | more)
-    terminal.tables(tables, left_out)
+    terminal.tables(tables)
     for heading, text in [("Traceback", report.traceback), ("State", values.show(snapshot.state))]:
         if text:
             terminal.heading(heading)
@@ -263,21 +252,18 @@ def timeline(terminal: Terminal, id: Any) -> None:
     """List a workflow's events, attempts and waits."""
     entries = queuety.workflow_timeline(id)
     terminal.json(entries)
-    terminal.table(
-        [
-            {
-                "started_at": each.started_at,
-                "took": None
-                if each.kind == "event"
-                else (each.finished_at or clock.now()) - each.started_at,
-                "kind": f"attempt {each.attempt}" if each.attempt else each.kind,
-                "name": each.name,
-                "status": each.status,
-                "detail": values.show(each.output) if each.output else each.message,
-            }
-            for each in entries
-        ]
-    )
+    lines = [
+        {
+            "started_at": e.started_at,
+            "took": None if e.kind == "event" else (e.finished_at or clock.now()) - e.started_at,
+            "kind": f"attempt {e.attempt}" if e.attempt else e.kind,
+            "name": e.name,
+            "status": e.status,
+            "detail": values.show(e.output) if e.output else e.message,
+        }
+        for e in entries
+    ]
+    terminal.table(lines)
 
 
 @verb("workflow state-at", ID, argument("step", "Its name, or its index from 0."))

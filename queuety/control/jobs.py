@@ -1,13 +1,11 @@
 """The public functions that change jobs and queues. They work in the caller's transaction."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 
-from queuety.control.audit import note_action
-from queuety.db import Database, database, dismissals, jobs, queues, unique_keys
+from queuety.db import Database, database, jobs, queues, unique_keys
 from queuety.db.backends.base import Lock
 from queuety.db.records import EventRecord, JobRecord
-from queuety.db.tables import JOBS
 from queuety.engine.unit_of_work import UnitOfWork, apply, transact
 from queuety.exceptions import InvalidTransition, QueuetyError
 from queuety.jobs import lifecycle
@@ -66,20 +64,6 @@ def retry_jobs(ids: Iterable[int]) -> dict[int, QueuetyError]:
         except QueuetyError as refusal:
             refusals[job_id] = refusal
     return refusals
-
-
-def dismiss_failures(ids: Collection[int], note: str = "") -> list[int]:
-    """Dismiss what can be dismissed of these jobs, log any note for each, and return their ids."""
-    db = database()
-
-    def work(unit: UnitOfWork) -> list[int]:
-        locked = db.get(JOBS, ids, Lock.WAIT)
-        failed = dismissals.reported_among(db, ids) if locked else set()
-        dismissals.add(db, dismissed := [job for job in locked if job.id in failed])
-        note_action(note, [(job.workflow_id, job.id) for job in dismissed if note])
-        return [job.id for job in dismissed]
-
-    return transact(db, work)
 
 
 def cancel_job(id: int) -> None:

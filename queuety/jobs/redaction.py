@@ -4,8 +4,12 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 
 from queuety import codec
+from queuety.batched import batched
+from queuety.db import database
+from queuety.db.tables import STEPS
 from queuety.exceptions import Fail
 from queuety.handlers import arguments
 from queuety.handlers.signatures import positional_names
@@ -18,6 +22,7 @@ MIN_LENGTH = 3
 WORD_LENGTH = 8
 #: Far less than this of the start and the end of an error's text is stored.
 MAX_TEXT = 50_000
+STEPS_AT_ONCE = 100
 
 
 def redacted(error: BaseException, claim: Claim) -> BaseException:
@@ -83,8 +88,26 @@ def _given_secrets(claim: Claim) -> set[str]:
             given += [args, kwargs, dict(zip(positional_names(job.handler), args, strict=False))]
         elif job.arguments:
             given.append(codec.decode(job.arguments))
-    texts = (text for value in _hidden_in(given, False) for text in _spellings(value))
-    return {text for text in texts if len(text) >= MIN_LENGTH}
+    values = chain(given, _given_earlier(job.workflow_id) if job.is_function else ())
+    hidden = (each for value in values for each in _hidden_in(value, False))
+    return {text for each in hidden for text in _spellings(each) if len(text) >= MIN_LENGTH}
+
+
+def _given_earlier(workflow_id: int | None) -> Iterator[object]:
+    """Yield a durable function's arguments and its steps' results, which its claim may lack.
+
+    They are read only when it fails, so that other runs do not pay for keeping them.
+    """
+    db = database()
+    starts = db.rows("LogEvent").filter(workflow=workflow_id, encoded_state__isnull=False)
+    steps = db.rows("Step").filter(workflow=workflow_id)
+    with suppress(Exception):  # The error must be reported even if the database has gone.
+        for state in starts.order_by("-id").values_list("encoded_state", flat=True)[:1]:
+            yield codec.decode(state)
+        for some in batched(list(steps.values_list("pk", flat=True)), STEPS_AT_ONCE):
+            for step in db.get(STEPS, some):
+                with suppress(Exception):  # One damaged row must not hide the others.
+                    yield codec.decode(step.encoded_output).get("result")
 
 
 def _hidden_in(value: object, is_hidden: bool) -> Iterator[object]:

@@ -7,11 +7,11 @@ from typing import Any
 
 from django.db.models import Model
 
-from queuety.control.audit import note_action, note_on_installation
 from queuety.db import database
 from queuety.engine.unit_of_work import UnitOfWork, transact
 from queuety.exceptions import InvalidTransition, QueuetyError
 from queuety.masking import masked
+from queuety.operations.audit import note_action, note_on_installation
 from queuety.text import one_line
 
 #: Returns a clause on why an operation cannot be done to a row, or None if it can.

@@ -1,9 +1,14 @@
 """What an operator can do to a job. The engine checks again, as it locks rows in its own order."""
 
+from collections.abc import Collection
+
 import queuety
-from queuety.control.jobs import dismiss_failures
+from queuety.db import database, dismissals
+from queuety.db.backends.base import Lock
 from queuety.db.records import FUNCTION_HANDLER
+from queuety.db.tables import JOBS
 from queuety.models import Job
+from queuety.operations.audit import note_action
 from queuety.operations.base import Refused, Target
 from queuety.reports import listing
 from queuety.statuses import DISMISSIBLE, Cancellation, JobStatus, Role
@@ -54,6 +59,20 @@ def dismiss(job: Job) -> None:
     """Stop reporting failed hooks and compensations. A refusal does not stop the others."""
     if not dismiss_failures([job.pk]):
         raise Refused(_DISMISSED)
+
+
+def dismiss_failures(ids: Collection[int], note: str = "") -> list[int]:
+    """Dismiss what can be dismissed of these jobs, log any note for each, and return their ids."""
+    db = database()
+
+    def work() -> list[int]:
+        locked = db.get(JOBS, ids, Lock.WAIT)
+        failed = dismissals.reported_among(db, ids) if locked else set()
+        dismissals.add(db, dismissed := [job for job in locked if job.id in failed])
+        note_action(note, [(job.workflow_id, job.id) for job in dismissed if note])
+        return [job.id for job in dismissed]
+
+    return db.transact(work)
 
 
 @JOB.operation("cancelled", _if_not_cancellable)

@@ -105,18 +105,7 @@ class EndingReport:
         if not self.compensations:
             return []
         jobs = list(self._last_jobs.filter(role=Role.COMPENSATION).order_by("-pk")[:MAX_EVENTS])
-        lines = [
-            LogLine(job.finished_at, f"compensation {DONE}", job.step_name)
-            if job.finished_at
-            else LogLine(
-                job.run_at,
-                f"compensation {PENDING}",
-                job.step_name,
-                why_it_waits(database(), JOBS.record_of(job)) or "",
-            )
-            for job in reversed(jobs)
-            if job.status != JobStatus.BURIED
-        ]
+        lines = [_line_of(job) for job in reversed(jobs) if job.status != JobStatus.BURIED]
         if jobs:
             last_at, queued = jobs[0].finished_at or jobs[0].run_at, {job.step_name for job in jobs}
         else:
@@ -157,11 +146,9 @@ class EndingReport:
             return None
         if not (job := self._last_jobs.filter(role=Role.ON_DEADLINE).order_by("-pk").first()):
             is_declared = not self._definition or self._definition.hook(Role.ON_DEADLINE)
-            return (
-                "No run of its deadline handler is on record."
-                if is_declared
-                else "It has no deadline handler."
-            )
+            if not is_declared:
+                return "It has no deadline handler."
+            return "No run of its deadline handler is on record."
         handler = f"Its deadline handler, {job.handler.rpartition('.')[2]},"
         if not job.finished_at:
             return f"{handler} has not finished. {why_it_waits(database(), JOBS.record_of(job))}"
@@ -172,3 +159,9 @@ class EndingReport:
     def is_final(self) -> bool:
         """Whether the workflow has failed, and compensation keeps it from being retried."""
         return self._workflow.status == WorkflowStatus.FAILED and was_compensated(self._workflow)
+
+
+def _line_of(job: Job) -> LogLine:
+    event = f"compensation {DONE if job.finished_at else PENDING}"
+    why = why_it_waits(database(), JOBS.record_of(job)) or ""
+    return LogLine(job.finished_at or job.run_at, event, job.step_name, why)

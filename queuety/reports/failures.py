@@ -97,6 +97,15 @@ def of_blocked() -> list[Cause]:
     return _grouped(parts)
 
 
+KINDS = {
+    "blocked_jobs": of_blocked,
+    "failed_compensations": of_compensations,
+    "failed_hooks": of_hooks,
+    "failed_workflows": of_workflows,
+    "buried_jobs": of_jobs,
+}
+
+
 def total(causes: Collection[Cause]) -> Count:
     count = sum(len(cause.ids) for cause in causes)
     return Count.at_least(count, is_exact=all(cause.is_whole for cause in causes))

@@ -53,18 +53,13 @@ class JobReport:
     @property
     def max_attempts(self) -> int:
         """Return the attempts that it has, leaving out those that a hook keeps for crashes."""
-        if (
-            self.job.role in HOOKS
-            and self.job.queue == HOOK_QUEUE
-            and not self.options.retries_errors
-        ):
-            return max(1, int(self.job.attempts))
-        return self.options.max_attempts
+        job, options = self.job, self.options
+        runs_once = job.role in HOOKS and job.queue == HOOK_QUEUE and not options.retries_errors
+        return max(1, int(job.attempts)) if runs_once else options.max_attempts
 
     @cached_property
     def log(self) -> Excerpt[LogLine]:
-        events = log.latest(rows(LogEvent).filter(job=self.job))
-        return Excerpt(list(map(LogLine.of, events)), events.more)
+        return log.latest(rows(LogEvent).filter(job=self.job)).map(LogLine.of)
 
 
 def traceback_of(job: Job) -> str:

@@ -25,18 +25,14 @@ class Overview:
         self.near_deadline = listing.first_due(now, now + NEAR, LINES)
         self.at_risk = deadlines.count_at_risk(MAX_COUNTED)
 
-        self.failed_workflows = failures.of_workflows()
-        self.buried_jobs = failures.of_jobs()
-        self.failed_hooks = failures.of_hooks()
-        self.failed_compensations = failures.of_compensations()
-        self.blocked_jobs = failures.of_blocked()
+        self.causes = causes = {kind: read() for kind, read in failures.KINDS.items()}
 
         self.advice = health.advice() + queues.pauses(self.queues)
         self.warnings = [
             *health.warnings(self.workers, any_late=bool(self.past_deadline)),
             *queues.warnings(self.queues, longest_wait),
-            *failures.dismissible_warnings("compensation", self.failed_compensations),
-            *failures.dismissible_warnings("hook", self.failed_hooks),
-            *failures.blocked_warnings(self.blocked_jobs),
+            *failures.dismissible_warnings("compensation", causes["failed_compensations"]),
+            *failures.dismissible_warnings("hook", causes["failed_hooks"]),
+            *failures.blocked_warnings(causes["blocked_jobs"]),
             *schedules.stopped().values(),
         ]

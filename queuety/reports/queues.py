@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from django.db.models import Count as CountRows
 
 from queuety import clock
+from queuety.batched import batched
 from queuety.db import database
 from queuety.db import queues as stored
 from queuety.db.metrics import Series
@@ -48,23 +49,16 @@ def queues(workers: Sequence[WorkerLine], *, exact: bool = False) -> list[QueueL
     known = sorted(names())
     most = None if exact else max(1000, MAX_COUNTED // max(1, len(known)) // 1000 * 1000)
     backlogs: dict[str, tuple[int, datetime | None]] = {}
-    for start in range(0, len(known), QUEUES_AT_ONCE):
-        some = known[start : start + QUEUES_AT_ONCE]
+    for some in batched(known, QUEUES_AT_ONCE):
         backlogs |= dict(zip(some, stored.backlogs(db, some, most and most + 1), strict=True))
     served = (name for worker in workers for name in worker.queues or ())
     lines = []
     for name in sorted({*known, *paused, *processing, *served} - {HOOK_QUEUE}):
         ready, oldest = backlogs.get(name, (0, None))
-        lines.append(
-            QueueLine(
-                name,
-                Count.within(ready, most),
-                max(timedelta(0), now - oldest) if oldest else None,
-                processing.get(name, 0),
-                sum(worker.serves(name) for worker in workers),
-                paused.get(name, False),
-            )
-        )
+        is_paused = paused.get(name, False)
+        wait = max(timedelta(0), now - oldest) if oldest else None
+        counts = processing.get(name, 0), sum(worker.serves(name) for worker in workers)
+        lines.append(QueueLine(name, Count.within(ready, most), wait, *counts, is_paused))
     return lines
 
 

@@ -39,11 +39,18 @@ class Matches(Generic[Rows]):
     notes: list[str]
 
 
+def of_tenant(found: Rows, name: str) -> Rows:
+    """Keep a tenant's rows, by the tenants' index. A typed name may have stray spaces."""
+    return found.filter(HAS_TENANT, tenant__in={name, name.strip() or name}) if name else found
+
+
 def workflows(found: Workflows, text: str, tenant: str = NO_TENANT) -> Matches[Workflows]:
     """Search by id, label, key or subject. Failing those, by status, name, step, tenant or error.
 
     `tenant` is the one to which `found` is limited, if any.
     """
+    if not text.strip():
+        return Matches(found, [])
     first = database().newest_id(WORKFLOWS) - NEWEST_WORKFLOWS
     term, names = _tidy(text), listing.workflow_names()
     ids = _workflows_labelled(text, term, names, tenant := printable(tenant.strip(), 1000))
@@ -59,9 +66,7 @@ def workflows(found: Workflows, text: str, tenant: str = NO_TENANT) -> Matches[W
         ids += _newest(listing.named(found, name))
     recent = found.filter(pk__gt=first)
     ids += _with_error(recent, term)
-    ids += _newest(recent.filter(_steps_named(term))) + _newest(
-        found.filter(HAS_TENANT, tenant=term)
-    )
+    ids += _newest(recent.filter(_steps_named(term))) + _newest(of_tenant(found, term))
     # A durable function's step is in its memo, as JSON within JSON.
     awaiting = recent.filter(memo__contains=json.dumps(json.dumps(term))[1:-1]).order_by("-pk")
     ids += [each.pk for each in awaiting[: MAX_FOUND + 1] if listing.step_name(each) == term]
@@ -105,7 +110,8 @@ def _steps_named(term: str) -> Q:
 
 def jobs(found: Jobs, text: str) -> Matches[Jobs]:
     """Search by id, label or workflow, or else by status, handler, queue, tenant or error."""
-    term = _tidy(text)
+    if not (term := _tidy(text)):
+        return Matches(found, [])
     name, number = label.groups() if (label := _LABEL.fullmatch(term)) else ("", term)
     if (row_id := as_id(number)) and not term.isdecimal():
         if name.lower() == "workflow":

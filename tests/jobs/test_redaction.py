@@ -8,6 +8,7 @@ import string
 import pytest
 
 import queuety
+from queuety import durable
 from queuety.masking import MASK, masked
 from queuety.models import Job, LogEvent, Workflow
 from tests.support import functions, handlers, jobs
@@ -110,6 +111,60 @@ def test_a_durable_functions_arguments_are_removed(caplog, monkeypatch):
     drain()
     assert queuety.workflow_status(run).error_message == f"Fail: {MASK}"
     assert "078-05" not in everything_said(caplog)
+
+
+async def after_a_step(value):
+    account = await jobs.echo.call({"password": value["_ssn"][::-1]})
+    await durable.sleep(1)
+    raise RuntimeError(f"refused {account['password']}")
+
+
+async def after_a_gather(value):
+    [account] = await durable.gather(jobs.echo.call({"_pin": value["_ssn"][::-1]}))
+    raise RuntimeError(f"refused {account['_pin']}")
+
+
+async def after_setting_state(value):
+    durable.set_state(stage="checked")
+    await jobs.echo.call(1)
+    raise RuntimeError(f"refused {value['_ssn']}")
+
+
+async def in_a_step(value):
+    await sign_in.call("refused", value["_ssn"], 1234)
+
+
+async def in_a_gather(value):
+    await durable.gather(sign_in.call("refused", value["_ssn"], 1234))
+
+
+async def as_it_unwinds(value):
+    try:
+        await durable.sleep(3600)
+    finally:
+        raise RuntimeError(f"refused {value['_ssn']}")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [after_a_step, after_a_gather, after_setting_state, in_a_step, in_a_gather, as_it_unwinds],
+)
+def test_what_a_durable_function_was_given_on_its_way_is_removed(sim, caplog, monkeypatch, body):
+    monkeypatch.setitem(functions.bodies, "leak", body)
+    run = functions.scripted.dispatch("leak", {"_ssn": "078-05-1120"})
+    sim.advance(seconds=2)
+    if body is as_it_unwinds:
+        queuety.cancel_workflow(run)
+        sim.drain()
+    said = everything_said(caplog)
+    assert ("refused" in said, "078-05" in said, "0211-50" in said) == (True, False, False)
+
+
+@pytest.mark.parametrize("group", [queuety.chain, queuety.batch])
+def test_the_arguments_of_a_groups_jobs_are_removed(caplog, group):
+    group([sign_in.call("ann", "hunter2", 1234)]).dispatch()
+    drain()
+    assert ("may not use" in (said := everything_said(caplog)), "hunter2" in said) == (True, False)
 
 
 def test_an_error_without_a_secret_is_logged_as_it_is(script, caplog):
