@@ -461,7 +461,7 @@ def test_a_handlers_transaction_that_erases_its_own_subject_commits(script, fold
 
 
 @committing
-def test_a_subject_adds_at_most_one_statement_to_a_handlers_transaction(script):
+def test_a_subject_adds_few_statements_to_a_handlers_dispatches(script):
     def statements(dispatch, block):
         with CaptureQueriesContext(connection) as queries, block():
             dispatch(), dispatch(), dispatch()
@@ -481,8 +481,9 @@ def test_a_subject_adds_at_most_one_statement_to_a_handlers_transaction(script):
         flow(handlers.scripted).dispatch(subject=subject)
         drain()
     plain, labelled = (found.each for found in trail.read("counts"))
-    added = [b - a for a, b in zip(plain, labelled, strict=True)]
-    assert (added[:2], added[3]) == ([0, 1], 1)
+    # Elsewhere a workflow takes a transaction of five statements anyway.
+    for_workflows = 0 if connection.vendor == "postgresql" else 9
+    assert [b - a for a, b in zip(plain, labelled, strict=True)] == [0, 1, for_workflows, 1]
 
 
 @committing

@@ -13,8 +13,8 @@ import queuety
 from queuety.admin.operating import OperatorAdmin
 from queuety.builders import registry
 from queuety.cli.verbs import VERBS
-from queuety.control import audit
 from queuety.models import Job, LogEvent
+from queuety.operations import audit
 from tests.admin import pages
 from tests.support import handlers, jobs
 from tests.support.driving import HOUR, all_rows, flow, status

@@ -57,16 +57,21 @@ class DoesNotFit(Exception):
 
 
 def insert_in_one_statement(
-    db: Database, run: WorkflowRecord, digests: Sequence[str], added: Sequence[object]
+    db: Database,
+    run: WorkflowRecord,
+    digests: Sequence[str],
+    held: int | None,
+    added: Sequence[object],
 ) -> None:
     """Insert a run with its first event, and perhaps a job that has no limits. It gets its id.
 
-    Raise `DoesNotFit` for any other rows, or if a definition with one of the digests is missing.
+    The statement locks the job with the id `held`, if there is one. Raise `DoesNotFit` for any
+    other rows, or if that job or a definition with one of the digests is missing.
     """
     has_limits = any(isinstance(record, JobRecord) and record.limits for record in added)
     if [*map(type, added)] not in _FITTING or has_limits or len(digests) > MAX_DEFINITIONS:
         raise DoesNotFit
-    sent, written = list[object](digests), []
+    sent, written = list[object]([held, *digests]), []
     for columns, record in zip(_tables(), (run, *added), strict=False):
         sent += columns.sent_of(record)
         written.append(columns.written_of(record))
@@ -89,9 +94,13 @@ def insert_in_one_statement(
 def _statement(definitions: int, sent: Row, *written: object) -> str:
     """Return the SQL. In `sent`, each value that is not empty is its parameter's number."""
     remaining, inserts = iter(sent), []
+    held = next(remaining)
     kinds = dict.fromkeys(islice(remaining, definitions), Kind.TEXT)
     usable = catalogue.usable_definition("postgresql")
     are_stored = " AND ".join(f"({usable % f'v{number}'}) IS NOT NULL" for number in kinds)
+    if held:
+        kinds[held] = Kind.INTEGER
+        are_stored += f" AND EXISTS (SELECT FROM {JOBS.name} WHERE id = v{held} FOR UPDATE)"
     for columns, row in zip(_tables(), written, strict=False):
         literals = row if isinstance(row, tuple) else (row,)
         values = dict(zip(columns.written, map(_literal, literals), strict=True))

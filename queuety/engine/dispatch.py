@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import TypeVar
 
-from django.db import IntegrityError
+from django.db import Error, IntegrityError
 
 from queuety import codec
 from queuety.batched import batched
@@ -16,7 +16,7 @@ from queuety.db.tables import JOBS
 from queuety.durations import positive, valid_moment
 from queuety.engine import limits
 from queuety.engine.debounce import merge_into_waiting
-from queuety.engine.erasure import erasable_job, unless_erased
+from queuety.engine.erasure import job_to_lock, unless_erased
 from queuety.engine.launch import Launched, NewRun, Origin
 from queuety.engine.log_events import log_failed_starts
 from queuety.engine.unit_of_work import start_in_one_statement, start_runs
@@ -49,6 +49,10 @@ def dispatch(
 ) -> int:
     origin = _origin(deadline, run_at, None if subject is None else Subject.of(subject))
     run = (origin, encode_state(state, "the state"))
+    if key is None and unique_key is None:
+        held = job_to_lock(db := database(), origin.labels)
+        if new_id := start_in_one_statement(db, definitions, run, held):
+            return new_id
     return unless_erased(origin.labels, partial(_start, definitions, run, key, unique_key))
 
 
@@ -56,8 +60,6 @@ def _start(definitions: Sequence[Definition], run: NewRun, key: object, unique_k
     insert = partial(_insert, db := database(), definitions, [run])
     if unique_key is not None:
         insert = partial(_insert_unique, db, definitions, run, valid_key(unique_key, "unique_key"))
-    elif key is None and (new_id := start_in_one_statement(db, definitions, run)):
-        return new_id
     if key is None:
         return ids_of(db.transact(insert, batched=True))[0]
     if not isinstance(key, str):
@@ -196,11 +198,15 @@ def dispatch_jobs(jobs: Sequence[JobRecord]) -> list[int]:
             lifecycle.enqueue(job, job.created_at)
     if len(jobs) == 1 and not (first.limits or first.unique_digest):
         # One statement is atomic by itself, and can hold the handler's job while it runs.
-        held = None if db.in_callers_transaction else erasable_job(labels)
-        if held and db.insert_while_locking(JOBS, first, held):
-            db.notify()
-            return [first.id]
-        return unless_erased(labels, partial(_insert_jobs, db, jobs))
+        if not (held := job_to_lock(db, labels)):
+            return _insert_jobs(db, jobs)
+        try:
+            if db.insert_while_locking(JOBS, first, held):
+                db.notify()
+                return [first.id]
+        except Error as error:
+            if db.in_transaction or not db.is_contention(error):  # A transaction is retried.
+                raise
     write = _insert_unless_held if any(job.unique_digest for job in jobs) else _insert_jobs
     if is_debounced(jobs[0]):
         write = _insert_or_merge

@@ -194,36 +194,41 @@ def delete_definitions(
             yield True
 
 
-def erasable_job(labels: Labels) -> int | None:
-    """Return the running handler's job, if an erasure of it would cover work with these labels."""
+def job_to_lock(db: Database, labels: Labels) -> int | None:
+    """Return the job that a write with these labels must lock, so that no erasure misses the write.
+
+    An erasure deletes the running handler's job and then searches again. So if the write commits
+    with that job locked, either it is refused or the search finds it. In the handler's own
+    transaction the lock could delay an expiry, so there it is put off until just before the commit.
+    """
     claim = running_claim.get(None)
     # An atomic handler's writes are rolled back if its job has gone.
-    is_covered = claim and labels.overlap(claim.job) and not claim.options.atomic
-    return claim.job.id if claim and is_covered else None
+    if not (claim and labels.overlap(claim.job)) or claim.options.atomic:
+        return None
+    if not db.in_callers_transaction:
+        return claim.job.id
+
+    def before_commit() -> None:
+        if running_claim.get(None) is claim:  # After a rollback, it may be another's commit.
+            _lock_or_refuse(db, claim.job.id)
+
+    undocumented.before_next_commit(db.connection, before_commit)
+    return None
 
 
 def unless_erased(labels: Labels, write: Callable[[], T]) -> T:
-    """Write rows, unless they would inherit from a handler that is erased.
-
-    An erasure deletes the handler's job and then searches again. So if the write commits with that
-    job locked, either it is refused or the search finds it. The lock is taken just before the
-    commit, because it would delay an expiry if the handler's own transaction held it.
-    """
-    if not (job_id := erasable_job(labels)):
+    """Write rows, unless they would inherit from a handler that is erased."""
+    if not (job_id := job_to_lock(db := database(), labels)):
         return write()
-    db, claim, where = database(), running_claim.get(), f"id = {job_id:d}"
-
-    def lock_the_job() -> None:
-        # After a rollback, the next commit on this connection may be another handler's.
-        if running_claim.get(None) is claim and not db.ids(JOBS, PRIMARY, where, (), Lock.WAIT):
-            raise InvalidContext("This handler's work has been erased, so it cannot start more.")
 
     def write_and_lock() -> T:
         written = write()
-        lock_the_job()
+        _lock_or_refuse(db, job_id)
         return written
 
-    if not db.in_callers_transaction:
-        return db.transact(write_and_lock)
-    undocumented.before_next_commit(db.connection, lock_the_job)
-    return write()
+    return db.transact(write_and_lock)
+
+
+def _lock_or_refuse(db: Database, job_id: int) -> None:
+    if not db.ids(JOBS, PRIMARY, f"id = {job_id:d}", (), Lock.WAIT):
+        raise InvalidContext("This handler's work has been erased, so it cannot start more.")

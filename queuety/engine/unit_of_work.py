@@ -70,8 +70,8 @@ class UnitOfWork(RelatedRows):
         self.logged_failures: list[JobRecord] = []
         self._notifications: list[Notification] = []
         self._inserted: list[WorkflowContext] = []
-        #: A new run that is all that this unit writes, and the digests of its definitions.
-        self._lone_run: tuple[WorkflowRecord, list[str]] | None = None
+        #: A new run that is all that this unit writes, its definitions' digests, and a job to lock.
+        self._lone_run: tuple[WorkflowRecord, list[str], int | None] | None = None
         self._lock_mode = Lock.SKIP
         self._kept_definitions: set[str] = set()
         #: Whether the write has made work or set a timer, so that workers should poll.
@@ -139,10 +139,10 @@ class UnitOfWork(RelatedRows):
             else:
                 self._inserted.append(ctx)
 
-    def add_lone_run(self, ctx: WorkflowContext, digests: list[str]) -> None:
+    def add_lone_run(self, ctx: WorkflowContext, digests: list[str], held: int | None) -> None:
         """Have `write` insert a run with its other rows in one statement, or raise `DoesNotFit`."""
         _prepare_to_write([ctx], ())
-        self._inserted, self._lone_run = [ctx], (ctx.run, digests)
+        self._inserted, self._lone_run = [ctx], (ctx.run, digests, held)
 
     def write(self, *, job_ids: bool = False) -> None:
         """Write every change. With `job_ids`, new jobs get their ids, which costs a round trip."""
@@ -274,10 +274,13 @@ def start_runs(
     return launched
 
 
-def start_in_one_statement(db: Database, definitions: Sequence[Definition], run: NewRun) -> int:
+def start_in_one_statement(
+    db: Database, definitions: Sequence[Definition], run: NewRun, held: int | None
+) -> int:
     """Start a run with no transaction, if it begins with a single job or a wait, as most do.
 
-    Return its id, or 0 if nothing was written and the run needs `start_runs`.
+    Return its id, or 0 if nothing was written and the run needs `start_runs`. With `held`, the run
+    is written only if the job that has this id exists, and the statement locks that job.
     """
     # Beginning one of these steps is costly, and would have to be done again.
     if not isinstance(db, PostgreSQL) or any(
@@ -288,7 +291,7 @@ def start_in_one_statement(db: Database, definitions: Sequence[Definition], run:
     unit = UnitOfWork(db)
     ctx = launch.start_in_memory(unit, unit.now, definitions[0], *run)
     if not ctx.child_request:
-        unit.add_lone_run(ctx, [each.digest for each in definitions])
+        unit.add_lone_run(ctx, [each.digest for each in definitions], held)
         with suppress(new_workflows.DoesNotFit):
             unit.write()
     return ctx.run.id

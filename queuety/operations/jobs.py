@@ -7,6 +7,7 @@ from queuety.db import database, dismissals
 from queuety.db.backends.base import Lock
 from queuety.db.records import FUNCTION_HANDLER
 from queuety.db.tables import JOBS
+from queuety.engine.unit_of_work import UnitOfWork, transact
 from queuety.models import Job
 from queuety.operations.audit import note_action
 from queuety.operations.base import Refused, Target
@@ -65,14 +66,14 @@ def dismiss_failures(ids: Collection[int], note: str = "") -> list[int]:
     """Dismiss what can be dismissed of these jobs, log any note for each, and return their ids."""
     db = database()
 
-    def work() -> list[int]:
+    def work(unit: UnitOfWork) -> list[int]:
         locked = db.get(JOBS, ids, Lock.WAIT)
         failed = dismissals.reported_among(db, ids) if locked else set()
         dismissals.add(db, dismissed := [job for job in locked if job.id in failed])
         note_action(note, [(job.workflow_id, job.id) for job in dismissed if note])
         return [job.id for job in dismissed]
 
-    return db.transact(work)
+    return transact(db, work)
 
 
 @JOB.operation("cancelled", _if_not_cancellable)

@@ -344,7 +344,8 @@ def test_a_bulk_retry_gets_past_buried_steps_and_leaves_cancelled_jobs_alone(sim
     assert listed(admin_client, JOBS, status="cancelled") == [cancelled]
     assert [queuety.job_status(job).cancelled for job in (failed, cancelled)] == [False, True]
     assert [
-        cause.ids for cause in admin_client.get(f"{ROOT}overview/").context["overview"].buried_jobs
+        cause.ids
+        for cause in admin_client.get(f"{ROOT}overview/").context["overview"].causes["buried_jobs"]
     ] == [[failed]]
     done, *skipped = said(in_bulk(admin_client, "retry", url=JOBS))
     assert done == f"Job explode #{failed} was retried."

@@ -95,7 +95,7 @@ def test_every_kind_of_hook_is_reported_but_only_after_its_last_attempt(sim):
     queuety.batch([]).always(jobs.explode.call()).dispatch()
     jobs.explode.dispatch()
     sim.advance(minutes=2)
-    kinds = {cause.step for cause in Overview().failed_hooks}
+    kinds = {cause.step for cause in Overview().causes["failed_hooks"]}
     assert kinds == {"on_deadline", "on_overdue", "on_failure", "on_cancel", "always"}
     assert problems().startswith("5 hooks have failed")
 
@@ -106,7 +106,10 @@ def test_a_flood_of_one_kind_of_failed_hook_hides_no_other_kind(monkeypatch):
     built = flow(handlers.explode, max_attempts=1).on_failure(handlers.alert_and_explode)
     built.dispatch_many([{}] * 5)
     drain()
-    assert [cause.step for cause in Overview().failed_hooks] == ["on_failure", "on_deadline"]
+    assert [cause.step for cause in Overview().causes["failed_hooks"]] == [
+        "on_failure",
+        "on_deadline",
+    ]
     assert problems().startswith("3+ hooks have failed")
 
 
@@ -152,7 +155,7 @@ def test_the_overview_leads_to_failed_hooks_which_are_dismissed_singly_or_in_bul
     response = admin_client.get(f"{ROOT}overview/")
     for expected in ("3 hooks have failed", "Failed hooks, by cause 3 × ValueError: boom"):
         assert expected in words(response)
-    [cause] = response.context["overview"].failed_hooks
+    [cause] = response.context["overview"].causes["failed_hooks"]
     assert listed(admin_client, JOBS, cause=cause.key) == hooks[::-1]
     workflow_page = f"{WORKFLOWS}{Job.objects.get(pk=first).workflow_id}/change/"
     assert "dismiss" in offered(admin_client, workflow_page)
@@ -196,4 +199,4 @@ def test_the_upgrade_dismisses_only_hooks_that_failed_over_a_week_ago(clock):
     clock.tick(timedelta(days=6))
     with connection.schema_editor() as editor:
         import_module("queuety.migrations.0002_dismissal").dismiss_old_failures(apps, editor)
-    assert [cause.ids for cause in Overview().failed_hooks] == [recent]
+    assert [cause.ids for cause in Overview().causes["failed_hooks"]] == [recent]

@@ -40,10 +40,10 @@ def test_failures_are_grouped_by_cause_and_each_group_can_be_listed(admin_client
     buried = [explode.dispatch(), explode.dispatch()]
     drain()
     overview = admin_client.get(OVERVIEW).context["overview"]
-    causes = [(cause.step, sorted(cause.ids)) for cause in overview.failed_workflows]
+    causes = [(cause.step, sorted(cause.ids)) for cause in overview.causes["failed_workflows"]]
     assert causes == [("scripted", runs[:2]), ("scripted", runs[2:])]
-    assert listed(admin_client, cause=overview.failed_workflows[0].key) == runs[1::-1]
-    assert listed(admin_client, JOBS, cause=overview.buried_jobs[0].key) == buried[::-1]
+    assert listed(admin_client, cause=overview.causes["failed_workflows"][0].key) == runs[1::-1]
+    assert listed(admin_client, JOBS, cause=overview.causes["buried_jobs"][0].key) == buried[::-1]
 
 
 def test_the_overview_has_queues_throughput_deadlines_and_the_last_check(sim, admin_client):

@@ -13,7 +13,7 @@ from django.test import Client
 
 import queuety
 from queuety.builders import registry
-from queuety.models import LogEvent
+from queuety.models import AuditRecord, LogEvent
 from tests.admin import pages
 from tests.support import jobs
 from tests.support.driving import HOUR, drain, flow
@@ -128,7 +128,8 @@ def test_two_operators_get_one_effect_and_a_true_message_each(admin_user, monkey
     clients, winners, lead = [Client(), Client()], set(), 0.0
     for client in clients:
         client.force_login(admin_user)
-    notes = LogEvent.objects.filter(event="operator_acted")
+    acts = LogEvent.objects.filter(event="operator_acted").order_by().values("pk")
+    notes = acts.union(AuditRecord.objects.values("pk"), all=True)
     for n, (make, action, other, fields) in enumerate(RACES * ROUNDS):
         (model, verb), key, before = action.split(), make(n), notes.count()
         first = poster(clients[0], model, verb, key, fields)

@@ -14,7 +14,7 @@ from django.urls import path
 import queuety
 import queuety.admin
 from queuety.engine import definitions
-from queuety.models import Action, Definition, Job, Queue, Schedule, Step, Workflow
+from queuety.models import Action, AuditRecord, Definition, Job, Queue, Schedule, Step, Workflow
 from queuety.schedules import declared
 from tests.admin import pages
 from tests.admin.pages import (
@@ -160,12 +160,14 @@ def test_two_posts_at_the_same_instant_act_once_and_both_say_so(admin_user):
     for model, operation in EVERY_OPERATION:
         make_target, fields = OPERATIONS[model, operation]
         data = {"selection": pages.selection_of(model, make_target()), **fields}
-        before = [each.objects.count() for each in (LogEntry, Action)]
+        is_set_at_run_time = model == "schedule" and Schedule.objects.exclude(target=None).exists()
+        records = (AuditRecord if is_set_at_run_time else LogEntry, Action)
+        before = [each.objects.count() for each in records]
         post = partial(post_and_read, clients, f"{ROOT}{model}/do/{operation}/", data)
         first, second = all_at_once(2, post)
         assert first == second == [first[0]], operation
         assert "was not" not in first[0]
-        assert [each.objects.count() - 1 for each in (LogEntry, Action)] == before
+        assert [each.objects.count() - 1 for each in records] == before
         rows = all_rows()
         assert (post(0), all_rows()) == (first, rows)
         declared.schedules.clear()

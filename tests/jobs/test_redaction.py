@@ -120,7 +120,7 @@ async def after_a_step(value):
 
 
 async def after_a_gather(value):
-    [account] = await durable.gather(jobs.echo.call({"_pin": value["_ssn"][::-1]}))
+    [account] = await durable.gather([jobs.echo.call({"_pin": value["_ssn"][::-1]})])
     raise RuntimeError(f"refused {account['_pin']}")
 
 
@@ -135,7 +135,7 @@ async def in_a_step(value):
 
 
 async def in_a_gather(value):
-    await durable.gather(sign_in.call("refused", value["_ssn"], 1234))
+    await durable.gather([sign_in.call("refused", value["_ssn"], 1234)])
 
 
 async def as_it_unwinds(value):

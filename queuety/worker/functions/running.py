@@ -24,6 +24,7 @@ from queuety.exceptions import InvalidTransition, Mismatch, QueuetyError
 from queuety.jobs.context import Claim
 from queuety.jobs.lifecycle import Ending, Outcome, describe, new_job
 from queuety.jobs.options import read_options
+from queuety.jobs.redaction import redacted
 from queuety.jobs.requests import Request
 from queuety.statuses import FINAL, Role, StepStatus
 from queuety.worker.functions.cache import cache
@@ -217,7 +218,7 @@ def _unwind(claim: Claim, given: FunctionInput) -> str:
                 requests.append(request.written())
         except Mismatch as mismatch:
             problem = f"Its finally blocks and last compensations are not known. {mismatch}"
-    return codec.dump([problem, *requests])
+    return codec.dump([problem and str(redacted(Exception(problem), claim)), *requests])
 
 
 def _look_ahead(claim: Claim, given: FunctionInput) -> str:
