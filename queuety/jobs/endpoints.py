@@ -64,7 +64,7 @@ def _read(
     if not isinstance(secret, str) or not secret:
         raise InvalidValue(f"The webhook for {urlsplit(url).hostname} needs a secret.")
     if events is None:
-        events = [name for name in OUTCOMES if name.startswith("workflow")]
+        events = [name for name in OUTCOMES if not name.startswith("job.")]
     if not isinstance(events, list | tuple) or set(map(str, events)) - OUTCOMES.keys():
         raise InvalidValue(f"events must list some of {', '.join(OUTCOMES)}, not {brief(events)}.")
     key, seconds = digest_of(url)[:16], positive(timeout, "timeout").total_seconds()

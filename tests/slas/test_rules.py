@@ -43,12 +43,10 @@ def test_a_warning_and_a_miss_are_told_once_and_fail_nothing(sim, state, caplog)
     assert standing(run, "resolve") == ("missed", 53)
 
 
-def test_a_miss_is_a_webhook(sim, settings):
-    settings.QUEUETY = {
-        "WEBHOOKS": [
-            {"url": "http://127.0.0.1/", "secret": "whsec_" + "a" * 32, "events": ["sla.missed"]}
-        ]
-    }
+@pytest.mark.parametrize("chosen", [{"events": ["sla.missed"]}, {}], ids=["named", "by default"])
+def test_a_miss_is_a_webhook(sim, settings, chosen):
+    endpoint = {"url": "http://127.0.0.1/", "secret": "whsec_" + "a" * 32}
+    settings.QUEUETY = {"WEBHOOKS": [endpoint | chosen]}
     sim.replace("queuety.webhooks.send", lambda **given: sent.append(given))
     run, sent = WAITS.with_sla(reply).dispatch(), []
     sim.advance(hours=5)
