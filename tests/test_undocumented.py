@@ -38,7 +38,7 @@ def test_no_other_module_uses_these_attributes():
 def test_a_connection_still_has_the_state_and_methods_that_are_used_in_place():
     names = """autocommit chunked_cursor commit connect connection ensure_connection errors_occurred
         execute_wrappers in_atomic_block init_connection_state is_usable needs_rollback
-        rollback settings_dict"""
+        rollback settings_dict closed_in_transaction"""
     assert [name for name in names.split() if not hasattr(connection, name)] == []
 
 

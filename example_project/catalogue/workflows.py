@@ -26,17 +26,17 @@ class ReadFile:
             rows = price_list.read_rows(source)  # An OSError may pass, so it is retried.
         except price_list.BadPriceList as problem:
             raise queuety.Fail(problem) from None
-        # Keys that start with "_" stay out of the admin, the logs and the hooks.
-        return {"source": str(source), "rows": len(rows), "_rows": rows}
+        return {"source": str(source), "rows": len(rows), "lines": rows}
 
 
 def validate(state: State) -> State:
     try:
-        products = price_list.clean_rows(state["_rows"])
+        products = price_list.clean_rows(state["lines"])
     except price_list.BadPriceList as problem:
         raise queuety.Fail(problem) from None
     chunks = [products[at : at + BATCH_SIZE] for at in range(0, len(products), BATCH_SIZE)]
-    return {"_chunks": chunks, "_rows": None}
+    # Keys that start with "_" stay out of the admin, the logs, the errors and the hooks.
+    return {"_chunks": chunks, "lines": None}
 
 
 def stage(state: State, chunk: list[State], index: int) -> None:

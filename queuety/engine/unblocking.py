@@ -21,6 +21,8 @@ from queuety.statuses import Lane
 LOOK_INTERVAL = 0.25
 #: How long to wait before trying a cause again. A row may be repaired, or an import may work later.
 PROBE_INTERVAL = 60.0
+#: How soon to try again if no job could be claimed, as when another worker had locked them.
+UNCLAIMED_INTERVAL = 1.0
 
 
 def release(db: Database, gate: int) -> bool:
@@ -52,6 +54,8 @@ class Unblocker:
             if gate and outcome.ending is Ending.PREPARED:
                 self._runnable.add(gate)
                 self.look_at = 0
+            elif gate and outcome.ending is Ending.UNSTARTED:
+                self._probe_at[gate] = 0
             elif outcome.ending is Ending.BLOCKED:
                 gate = blocking.gate_for(job, outcome.error)
                 self._runnable.discard(gate)
@@ -79,7 +83,7 @@ class Unblocker:
             if claim := claim_probe(db, due[0], self._worker_id, self._queues):
                 self._probes[claim.key] = due[0]
                 claims.append(claim)
-            self._probe_at[due[0]] = began + PROBE_INTERVAL
+            self._probe_at[due[0]] = began + (PROBE_INTERVAL if claim else UNCLAIMED_INTERVAL)
             has_more |= len(due) > 1
         now = time.monotonic()
         self.look_at = now if has_more else now + max(LOOK_INTERVAL, 10 * (now - began))

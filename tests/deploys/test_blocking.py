@@ -11,6 +11,8 @@ from django.db import DatabaseError, connection
 import queuety
 from queuety.db import database, workflows
 from queuety.engine import definitions, unblocking
+from queuety.engine.complete import record_outcomes
+from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.models import Definition, Job, Join, LogEvent, Workflow
 from queuety.statuses import Lane
 from queuety.workflows import job_outcomes
@@ -113,6 +115,22 @@ def test_no_probe_is_lost_if_the_database_fails_while_a_worker_looks(monkeypatch
         with suppress(DatabaseError):
             probes += unblocker.look(room=4)
     assert sorted(probe.job.workflow_id for probe in probes) == runs
+
+
+def test_a_probe_that_found_its_job_locked_or_was_given_back_is_soon_made_again(monkeypatch):
+    runs = flow("old.place.count").dispatch_many([{}, {}])
+    drain()
+    unblocker = unblocking.Unblocker(database(), 1, Lane.SHARED, None)
+    unblocker.note_poll(any_blocked=True)
+    with monkeypatch.context() as locked:
+        locked.setattr(unblocking, "UNCLAIMED_INTERVAL", 0)
+        locked.setattr(unblocking, "claim_probe", lambda *args: None)
+        assert unblocker.look(room=1) == []
+    for run in runs:
+        [probe] = unblocker.look(room=1)
+        assert probe.job.workflow_id == run
+        unblocker.note(given_back := [Outcome(probe.job, Ending.UNSTARTED)])
+        record_outcomes(database(), given_back)
 
 
 @pytest.mark.parametrize(

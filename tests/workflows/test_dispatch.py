@@ -56,6 +56,7 @@ def test_a_new_workflow_is_running_on_its_first_step(clock):
         version=None,
         run_at=None,
         result=None,
+        slas={},
     )
     assert events(run) == ["workflow_started"]
 

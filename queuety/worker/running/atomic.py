@@ -71,6 +71,7 @@ def run_atomically(claim: Claim, call: Callable[[], object], started_at: datetim
             return Outcome(job, Ending.UNSTARTED)
         is_missing_table = db.is_missing_table(error)
         is_undone = isinstance(error, Error) and db.is_transient(error) and not is_missing_table
+        is_undone &= not db.connection.closed_in_transaction  # That is the handler's own fault.
         if called and is_undone and _is_within_conflict_limit(db, job):
             return Outcome(job, Ending.INTERRUPTED, describe(error))
         if not called and db.is_transient(error):

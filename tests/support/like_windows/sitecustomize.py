@@ -13,6 +13,8 @@ import time
 # These have another implementation on Windows. Here they need what is about to be taken away.
 for name in ("asyncio", "ctypes", "getpass", "multiprocessing", "psutil", "subprocess", "uuid"):
     importlib.import_module(name)
+if os.environ.get("DATABASE_URL", "").startswith("postgres"):
+    importlib.import_module("psycopg")
 sysconfig.get_config_vars()
 socket.socketpair = functools.partial(socket.socketpair, socket.AF_UNIX)
 
