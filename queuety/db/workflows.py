@@ -127,7 +127,8 @@ def _deadline_ranges(db: Database) -> list[tuple[str, str]]:
     ]
     return [
         *ranges,
-        (f"{soft} WHERE status IN {tuple(map(str, sorted(ACTIVE)))}", "overdue_at"),
+        # IS TRUE keeps a planner with no statistics from reading every run of these statuses.
+        (f"{soft} WHERE (status IN {tuple(map(str, sorted(ACTIVE)))}) IS TRUE", "overdue_at"),
         (f"{WORKFLOWS.name} {db.index_hint('queuety_workflow_sla')} WHERE TRUE", "sla_check_at"),
     ]
 

@@ -57,6 +57,7 @@ def database_outside_transactions(caller: str) -> Database:
         raise InvalidContext(
             f"{caller} cannot run inside a transaction: it must commit before it calls handlers."
         )
+    db.avoids_scans = not db.in_transaction
     return db
 
 

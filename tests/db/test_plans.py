@@ -7,7 +7,7 @@ from unittest.mock import ANY
 
 import pytest
 from django.core.management import call_command
-from django.db import connection
+from django.db import connection, transaction
 from django.db.models import CharField, F
 from django.db.models.functions import Cast
 from django.test.utils import CaptureQueriesContext
@@ -21,7 +21,7 @@ from queuety.db.tables import JOBS
 from queuety.jobs.lifecycle import Ending, Outcome
 from queuety.models import Job, Workflow
 from queuety.statuses import UNRANKED, Lane
-from tests.support.driving import flow, is_mysql, only_on, turn
+from tests.support.driving import drain, flow, is_mysql, only_on, turn
 from tests.support.handlers import nothing
 
 SCANS = {
@@ -51,8 +51,11 @@ def analyze():
 
 def plan_of(sql, params=None):
     sql = re.sub("^SET STATEMENT .*? FOR ", "", sql)  # MariaDB's long statements begin so.
+    *settings, sql = sql.split(";")
     explain = connection.ops.explain_query_prefix()
-    with connection.cursor() as cursor:
+    with transaction.atomic(), connection.cursor() as cursor:
+        for setting in settings:
+            cursor.execute(setting)
         cursor.execute(f"{'EXPLAIN FORMAT=TRADITIONAL' if is_mysql() else explain} {sql}", params)
         return "\n".join(" ".join(map(str, row)) for row in cursor.fetchall())
 
@@ -65,6 +68,21 @@ def test_a_check_with_nothing_due_is_one_indexed_query_and_is_recorded(full_tabl
     plan = plan_of(query["sql"])
     assert "queuety_workflow_deadline" in plan
     assert not re.search(SCANS[connection.vendor], plan), plan
+
+
+@only_on("postgresql")
+def test_a_check_reads_no_backlog_that_came_after_the_last_analysis(transactional_db):
+    built = flow(nothing).must_complete_within(days=1)
+    built.dispatch_many([{}] * 50)
+    drain()
+    analyze()
+    built.dispatch_many([{}] * 3000)
+    built.dispatch(deadline=timedelta(microseconds=1))
+    with CaptureQueriesContext(connection) as queries:
+        assert queuety.check_deadlines() == 1
+    plan = plan_of(next(each["sql"] for each in queries if "UNION ALL" in each["sql"]))
+    assert "queuety_workflow_overdue" in plan
+    assert "Seq Scan" not in plan
 
 
 def test_polling_claiming_and_recovery_neither_scan_nor_sort(full_tables):

@@ -53,6 +53,8 @@ class Connection(ABC):
         self.alias: str = connection.alias
         self.dedicated = dedicated
         self.urgent = urgent
+        #: Whether to keep the planner on indexes, as a dedicated connection always does.
+        self.avoids_scans = False
 
     def rows(self, model_name: str) -> QuerySet[Any]:
         """Return the rows of one of queuety's models, for work that is too rare to need SQL."""

@@ -34,7 +34,9 @@ class Pipeline(Connection):
             self._unsent.append((sql, params))
 
     def fetch(self, sql: str, params: Sequence[Any] = ()) -> Sequence[Row]:
-        if self._unsent is None and not self.dedicated:
+        if self.avoids_scans and not self._binds_on_server:  # The message is one transaction.
+            sql = "".join([*(f"SET LOCAL {feature} = off;" for feature in _PLANNER), sql])
+        elif self._unsent is None and not self.dedicated:
             return super().fetch(sql, params)
         return self._last_rows(self._send((sql, params)))
 
