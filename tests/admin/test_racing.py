@@ -128,9 +128,10 @@ def test_two_operators_get_one_effect_and_a_true_message_each(admin_user, monkey
     clients, winners, lead = [Client(), Client()], set(), 0.0
     for client in clients:
         client.force_login(admin_user)
-    acts = LogEvent.objects.filter(event="operator_acted").order_by().values("pk")
-    notes = acts.union(AuditRecord.objects.values("pk"), all=True)
+    acts = LogEvent.objects.filter(event="operator_acted")
     for n, (make, action, other, fields) in enumerate(RACES * ROUNDS):
+        is_on_work = action.startswith(("workflow", "job"))
+        notes = acts if is_on_work else AuditRecord.objects.order_by("pk")
         (model, verb), key, before = action.split(), make(n), notes.count()
         first = poster(clients[0], model, verb, key, fields)
         if other:
