@@ -10,6 +10,7 @@ from django.db.models import Model
 from queuety.cli.terminal import Terminal
 from queuety.cli.verbs import argument, flag, verb
 from queuety.control.erasure import erasure_of
+from queuety.text import brief
 
 
 @verb(
@@ -39,19 +40,20 @@ def erase(
             counts = erasure.run(lambda total: bars.update(bar, completed=total))
     sentence = f"{'Would erase' if dry_run else 'Erased'}: {_spell(counts)}."
     if not any(counts.values()):  # A mistyped name must not pass for an erasure.
-        sentence = f"No work of {whom} was found, so there is nothing to erase."
+        sentence = f"No work of {whom} was found. Capitals and spaces in a name count."
     terminal.done(sentence, {"dry_run": dry_run, "deleted": counts})
 
 
 def _instance(label: str, key: str) -> Model:
     """Return an unsaved instance with this key, since the real row may have been deleted."""
+    usage = "--subject takes a model and a key, as in auth.user 7."
     try:
         model = apps.get_model(label.strip())
         instance: Model = model(pk=model._meta.pk.to_python(key.strip()))
-    except (LookupError, ValueError, ValidationError) as error:
-        raise CommandError(
-            f"--subject takes a model and a key, as in auth.user 7. {error}"
-        ) from None
+    except (LookupError, ValueError):
+        raise CommandError(f"{usage} No model is named {brief(label)}.") from None
+    except ValidationError as error:
+        raise CommandError(f"{usage} {error.messages[0]}") from None
     return instance
 
 

@@ -2,11 +2,11 @@
 
 from functools import cached_property
 
-from queuety import clock, codec
+from queuety import clock
 from queuety.db import Database, activity
 from queuety.db.activity import JoinCounts
 from queuety.db.records import JobRecord, WorkflowRecord
-from queuety.reports import moments, values
+from queuety.reports import moments
 from queuety.reports.counting import MAX_COUNTED, Count, Excerpt
 from queuety.reports.progress import Progress, reported
 from queuety.reports.reasons import why_it_waits
@@ -41,7 +41,8 @@ class CurrentStep:
         # While a machine's guard or a step's condition runs, that job is the reason.
         is_parked = run.status in WAITING or not (step.events or (step.undecided and self.busy_job))
         if is_parked and (sentence := step.describe_wait(since, until)):
-            return sentence + (_needs_of(step) if isinstance(step, WaitForSignals) else "")
+            count = step.quorum.needed(len(step.signals)) if isinstance(step, WaitForSignals) else 1
+            return sentence + (f" It needs {count} of them." if count > 1 else "")
         # Only a fan-out can wait for jobs and for workflows at once.
         if (self._join or not self.busy_job) and (awaited := self._name_awaited()):
             return f"It has been waiting for workflow {awaited} since {since}{until}."
@@ -69,14 +70,3 @@ class CurrentStep:
         awaited = Excerpt.of(ids, MAX_NAMED_WORKFLOWS, Count.within(len(ids), MAX_COUNTED))
         named = ", ".join(map("#{}".format, awaited))
         return f"{named} and {awaited.more} more" if awaited.more else named
-
-
-def _needs_of(step: WaitForSignals) -> str:
-    """Return sentences on what a wait needs besides a signal of the right name."""
-    count, needs = step.quorum.needed(len(step.signals)), []
-    if step.match:
-        needs.append(f"include {values.show(codec.decode(step.match), None)}")
-    if step.correlate is not None:
-        needs.append(f"have the same {step.correlate!r} as the state")
-    how_many = f" It needs {count} of them." if count > 1 else ""
-    return how_many + (f" A signal's data must {' and '.join(needs)}." if needs else "")

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 import queuety
 from example_project.catalogue.workflows import data_import
 from queuety.admin.operating import OperatorAdmin
-from queuety.models import Job, LogEvent, Worker
+from queuety.models import AuditRecord, Job, LogEvent, Worker
 from tests.admin import pages
 from tests.admin.pages import JOBS, ROOT, WORKFLOWS
 from tests.support import handlers, jobs
@@ -119,4 +119,5 @@ def test_every_page_and_action_works_under_unfold(browser, request):
         expect(page.get_by_text("61 jobs were cancelled.")).to_be_visible()
 
     browser.run(visit)
-    assert LogEvent.objects.filter(event="operator_acted").count() == total + 61
+    acts = LogEvent.objects.filter(event="operator_acted")
+    assert acts.count() + AuditRecord.objects.count() == total + 61

@@ -28,7 +28,7 @@ def test_a_race_with_a_job_shows_what_it_needs_and_can_be_approved(start, sim, a
 
     queuety.signal(racing, "stop", {"order": 8, "password": "hidden"})
     text = page(admin_client, racing)
-    assert "stop (signal 'stop' with {'order': 7}), slow (note)" in text
+    assert """stop (signal 'stop' with {"order": 7}), slow (note)""" in text
     assert ('"order": 8' in text, "hidden" in text) == (True, False)
     assert "<script>alert" not in admin_client.get(f"{WORKFLOWS}{racing}/change/").text
     assert [each["name"] for each in data("workflow", "status", racing)["unread_signals"]] == [
@@ -100,3 +100,9 @@ def test_an_unread_signal_is_hidden_if_it_would_go_under_a_private_key(db, admin
     queuety.signal(waiting, "code", "hidden")
     text = page(admin_client, waiting)
     assert ("Unread signals: 1" in text, "hidden" in text) == (True, False)
+
+
+def test_a_wait_says_once_what_its_signal_needs_and_hides_a_secret_in_that(sim):
+    built = queuety.workflow("w").wait_for_signal("go", match={"order": 7, "token": "hunter2"})
+    reason = queuety.workflow_status(built.dispatch()).reason
+    assert (reason.count("order"), "hunter2" in reason) == (1, False)

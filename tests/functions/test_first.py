@@ -51,7 +51,7 @@ def test_a_race_shows_all_that_it_waits_for_and_gives_the_winner(start, sim):
     snapshot = queuety.workflow_status(run)
     assert snapshot.status == "waiting_for_signal"
     assert snapshot.waiting_for == ["approval", "rejection", "stop", "charge:1"]
-    assert "stop (signal 'stop' with {'by': 'customer'}), paid (the event" in snapshot.reason
+    assert """stop (signal 'stop' with {"by": "customer"}), paid (the event""" in snapshot.reason
     queuety.signal(run, "stop", {"by": "somebody else"})
     queuety.approve(run, "fine", step="review")
     sim.drain()

@@ -14,8 +14,9 @@ from queuety.durations import valid_moment
 from queuety.exceptions import InvalidValue
 from queuety.jobs.keys import valid_key
 from queuety.jobs.tenants import key_digest
+from queuety.masking import masked
 from queuety.statuses import ENDED, Event, WorkflowStatus
-from queuety.text import brief
+from queuety.text import brief, printable
 from queuety.validation import as_id
 from queuety.workflows.context import WorkflowContext
 from queuety.workflows.slas import Verb
@@ -230,7 +231,9 @@ class WaitForSignals(Wait):
 
     @property
     def awaits(self) -> str:
-        needs = [brief(codec.public(codec.decode(self.match)))] if self.match else []
+        match = codec.public(codec.decode(self.match or codec.EMPTY))
+        typed = json.dumps(match, ensure_ascii=False, default=str)  # Operators type data as JSON.
+        needs = [printable(masked(typed), 1000)] if match else []
         needs += [f"the same {self.correlate!r} as the state"] if self.correlate else []
         names = " or ".join(map(repr, self.waiting_for({})))
         return f"signal {names} with {' and '.join(needs)}" if needs else f"signal {names}"
