@@ -73,7 +73,7 @@ def test_no_migration_is_missing():
 def test_it_migrates_back_and_forth_with_warnings_as_errors(workers):
     for arguments in (["migrate", "queuety", "zero"], ["migrate", "queuety"]):
         migration = workers.command(*arguments, env={"PYTHONWARNINGS": "error"})
-        assert migration.wait() == 0
+        assert migration.wait(150) == 0  # MySQL syncs its dictionary at each change of a table.
         assert "WARNING" not in migration.output
     check = workers.command("check", "--database", "default", "--fail-level", "WARNING")
     assert check.wait() == 0
