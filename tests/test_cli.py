@@ -72,7 +72,7 @@ EXAMPLES = {
     "metrics": ("--since 1h", "handlers.explode"),
     "log": ("--workflow {failed} --event attempt_failed --since 1h", "ValueError: boom"),
     "prune": ("--completed 1d --dry-run", "Would delete: nothing"),
-    "erase": ("--tenant acme --dry-run", "nothing"),
+    "erase": ("--tenant acme --dry-run", "No work of the tenant"),
     "publish": ("charge:1 true --tenant acme", "was published"),
     "workflow find": ("cli order-1", ""),
     "deploy check": ("", "All unfinished work can go on"),

@@ -34,13 +34,13 @@ def register(builder: "Dispatchable") -> None:
 def find(name: object) -> "Dispatchable":
     if isinstance(name, str) and name in _registered:
         return _registered[name]
-    registered = one_line(", ".join(sorted(_registered)), 300) or "none"
+    registered = one_line(", ".join(sorted(_registered)), 200) or "none"
     modules = (f"{app.name}.{each}" for app in apps.get_app_configs() for each in MODULES)
     imported = [each for each in modules if each in sys.modules and not each.startswith("queuety.")]
     raise InvalidValue(
         f"No workflow is registered as {brief(name)}. Its app must be in INSTALLED_APPS, and call "
         ".register() on it in the app's workflows module. Modules found in installed apps: "
-        f"{one_line(', '.join(imported), 300) or 'none'}. Registered: {registered}."
+        f"{one_line(', '.join(imported), 150) or 'none'}. Registered: {registered}."
     )
 
 

@@ -1,8 +1,8 @@
 """SLAs of whole runs and of steps, and deadlines that keep office hours or are moved."""
 
 import inspect
-import re
 from datetime import timedelta
+from typing import Unpack
 
 import pytest
 
@@ -19,8 +19,9 @@ NEW = queuety.workflow("flow")
 
 
 def test_every_method_that_adds_a_step_takes_slas():
-    every = map(inspect.signature, filter(callable, vars(queuety.WorkflowBuilder).values()))
-    steps = [each for each in map(str, every) if re.search("Unpack.*(Common|Handler)Options", each)]
+    methods = filter(inspect.isfunction, vars(queuety.WorkflowBuilder).values())
+    wanted = [Unpack[workflows.CommonOptions], Unpack[workflows.HandlerOptions]]
+    steps = [each for each in methods if any(a in wanted for a in each.__annotations__.values())]
     assert len(steps) > 10
     for options in (workflows.CommonOptions, workflows.HandlerOptions):
         assert {"when", "sla", "pauses"} <= options.__optional_keys__
