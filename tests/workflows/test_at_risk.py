@@ -7,14 +7,16 @@ from statistics import mean
 from unittest import mock
 
 import pytest
+from django.db import InterfaceError, connection
 from prometheus_client import CollectorRegistry
 
 import queuety
 from queuety import durable, signals
 from queuety.contrib.prometheus import QueuetyCollector
-from queuety.db import risks
+from queuety.db import database, risks
 from queuety.models import DeadlineResult, Forecast, LogEvent, Workflow
 from queuety.reports.deadlines import DeadlineReport
+from queuety.worker.maintenance import checks
 from tests.admin import pages
 from tests.deploys.checking import report
 from tests.support import functions, handlers, trail
@@ -249,3 +251,17 @@ def test_the_page_and_prometheus_have_the_results_and_the_runs_at_risk(sim, hist
     assert registry.get_sample_value("queuety_workflows_at_risk") == 1
     after = pages.Form(response, "extend").post(admin_client, more="1d")
     assert "No run is forecast to miss its deadline" in pages.words(after)
+
+
+def test_a_check_that_loses_the_database_for_a_moment_is_made_again_at_once(db):
+    run = queuety.workflow("doomed").delay(hours=2).must_complete_within(hours=1).dispatch()
+    task = checks.Risks(on_hooks=lambda: None)
+
+    def refuse(*args):
+        raise InterfaceError
+
+    with connection.execute_wrapper(refuse), pytest.raises(InterfaceError):
+        task(database())
+    while not task.has_caught_up:
+        task(database())
+    assert queuety.workflow_status(run).at_risk

@@ -91,7 +91,12 @@ class Risks(Periodic):
             check = self._check = RiskCheck(db)
             self._next_at = now + settings().deadline_check_interval
         marked = check.marked
-        has_more = check.next_batch()
+        try:
+            has_more = check.next_batch()
+        except Exception as error:
+            if db.is_transient(error):  # The check has ended, and its warnings must not wait.
+                self._check = None
+            raise
         if check.marked > marked:
             self._on_hooks()
         if has_more:
