@@ -42,7 +42,8 @@ def test_batches_that_wait_for_an_uncommitted_key_neither_deadlock_nor_repeat_it
 
     waiting = (
         "SELECT COUNT(*) FROM information_schema.processlist WHERE db = DATABASE() "
-        "AND (state = 'User lock' OR info LIKE 'INSERT INTO queuety_uniquekey%')"
+        "AND id <> CONNECTION_ID() "
+        "AND (state = 'User lock' OR info LIKE '%INSERT INTO queuety_uniquekey%')"
     )
     with transaction.atomic():
         first = keyed.dispatch("b")

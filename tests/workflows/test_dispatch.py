@@ -204,7 +204,8 @@ def transactions_waiting_for_locks():
         "postgresql": "SELECT count(*) FROM pg_stat_activity "
         "WHERE wait_event_type = 'Lock' AND datname = current_database()",
         "mysql": "SELECT count(*) FROM information_schema.processlist WHERE db = database() "
-        "AND (state = 'User lock' OR info LIKE 'INSERT INTO queuety_idempotencykey%')",
+        "AND id <> CONNECTION_ID() "
+        "AND (state = 'User lock' OR info LIKE '%INSERT INTO queuety_idempotencykey%')",
     }
     return query(sql[connection.vendor])
 

@@ -73,8 +73,11 @@ class MySQL(Database):
 
     @property
     def _refuses_newer_rows(self) -> bool:
-        """Whether MariaDB would end a caller's transaction that locks a row after its snapshot."""
-        if self._reads_committed or not self.in_transaction:
+        """Whether MariaDB would end a caller's transaction that locks a row after its snapshot.
+
+        The settings do not tell, since any one transaction may choose REPEATABLE READ.
+        """
+        if self.dedicated or not self.in_transaction:
             return False
         return self.connection.get_database_version() >= (11, 6, 2)
 
