@@ -49,10 +49,10 @@ def analyze():
             )
 
 
-def plan_of(sql, params=None):
+def plan_of(sql, params=None, *, analyze=False):
     sql = re.sub("^SET STATEMENT .*? FOR ", "", sql)  # MariaDB's long statements begin so.
     *settings, sql = sql.split(";")
-    explain = connection.ops.explain_query_prefix()
+    explain = connection.ops.explain_query_prefix() + " ANALYZE" * analyze
     with transaction.atomic(), connection.cursor() as cursor:
         for setting in settings:
             cursor.execute(setting)

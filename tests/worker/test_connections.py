@@ -13,12 +13,14 @@ from django.db import connection, connections, transaction
 
 import queuety
 from queuety.models import Job, LogEvent
+from queuety.worker.running.connections import HandlerConnections
 from tests.support import handlers, trail
 from tests.support.driving import (
     PAST,
     all_completed,
     error,
     flow,
+    in_thread,
     only_on,
     query,
     status,
@@ -335,3 +337,16 @@ def test_hooks_that_hang_do_not_use_up_the_pool_for_the_next(workers):
     fifth = late.on_deadline(query_and_alert).dispatch(deadline=PAST)
     wait_until(Job.objects.filter(workflow=fifth, finished_at__isnull=False).exists)
     assert trail.alerts() == [fifth]
+
+
+def test_a_job_that_follows_at_once_replaces_a_driver_that_was_closed(transactional_db):
+    def run_jobs():
+        own = HandlerConnections.for_this_thread()
+        for _ in range(3):
+            for job in (Write.objects.count, lambda: connection.connection.close()):
+                own.begin("quick")
+                job()
+                own.clean_up()
+        return Write.objects.count()
+
+    assert in_thread(run_jobs).result() == 0

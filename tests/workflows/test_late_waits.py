@@ -120,7 +120,7 @@ def test_a_check_does_not_read_the_runs_that_it_has_announced(transactional_db, 
     assert 0 < len(reads) < 20
     for sql in reads:
         if connection.vendor == "postgresql":  # Its estimates are far off, so count what it reads.
-            plan, many = plan_of(f"ANALYZE {sql}"), r"rows=\d\d[\d.]* loops|Removed by .*: \d\d"
+            plan, many = plan_of(sql, analyze=True), r"rows=\d\d[\d.]* loops|Removed by .*: \d\d"
             plan = re.sub("Bitmap Index Scan.*", "", plan)  # It counts rows' old versions too.
         else:
             plan, many = plan_of(sql), SCANS[connection.vendor]

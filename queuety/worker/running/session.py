@@ -200,7 +200,8 @@ class Session:
                 connection.rollback()
             if not connection.autocommit:
                 connection.set_autocommit(True)
-            if connection.errors_occurred and not connection.is_usable():
+            is_in_doubt = connection.errors_occurred or _is_closed(connection.connection)
+            if is_in_doubt and not connection.is_usable():
                 self.close()
             connection.errors_occurred = False
         except Exception:  # A handler can break a connection in ways that no driver's error covers.
@@ -232,6 +233,11 @@ class Session:
     def close(self) -> None:
         with suppress(Exception):
             self.connection.close()
+
+
+def _is_closed(driver: Any) -> bool:
+    """Return whether a handler has closed the driver's connection, as psycopg or MySQLdb says."""
+    return bool(getattr(driver, "closed", False) or not getattr(driver, "open", True))
 
 
 def is_tracked(connection: BaseDatabaseWrapper) -> bool:
