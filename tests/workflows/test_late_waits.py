@@ -126,7 +126,7 @@ def test_a_check_does_not_read_the_runs_that_it_has_announced(transactional_db, 
             plan, many = plan_of(sql), SCANS[connection.vendor]
         assert not re.search(many, plan), (sql, plan)
         with connection.cursor() as cursor:
-            cursor.execute(sql)
+            cursor.execute(sql.rpartition(";")[2])
             assert len(cursor.fetchall()) <= 1, sql
 
 
