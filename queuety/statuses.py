@@ -12,7 +12,7 @@ class WorkflowStatus(StrEnum):
     PAUSED = auto()
     """It starts no step until it is resumed."""
     WAITING_FOR_SIGNAL = auto()
-    """It is waiting for a signal, a person's answer or a machine's event."""
+    """It is waiting for a signal, an event, a person's answer or a machine event."""
     WAITING_FOR_WORKFLOWS = auto()
     """It is waiting for other workflows to complete."""
     COMPLETED = auto()

@@ -38,8 +38,8 @@ def find(name: object) -> "Dispatchable":
     modules = (f"{app.name}.{each}" for app in apps.get_app_configs() for each in MODULES)
     imported = [each for each in modules if each in sys.modules and not each.startswith("queuety.")]
     raise InvalidValue(
-        f"No workflow is registered as {brief(name)}. Its app must be in INSTALLED_APPS, and call "
-        ".register() on it in the app's workflows module. Modules found in installed apps: "
+        f"No workflow is registered as {brief(name)}. It must be in the workflows module of an app "
+        "in INSTALLED_APPS, and a builder must end with .register(). Modules found: "
         f"{one_line(', '.join(imported), 150) or 'none'}. Registered: {registered}."
     )
 

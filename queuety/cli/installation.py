@@ -122,7 +122,7 @@ def log(terminal: Terminal, since: str, limit: int, **given: object) -> None:
 @verb(
     "prune",
     *(
-        argument(f"--{status}", f"Delete {status} work older than this.", metavar="DURATION")
+        argument(f"--{status}", f"Override RETENTION[{status!r}].", metavar="DURATION")
         for status in conf.PRUNABLE
     ),
     flag("--dry-run", "Count, and delete nothing."),

@@ -143,6 +143,8 @@ class Terminal:
 
 
 def _title(name: str) -> str:
+    if name == "run_at":  # "Run" alone would read as a run of a workflow.
+        return "Run at"
     return name.removeprefix("is_").removesuffix("_at").replace("_", " ").capitalize()
 
 

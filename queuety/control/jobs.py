@@ -18,7 +18,11 @@ from queuety.workflows.context import WorkflowContext
 
 
 def retry_job(id: int) -> None:
-    """Queue a buried job again, with fresh attempts. That includes a hook or a compensation."""
+    """Queue a buried job again, with fresh attempts. That includes a hook or a compensation.
+
+    A cancelled job keeps its due time. The retry is refused if a newer job has the same unique key
+    or debounce key.
+    """
     db = database()
     job = _find(db, id)
     if job.role is Role.STEP:

@@ -253,7 +253,7 @@ def test_a_registered_workflow_is_dispatched_by_name(monkeypatch, capsys):
     assert state(capsys.readouterr().out) == {"n": 2}
     for arguments, said in (
         (["unknown"], "Registered: data_import, fulfil_order, named"),
-        (["unknown"], r"must be in INSTALLED_APPS.*apps: example_project\.catalogue\.workflows, "),
+        (["unknown"], r"app in INSTALLED_APPS.*found: example_project\.catalogue\.workflows, "),
         (["named", "{"], "JSON"),
     ):
         with pytest.raises(CommandError, match=said):
