@@ -31,7 +31,6 @@ plugins:
 not_in_nav: |
   architecture.md
   contributing.md
-  how-to/containers.md
 nav:
   - index.md
   - Start:

@@ -1,4 +1,4 @@
-"""Viewers and waiters under uvicorn, and the cost of a snapshot. docs/benchmarks.md has the method.
+"""Viewers and waiters under uvicorn, and the cost of a snapshot. README.md has the method.
 
 Usage: DATABASE_URL=<an empty database> python following.py
 """

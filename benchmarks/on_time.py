@@ -1,4 +1,4 @@
-"""How many deadlines each engine meets under mixed work. docs/benchmarks.md has the method.
+"""How many deadlines each engine meets under mixed work. README.md has the method.
 
 Usage: python on_time.py <the URL of a PostgreSQL server on which it may create databases>
 """
