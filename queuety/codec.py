@@ -81,8 +81,12 @@ class Meter:
 
 
 def decode(text: str) -> Any:
+    return (_load_tagged if may_have_tags(text) else _load)(text)[0]
+
+
+def may_have_tags(text: str) -> bool:
     # A search for one character is several times quicker than one for two.
-    return (_load_tagged if "$" in text and '"$' in text else _load)(text)[0]
+    return "$" in text and '"$' in text
 
 
 def load(text: str) -> Any:

@@ -55,7 +55,7 @@ def checkpoint_after(db: Database, run: WorkflowRecord, step: object) -> Checkpo
 def state_to_copy(db: Database, run: WorkflowRecord, step: object = None) -> codec.State:
     """Return the state that a fork is dispatched with. For a function, that is its arguments."""
     if definition_of(db, run.definition_digest).function:
-        return dict(codec.decode(workflows.first_state(db, run.id, anew=True)))
+        return dict(codec.decode(workflows.input_at(db, run.id, run.visit)))
     return checkpoint_after(db, run, step).state if step else codec.decode(run.whole_state)
 
 

@@ -226,10 +226,19 @@ def visits_in(
     return db.select(SLIM_STEPS, "queuety_step_workflow", where, values) if span else []
 
 
-def first_state(db: Database, workflow_id: int, *, anew: bool = False) -> str:
-    """Return the state that a run started with or, with `anew`, last continued as new with."""
-    where = f"workflow_id = %s AND encoded_state IS NOT NULL ORDER BY id {'DESC' * anew} LIMIT 1"
-    found = db.select(EVENTS, "queuety_event_workflow", where, [workflow_id], Lock.LATEST)
+def first_state(db: Database, workflow_id: int) -> str:
+    """Return the state that a run started with."""
+    return _logged_state(db, "ORDER BY id", workflow_id)
+
+
+def input_at(db: Database, workflow_id: int, visit: int) -> str:
+    """Return the arguments that a function had started or continued as new with, by some visit."""
+    return _logged_state(db, "AND COALESCE(visit, 0) <= %s ORDER BY id DESC", workflow_id, visit)
+
+
+def _logged_state(db: Database, rest: str, *params: int) -> str:
+    where = f"workflow_id = %s AND encoded_state IS NOT NULL {rest} LIMIT 1"
+    found = db.select(EVENTS, "queuety_event_workflow", where, params, Lock.LATEST)
     return next((event.encoded_state or "{}" for event in found), "{}")
 
 

@@ -227,7 +227,7 @@ def _start(ctx: WorkflowContext, request: Request) -> None:
     else:
         output = step.start(ctx, request.value)
     if request.large_value and isinstance(job := ctx.added[-1], JobRecord):
-        large_values.store_once(job, request.large_value, memo.large_values)
+        large_values.store_once(ctx.rows.db, ctx.run, job, request.large_value, memo.large_values)
     if output is not None:
         transitions.leave_step(ctx, output)
         transitions.proceed(ctx)

@@ -50,6 +50,30 @@ def test_it_is_stored_once_even_if_the_function_leaves_memory(start, sim, value)
     assert "big" in JobReport(jobs[-1]).arguments
 
 
+@durable.workflow
+async def passing_on(given, rounds_left):
+    assert await echo.call(1) == [1, None, None]
+    for n in range(3):
+        if n == 2:
+            given["rows"][0]["id"] = "changed"
+        assert await echo.call(n, given) == [n, given, None]
+        await durable.sleep(HOUR)
+    durable.set_state(given=None)
+    if rounds_left:
+        await durable.continue_as_new({"rows": given["rows"][::-1]}, rounds_left - 1)
+
+
+@pytest.mark.parametrize("rows", [ROWS, [row | {"price": 1.5} for row in ROWS]], ids=["tags", "json"])
+def test_a_part_of_the_input_is_not_stored_again_until_it_changes(sim, rows):
+    run = passing_on.dispatch({"rows": rows}, 1)
+    sim.advance(7 * HOUR)
+    assert status(run) == "completed"
+    jobs = list(calls_of(run))
+    assert [len(job.arguments) > 200 for job in jobs] == [False, False, False, True] * 2
+    assert queuety.job_status(jobs[1].pk).args[1] == {"rows": rows}
+    assert queuety.job_status(jobs[5].pk).args[1]["rows"][0] == rows[-1]
+
+
 def test_the_secrets_of_a_later_call_stay_out_of_its_error(start):
     @start
     async def run(_):
@@ -112,8 +136,10 @@ def test_a_job_whose_value_has_been_damaged_is_blocked(start, sim):
     assert list(queuety.job_status(calls_of(run).last().pk).args) == [None]
 
 
-def test_encoding_gives_the_usual_text_however_the_value_changes_between_calls():
-    chance, rows, known, reused = random.Random(7), [dict(row) for row in ROWS], None, 0
+@pytest.mark.parametrize("seed", range(6))
+def test_encoding_gives_the_usual_text_however_the_value_changes_between_calls(seed):
+    chance, rows, reused = random.Random(seed), [row | {"price": 1} for row in ROWS], 0
+    known = large_values.of_input(codec.encode({"rows": rows}), {"rows": rows})
     for n in range(60):
         if chance.random() < 0.4:
             chance.choice(rows)["id"] = chance.choice([1, 1.0, True, "1", Decimal(1), [1], None])

@@ -23,6 +23,7 @@ from queuety.builders.slas import with_final_hooks
 from queuety.db.records import JobRecord
 from queuety.exceptions import HandlerNotFound, InvalidContext, Mismatch, StepFailed, TimedOut
 from queuety.handlers import paths, typed
+from queuety.jobs import large_values
 from queuety.jobs.lifecycle import RetryLater
 from queuety.jobs.lifecycle import describe as describe_error
 from queuety.jobs.requests import Request
@@ -61,7 +62,8 @@ class Execution:
         self.scope = Scope(datetime.fromisoformat(given.began_at), workflow.call)
         self._guard = Guard(self.scope, surroundings)
         self._comparison = Comparison(given.accepts_before)
-        self._coroutine = workflow.function(**workflow._arguments_in(_decoded(state)))
+        self.scope.large_value = large_values.of_input(state, decoded := _decoded(state))
+        self._coroutine = workflow.function(**workflow._arguments_in(decoded))
         self._has_started = False
         self._awaited: Awaitable[Any] | None = None
         self._returned: object = None
@@ -204,7 +206,7 @@ class Execution:
             request.step, request.value = awaited.step_for(self._awaited, self._defaults)
             self.asked = Signature(*asked[:-1], f"{_tokens.getrandbits(48):x}")
             request.signature, request.location = self.asked.written(), self.scope.location
-            if (large := self.scope.large_value) and asked.kind == "job":
+            if (large := self.scope.large_value) and large.text and asked.kind == "job":
                 request.large_value = large.place_in(request.value)
                 self.latest_call = self.asked.token, request.value
         else:
@@ -295,7 +297,8 @@ class Execution:
         """Estimate the bytes that its variables hold. Measure again if they may have grown."""
         if afresh or self.steps_taken in _MEASURED_AFTER_STEPS or self._bytes_given > self._size:
             self._size, self._bytes_given = _size_of(self._coroutine), 0
-        return self._size + 3 * len(large.text if (large := self.scope.large_value) else "")
+        large = self.scope.large_value
+        return self._size + (len(large.pickled) + 2 * len(large.text) if large else 0)
 
     def close(self) -> None:
         """Drop the function. Its `finally` blocks run, but nothing that they await does."""

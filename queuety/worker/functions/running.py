@@ -60,7 +60,7 @@ def run_job(claim: Claim) -> Outcome:
     execution, steps = _cached(workflow_id, span, failure) or (None, ())
     if not execution:
         steps = chain(History(workflow_id, span).steps_before(job.visit), failure)
-        arguments = _arguments(workflow_id, given, claim.state)
+        arguments = _arguments(job, given, claim.state)
         make = partial(Execution, given, arguments, Surroundings.of(claim))
         execution = make()
         execution.make_copy = make if at_another_time else None
@@ -91,10 +91,10 @@ def _input_of(job: JobRecord) -> FunctionInput:
         raise Mismatch(f"The job cannot be loaded. {describe(error)}") from error
 
 
-def _arguments(workflow_id: int, given: FunctionInput, state: str) -> str:
+def _arguments(job: JobRecord, given: FunctionInput, state: str) -> str:
     if not given.has_set_state:
         return state
-    return workflows.first_state(database(), workflow_id, anew=True)
+    return workflows.input_at(database(), job.workflow_id or 0, job.visit)
 
 
 def _cached(
@@ -154,13 +154,14 @@ def replayed(
     given = FunctionInput.of_run(run, definition, memo)
     job = new_job(FUNCTION_HANDLER, "{}", "", 0, run.created_at, "[]")
     job.workflow_id, job.context, job.tenant, job.role = run.id, run.context, run.tenant, Role.STEP
+    job.visit = run.visit
     surroundings = Surroundings.of(Claim(job, read_options(job.options), "{}", run.deadline_at))
     given = given._replace(accepts_before=sys.maxsize) if accepts else given
     steps: Iterable[Recorded] = history.steps_before(run.visit)
     if memo.signature:
         awaited = Recorded(run.visit, Signature.read(memo.signature), None, run.created_at)
         steps = chain(steps, [awaited])
-    arguments = _arguments(run.id, given, run.whole_state)
+    arguments = _arguments(job, given, run.whole_state)
     with closing(Execution(given, arguments, surroundings)) as execution:
         execution.scope.is_silent = True
         execution.replay(steps, run.visit)
@@ -191,7 +192,7 @@ def _unwind(claim: Claim, given: FunctionInput) -> str:
     """
     job, surroundings, problem, requests = claim.job, Surroundings.of(claim), "", []
     history = History(job.workflow_id or 0, range(given.first_visit, job.visit + 1))
-    arguments = _arguments(job.workflow_id or 0, given, claim.state)
+    arguments = _arguments(job, given, claim.state)
     # A rewind may have come between a step and the compensation that the function adds after it.
     for end in [*(mark.visit - 1 for mark in history.rewinds), job.visit]:
         steps: Iterable[Recorded] = history.steps_before(end)
@@ -230,7 +231,7 @@ def _look_ahead(claim: Claim, given: FunctionInput) -> str:
         signature, output, at = given.failure
         ended_at = datetime.fromisoformat(at)
         last.append(Recorded(job.visit, Signature.read(signature), codec.decode(output), ended_at))
-    arguments = _arguments(workflow_id, given, claim.state)
+    arguments = _arguments(job, given, claim.state)
     try:
         with closing(Execution(given, arguments, Surroundings.of(claim))) as execution:
             execution.scope.is_silent = True

@@ -143,7 +143,7 @@ class ContinueAsNew(Awaited):
     def start(self, ctx: WorkflowContext, arguments: str) -> str | None:
         state = arguments
         if ctx.memo.has_set_state:  # This step's record keeps those values for rewinds and forks.
-            old = workflows.first_state(ctx.rows.db, ctx.run.id, anew=True)
+            old = workflows.input_at(ctx.rows.db, ctx.run.id, ctx.run.visit)
             replaced = {*codec.keys(old), *codec.keys(arguments)}
             kept = codec.only(ctx.state, lambda key: key not in replaced)
             state, ctx.memo.set_keys = codec.merge(arguments, kept), codec.keys(kept)
