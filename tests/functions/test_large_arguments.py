@@ -63,7 +63,9 @@ async def passing_on(given, rounds_left):
         await durable.continue_as_new({"rows": given["rows"][::-1]}, rounds_left - 1)
 
 
-@pytest.mark.parametrize("rows", [ROWS, [row | {"price": 1.5} for row in ROWS]], ids=["tags", "json"])
+@pytest.mark.parametrize(
+    "rows", [ROWS, [row | {"price": 1.5} for row in ROWS]], ids=["tags", "json"]
+)
 def test_a_part_of_the_input_is_not_stored_again_until_it_changes(sim, rows):
     run = passing_on.dispatch({"rows": rows}, 1)
     sim.advance(7 * HOUR)
