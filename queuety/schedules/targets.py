@@ -59,8 +59,8 @@ def with_payload(given: object, payload: object) -> Target:
     if isinstance(given, JobCall | JobGroup) and not payload:
         return given
     raise InvalidDefinition(
-        "A schedule takes a @queuety.job function or a workflow, or else a call, chain or batch "
-        f"with no payload. It cannot take {brief(given)}."
+        "A schedule takes a @queuety.job function or a workflow, with its arguments in `payload`, "
+        f"or else a job's call, a chain or a batch with no payload. It cannot take {brief(given)}."
     )
 
 
