@@ -18,6 +18,7 @@ WORK: dict[str, tuple[str, Settings]] = {
     "rows": ("orm", ROWS),
     "rows, one at a time": ("orm", {"n": 200, "step": {"concurrency": 1}}),
     "rows, from a function": ("orm", ROWS | {"function": True}),
+    "children, from a function": ("children", ROWS | {"function": True}),
     "atomic rows": ("orm", ATOMIC),
     "an input of 100 kB": ("input", {"n": 400}),
     "a dispatch": ("enqueue-workflow", {"n": 1500}),
@@ -31,6 +32,7 @@ PATHS = {
     "shared prepare": "a dispatch",
     "state changes": "an input of 100 kB",
     "going on in memory": "rows, from a function",
+    "recent visits": "children, from a function",
 }
 
 

@@ -41,6 +41,7 @@ SWITCHES = {
     ),
     "state changes": setting("workflows.large_states:MIN_SIZE", math.inf),
     "going on in memory": setting("worker.functions.running:can_go_on", nothing),
+    "recent visits": setting("engine.claim:_add_recent_visits", nothing),
 }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from operator import attrgetter
 
 from queuety.batched import batched_by_size
 from queuety.codec import with_changes
@@ -36,6 +37,9 @@ from queuety.validation import as_id, no_workflow
 BATCH_ROWS = 500
 BATCH_BYTES = 16 * 2**20
 MAX_DUE = 10_000
+RECENT_VISITS = 10
+
+_IN_SPAN = "workflow_id = %s AND visit >= %s AND visit < %s"
 
 #: Steps with no output if that is large, so that a piece of a history has a bounded size.
 SLIM_STEPS = Table(
@@ -221,9 +225,16 @@ def visits_in(
 ) -> list[StepRecord]:
     """Read part of a workflow's history, oldest first and without large outputs. Take no lock."""
     only = f"AND status = '{status}'" if status else ""
-    where = f"workflow_id = %s AND visit >= %s AND visit < %s {only} ORDER BY visit"
+    where = f"{_IN_SPAN} {only} ORDER BY visit"
     values = [workflow_id, span.start, span.stop]
     return db.select(SLIM_STEPS, "queuety_step_workflow", where, values) if span else []
+
+
+def recent_visits(db: Database, before: Mapping[int, int]) -> list[StepRecord]:
+    """Read, as `visits_in` does, the last few visits before a given one of each workflow."""
+    groups = [(i, visit - RECENT_VISITS, visit) for i, visit in before.items()]
+    found = db.select_each(SLIM_STEPS, "queuety_step_workflow", _IN_SPAN, groups, Lock.NONE)
+    return sorted(found, key=attrgetter("visit"))
 
 
 def first_state(db: Database, workflow_id: int) -> str:

@@ -17,7 +17,7 @@ from queuety.db import Database, jobs, slots, workflows
 from queuety.db.backends.base import Lock
 from queuety.db.lines import Lines, is_urgent
 from queuety.db.queues import Queues, is_served, paused
-from queuety.db.records import JobRecord
+from queuety.db.records import JobRecord, StepRecord
 from queuety.db.tables import JOBS, SLIM_WORKFLOWS
 from queuety.engine import debounce, limits
 from queuety.engine.turns import LastServed, guess_last_served, take_turns
@@ -96,6 +96,7 @@ def read_inputs(db: Database, ready: list[JobRecord]) -> tuple[list[Claim], list
             claims.append(Claim(job, read_options(job.options), state, given.deadline_at))
     if db.DEFERS_WRITES:
         _add_workflows(db, claims)
+    _add_recent_visits(db, claims)
     return claims, without_input
 
 
@@ -109,6 +110,16 @@ def _add_workflows(db: Database, claims: list[Claim]) -> None:
     wanted = {claim.job.workflow_id or 0: claim for claim in claims if _keeps_its_workflow(claim)}
     for run in db.get(SLIM_WORKFLOWS, wanted):
         wanted[run.id].run = run
+
+
+def _add_recent_visits(db: Database, claims: list[Claim]) -> None:
+    """Read together what durable functions have missed, so that most need no query of their own."""
+    wanted = {c.job.workflow_id or 0: c for c in claims if c.job.is_function and c.job.visit}
+    found: dict[int, list[StepRecord]] = {workflow_id: [] for workflow_id in wanted}
+    for record in workflows.recent_visits(db, {i: c.job.visit for i, c in wanted.items()}):
+        found[record.workflow_id].append(record)
+    for workflow_id, claim in wanted.items():
+        claim.recent_visits = found[workflow_id]
 
 
 def _look_again(db: Database, missed: list[JobRecord]) -> tuple[list[JobRecord], list[JobRecord]]:

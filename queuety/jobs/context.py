@@ -11,7 +11,7 @@ from typing import Any
 from uuid import NAMESPACE_OID, uuid5
 
 from queuety import clock, codec
-from queuety.db.records import JobRecord, WorkflowRecord
+from queuety.db.records import JobRecord, StepRecord, WorkflowRecord
 from queuety.exceptions import InvalidContext, InvalidValue
 from queuety.handlers.typed import Converter
 from queuety.jobs import artifacts
@@ -81,6 +81,8 @@ class Claim:
     result_type: Converter | None = None
     #: For an atomic step, its workflow's row as it was at the claim, which saves reading it again.
     run: WorkflowRecord | None = None
+    #: For a durable function, the last few visits before its job's own, if they have been read.
+    recent_visits: list[StepRecord] | None = None
 
     @property
     def key(self) -> ClaimKey:

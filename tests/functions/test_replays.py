@@ -14,14 +14,18 @@ from django.utils import timezone, translation
 
 import queuety
 from queuety import durable
+from queuety.db.workflows import RECENT_VISITS
+from queuety.jobs.requests import Request
 from queuety.models import LogEvent, Step
 from queuety.worker.functions import cache as caching
 from queuety.worker.functions.cache import cache
+from queuety.worker.functions.running import run_job
 from tests.admin import pages
 from tests.deploys.checking import problems, report
 from tests.support.driving import (
     HOUR,
     blocked_jobs,
+    claim,
     drain,
     in_thread,
     once,
@@ -36,6 +40,27 @@ from tests.support.functions import calls, note, other, scripted
 def _empty_cache():
     yield
     cache.clear()
+
+
+def test_one_claim_brings_the_short_histories_of_all_its_functions(
+    db, clock, write, django_assert_num_queries
+):
+    @write
+    async def counting(steps):
+        for n in range(steps):
+            await other.call(n)
+        await durable.sleep(HOUR)
+        return steps
+
+    runs = {scripted.dispatch(counting, steps): steps for steps in (0, 3, 9, 10, 15)}
+    drain()
+    clock.tick(2 * HOUR)
+    claims = claim()
+    assert {each.job.workflow_id for each in claims} == runs.keys()
+    for each in claims:
+        steps = runs[each.job.workflow_id]
+        with django_assert_num_queries(int(steps + 1 > RECENT_VISITS)):
+            assert Request.read(run_job(each).output).value == str(steps)
 
 
 def test_a_value_that_differs_in_a_replay_blocks_the_run_before_its_next_step(db, clock, write):

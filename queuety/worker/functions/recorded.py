@@ -14,6 +14,7 @@ from queuety.db.tables import STEPS
 from queuety.exceptions import Mismatch
 from queuety.handlers import paths
 from queuety.jobs import lifecycle
+from queuety.jobs.context import Claim
 from queuety.statuses import StepStatus
 from queuety.workflows import history
 from queuety.workflows.history import EXACT, SIGNATURE, WAIT_KINDS, Signature, is_passed
@@ -64,6 +65,14 @@ class History:
         if known is None:
             known = workflows.visits_in(self._db, workflow_id, span, rewound)
         self.rewinds = [each for each in known if each.status is rewound]
+
+    @classmethod
+    def since(cls, visit: int, claim: Claim) -> "History":
+        """Return the history up to a claimed job. The claim may have brought all of it."""
+        span, known = range(visit, claim.job.visit), None
+        if claim.recent_visits is not None and len(span) <= workflows.RECENT_VISITS:
+            known = [each for each in claim.recent_visits if each.visit in span]
+        return cls(claim.job.workflow_id or 0, span, known)
 
     def visits(self, span: range) -> Iterator[StepRecord]:
         """Yield records, without their outputs if those are large."""

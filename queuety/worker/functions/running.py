@@ -56,10 +56,9 @@ def run_job(claim: Claim) -> Outcome:
         replay = _unwind if job.role is Role.COMPENSATION else _look_ahead
         return Outcome(job, Ending.SUCCEEDED, output=replay(claim, given))
     failure = [Recorded.of_failure(job.visit, *given.failure)] if given.failure else []
-    span = range(given.first_visit, job.visit)
-    execution, steps = _cached(workflow_id, span, failure) or (None, ())
+    execution, steps = _cached(claim, given.first_visit, failure) or (None, ())
     if not execution:
-        steps = chain(History(workflow_id, span).steps_before(job.visit), failure)
+        steps = chain(History.since(given.first_visit, claim).steps_before(job.visit), failure)
         arguments = _arguments(job, given, claim.state)
         make = partial(Execution, given, arguments, Surroundings.of(claim))
         execution = make()
@@ -98,17 +97,17 @@ def _arguments(job: JobRecord, given: FunctionInput, state: str) -> str:
 
 
 def _cached(
-    workflow_id: int, span: range, failure: list[Recorded]
+    claim: Claim, first_visit: int, failure: list[Recorded]
 ) -> tuple[Execution, Iterable[Recorded]] | None:
     """Return the function in memory and what it has missed, if the run has followed its request."""
-    if not (entry := cache.take(workflow_id)):
+    if not (entry := cache.take(claim.job.workflow_id or 0)):
         return None
-    execution, visit = entry.execution, span.stop
+    execution, visit = entry.execution, claim.job.visit
     with ExitStack() as unless_kept:
         unless_kept.callback(execution.close)
-        if entry.visit < span.start:  # The run has continued as new in another process.
+        if entry.visit < first_visit:  # The run has continued as new in another process.
             return None
-        history = History(workflow_id, range(entry.visit, visit))
+        history = History.since(entry.visit, claim)
         missed = (each for each in chain(history.steps_before(visit), failure) if each.output)
         first = None if history.rewinds else next(missed, None)
         if not (first and first.signature == execution.asked):

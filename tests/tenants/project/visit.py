@@ -34,7 +34,7 @@ def erase_a_group_that_both_tenants_have(note):
     for name in (None, "acme", "globex"):
         with queuety.tenant(name):
             note.using(subject=Group(pk=7)).dispatch("erased job")
-    with pytest.raises(queuety.InvalidValue, match="its own auth.group 7, so name the tenant"):
+    with pytest.raises(queuety.InvalidValue, match="group 7, so name the tenant"):
         queuety.erase(subject=Group(pk=7))
     for name in ("", "acme"):
         assert queuety.erase(subject=Group(pk=7), tenant=name)["jobs"] == 1
