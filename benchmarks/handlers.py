@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 from uuid import uuid4
 
@@ -135,3 +135,49 @@ async def endless(left: int) -> None:
     if left:
         await durable.continue_as_new(left - 1)
     await durable.wait_for_signal("stop")
+
+
+OFFICE = queuety.BusinessHours("Europe/London", {"mon-fri": "09:00-17:00"})
+REPLY = queuety.Sla("reply", hours=4, calendar=OFFICE)
+
+
+async def with_state(n: int) -> None:
+    durable.set_state(round=n)
+    await tick.call(n)
+
+
+async def with_a_clock(n: int) -> None:
+    with REPLY:
+        await tick.call(n)
+
+
+async def with_a_pause(n: int) -> None:
+    REPLY.start()
+    with REPLY.paused():
+        await tick.call(n)
+
+
+#: What `rounds_of` can await in each round.
+ROUNDS: dict[str, Callable[[int], Awaitable[object]]] = {
+    "a job": lambda n: tick.call(n),
+    "a race that a job wins": lambda n: durable.first(
+        work=tick.call(n), cancel=durable.wait_for_signal("cancel")
+    ),
+    "a race of ten jobs": lambda n: durable.first(**{f"job{i}": tick.call(i) for i in range(10)}),
+    "a race that an early signal wins": lambda n: durable.first(
+        mail=durable.wait_for_signal("mail"), late=durable.sleep(3600)
+    ),
+    "an early signal": lambda n: durable.wait_for_signal("mail"),
+    "an early signal with a match": lambda n: durable.wait_for_signal("mail", match={"n": n}),
+    "set_state": with_state,
+    "set_state beside 100 kB": with_state,
+    "a clock of an SLA": with_a_clock,
+    "a pause of an SLA": with_a_pause,
+}
+
+
+@durable.workflow
+async def rounds_of(name: str, rounds: int, ballast: str) -> None:
+    for n in range(rounds):
+        await ROUNDS[name](n)
+    await durable.wait_for_signal("end")
