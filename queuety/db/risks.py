@@ -95,7 +95,7 @@ def next_due(db: Database, now: datetime) -> datetime | None:
     )
     times = [now if is_due else None, expires_at and read_instant(expires_at)]
     for group in groups(db) if has_groups and may_warn else ():
-        for run in members(db, group, count=1):
+        for run in _members(db, group, None, 1):
             times.append(run.deadline_at and run.deadline_at - group.horizon)
     return min(filter(None, times), default=None)
 
@@ -142,21 +142,30 @@ def groups(db: Database) -> Iterator[Group]:
         yield Group(Risk.WATCHED, name, known.get(name, timedelta(0)))
 
 
-def members(
-    db: Database,
-    group: Group,
-    after: WorkflowRecord | None = None,
-    by: datetime | None = None,
-    count: int = BATCH,
+def due_members(
+    db: Database, group: Group, after: WorkflowRecord | None, by: datetime
+) -> list[WorkflowRecord]:
+    """Return the next runs of a group whose deadlines are no later than a time.
+
+    Given that bound, PostgreSQL 18 may read every late run through the index of deadlines.
+    """
+
+    def due(count: int) -> list[WorkflowRecord]:
+        return [run for run in _members(db, group, after, count) if (run.deadline_at or by) <= by]
+
+    return due(1) and due(BATCH)
+
+
+def _members(
+    db: Database, group: Group, after: WorkflowRecord | None, count: int
 ) -> list[WorkflowRecord]:
     """Return the next runs of a group, in the order of their deadlines and ids."""
     since = db.instant((after and after.deadline_at) or ALWAYS)
     where = (
         f"risk = '{group.risk}' AND name = %s AND deadline_at >= %s "
-        f"AND (deadline_at > %s OR id > %s) {'AND deadline_at <= %s' if by else ''} "
-        f"ORDER BY deadline_at, id LIMIT {count:d}"
+        f"AND (deadline_at > %s OR id > %s) ORDER BY deadline_at, id LIMIT {count:d}"
     )
-    values = [group.name, since, since, after.id if after else 0, *([db.instant(by)] if by else [])]
+    values = [group.name, since, since, after.id if after else 0]
     return db.select(STATELESS_WORKFLOWS, RISK, where, values)
 
 

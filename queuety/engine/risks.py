@@ -77,7 +77,7 @@ class RiskCheck:
         self._forecaster = Forecaster(db)
         for group in risks.groups(db):
             last, by = None, clock.now() + group.horizon
-            while runs := risks.members(db, group, last, by):
+            while runs := risks.due_members(db, group, last, by):
                 if ids := [run.id for run in runs if self._needs_a_mark(run)]:
                     run_isolating_failures(db, ids, self._mark)
                 last = runs[-1]
