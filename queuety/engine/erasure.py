@@ -69,6 +69,7 @@ class Erasure:
 
     def run(self, on_progress: Callable[[int], object] = lambda total: None) -> dict[str, int]:
         """Delete it all and return the counts. `on_progress` is told their total as it grows."""
+        self._db.avoids_scans = not self._db.in_transaction  # A caller's settings are left alone.
 
         def erase() -> None:
             for _ in self._each_batch():
