@@ -75,7 +75,7 @@ class Scope:
         self.call_anew = call_anew
         #: The encoded values that `set_state` has been given since the latest request.
         self.state = codec.EMPTY
-        #: The latest large value that it has passed to a job, or else the bulk of its input.
+        #: The latest large value that it has passed to a job, or else its input's largest part.
         self.large_value: LargeValue | None = None
         #: Whether the history has a step after this point.
         self.is_replaying = False

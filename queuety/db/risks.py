@@ -147,7 +147,8 @@ def due_members(
 ) -> list[WorkflowRecord]:
     """Return the next runs of a group whose deadlines are no later than a time.
 
-    Given that bound, PostgreSQL 18 may read every late run through the index of deadlines.
+    The time is compared here, because with it in the query PostgreSQL 18 may choose the index of
+    deadlines and read every late run. One run is read first, since most groups have none due.
     """
 
     def due(count: int) -> list[WorkflowRecord]:

@@ -243,7 +243,7 @@ def first_state(db: Database, workflow_id: int) -> str:
 
 
 def input_at(db: Database, workflow_id: int, visit: int) -> str:
-    """Return the arguments that a function had started or continued as new with, by some visit."""
+    """Return a function's arguments at a visit. They change each time that it continues as new."""
     return _logged_state(db, "AND COALESCE(visit, 0) <= %s ORDER BY id DESC", workflow_id, visit)
 
 

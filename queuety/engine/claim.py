@@ -113,7 +113,7 @@ def _add_workflows(db: Database, claims: list[Claim]) -> None:
 
 
 def _add_recent_visits(db: Database, claims: list[Claim]) -> None:
-    """Read together what durable functions have missed, so that most need no query of their own."""
+    """Read the last visits of all claimed functions at once, to save most of them a query."""
     wanted = {c.job.workflow_id or 0: c for c in claims if c.job.is_function and c.job.visit}
     found: dict[int, list[StepRecord]] = {workflow_id: [] for workflow_id in wanted}
     for record in workflows.recent_visits(db, {i: c.job.visit for i, c in wanted.items()}):

@@ -1,8 +1,8 @@
 """A large value that a durable function passes to several calls is encoded and stored once.
 
-It stays in the run's input, or else the first such job has it in its arguments. Another job's
-arguments begin with a line that says where the value is. They are then not JSON, so a worker of
-0.2.0 blocks the job and misreads nothing.
+The value is stored in the run's input if it came from there, and otherwise in the arguments of the
+first job that takes it. The arguments of the other jobs begin with a line that says where it is.
+They are then not JSON, so a worker of 0.2.0 blocks the job and misreads nothing.
 """
 
 import pickle
@@ -20,7 +20,7 @@ from queuety.packing import MAX_DEPTH, Packer
 MIN_SIZE = 8192
 #: A run remembers where this many values are stored.
 MAX_REMEMBERED = 4
-#: A dict or a list with more items than this is taken whole.
+#: A dict or a list with more items than this is not searched for a large part.
 MAX_COMPARED = 100
 
 _REFERENCE = "@"
@@ -67,7 +67,10 @@ class _Skipping(Packer):
 
 
 def of_input(text: str, decoded: object) -> LargeValue | None:
-    """Note the bulk of a large input that has only JSON's types, and so needs no checks."""
+    """Return the largest part of a large input, if the input has only JSON's types.
+
+    Such a part can be encoded later without being checked or converted.
+    """
     if len(text) < MIN_SIZE or codec.may_have_tags(text):
         return None
     return _bulk_of(LargeValue(decoded, b""))

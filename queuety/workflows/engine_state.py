@@ -103,7 +103,8 @@ class EngineState:
     was_rewound: bool = False
     #: The latest visits in which the failure of a job was logged as an error.
     logged_failures = _Empty(list[int])
-    #: For the digest of each large value, where it is stored. See `large_values.store_once`.
+    #: For the digest of each large value, the visit whose job has it (or -1 if the run's input
+    #: has it), and its offset there.
     large_values = _Empty(dict[str, list[int]])
     #: In a run made from an export, the visits before this one have no jobs or children here.
     imported_at_visit: int = 0

@@ -68,7 +68,7 @@ class History:
 
     @classmethod
     def since(cls, visit: int, claim: Claim) -> "History":
-        """Return the history up to a claimed job. The claim may have brought all of it."""
+        """Return the history from a visit to a claimed job. A short one was read with the claim."""
         span, known = range(visit, claim.job.visit), None
         if claim.recent_visits is not None and len(span) <= workflows.RECENT_VISITS:
             known = [each for each in claim.recent_visits if each.visit in span]
